@@ -64,7 +64,9 @@ def describe_checkpoint(model: str, draft_head: bool = False) -> Checkpoint:
     return Checkpoint.describe(path, _STORED[name], draft_head)
 
 
-_describe_skimmer = lru_cache(maxsize=1)(describe_checkpoint)  # every choice of layouts asks
+@lru_cache(maxsize=1)  # every choice of layouts asks
+def _describe_skimmer(model: str) -> Checkpoint:
+    return describe_checkpoint(model).headless()
 
 
 def _find_config(model: str) -> Path:

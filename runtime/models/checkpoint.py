@@ -146,6 +146,10 @@ class Checkpoint:
             )
         return replace(self, quantisation=flag)
 
+    def headless(self) -> Self:
+        """For a model that is run only for its attention."""
+        return replace(self, spec=replace(self.spec, output_head=False))
+
     @cached_property
     def dtype(self) -> str:
         """That of the unquantised matrices. If they differ it is float32, which holds them all."""

@@ -78,7 +78,7 @@ class Holdings:
             embeds = first or (last and spec.draft_head)
             if embeds:
                 yield HeldMatrix(rows, spec.hidden, self._format(EMBEDDING))
-            if last and not (embeds and spec.tied):
+            if last and spec.output_head and not (embeds and spec.tied):
                 yield self.head(rows)
         if last and spec.draft_head:
             yield HeldMatrix(spec.hidden, 2 * spec.hidden, self._format(f"{DRAFT_HEAD}fc"))

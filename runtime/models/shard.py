@@ -88,8 +88,8 @@ class Shard:
     vocabulary: range
     embedding: Linear | None  # on the first stage, and beside a draft head
     final_norm: Norm
-    head: Linear | None  # on the last stage
-    draft_head: DraftHeadShard | None  # likewise
+    head: Linear | None  # on the last stage, unless the model is headless
+    draft_head: DraftHeadShard | None  # on the last stage
 
 
 def projection(
@@ -128,7 +128,7 @@ class ShardLoader:
         layers = [
             self._layer(layout, index, partial(place, index)) for index in layout.layers(self._rank)
         ]
-        if rows and stage == layout.pp - 1:
+        if rows and spec.output_head and stage == layout.pp - 1:
             tied = embedding if spec.tied else None
             head = tied or kernels.linear(loader.head(rows), partial(place, "head"))
         final_norm = kernels.norm(loader.final_norm(), spec.norm_eps)

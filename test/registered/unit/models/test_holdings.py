@@ -1,4 +1,4 @@
-"""Experts whose formats differ, and whose tensors are not as the config says."""
+"""What a rank holds: experts whose formats differ, and a model without its output head."""
 
 import json
 import shutil
@@ -9,13 +9,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
+from runtime.distributed.layout import Layout
 from runtime.errors import BootError
 from runtime.kernels.formats import Format
+from runtime.kernels.reference import ReferenceKernels
 from runtime.models.checkpoint import Checkpoint
 from runtime.models.config import read_spec
 from runtime.models.holdings import Holdings
 from runtime.models.loader import Loader
 from runtime.models.scheme import Encoding
+from runtime.models.shard import ShardLoader
 from runtime.models.tensors import HEAD, expected_shapes, expert_modules
 
 INT4, INT8 = Encoding("int4", 1, 16), Encoding("int8", 1, None)
@@ -90,3 +93,20 @@ def test_transposed_fused_experts_are_refused(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(BootError, match=r"gate_up_proj.*\[7, 80, 96\].*\[7, 96, 80\]"):
         Checkpoint.open(str(tmp_path))
+
+
+@pytest.mark.parametrize("model", ["tiny-llama", "tiny-hybrid-tied"])
+def test_a_headless_model_neither_counts_nor_loads_its_output_head(model):
+    whole, placed = Checkpoint.open(str(cached_model(model))), []
+    layout, kernels = Layout.even(whole.spec.geometry, 2, 1), ReferenceKernels()
+    full, headless = (
+        ShardLoader(each.spec, Loader(each, torch.float32), kernels, rank=1)
+        for each in (whole, whole.headless())
+    )
+
+    def place(part, size):
+        placed.append(size)
+        return torch.zeros(size, dtype=torch.uint8)
+
+    assert headless.load(layout, place).head is None
+    assert placed == headless.sizes(layout) == full.sizes(layout)[:-1]
