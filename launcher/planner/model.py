@@ -8,7 +8,7 @@ from launcher.config import ServerConfig
 from launcher.job import Job
 from runtime.errors import BootError
 from runtime.models.checkpoint import Checkpoint
-from runtime.models.config import read_json
+from runtime.models.fields import read_json
 from runtime.models.source import CONFIG, Source, download
 
 _STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}

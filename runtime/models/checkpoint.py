@@ -10,8 +10,9 @@ from typing import Self, cast
 
 from runtime.errors import BootError
 from runtime.kernels.formats import Element, Format
-from runtime.models.config import read_json, read_spec
+from runtime.models.config import read_spec
 from runtime.models.families import FAMILIES
+from runtime.models.fields import read_json
 from runtime.models.scheme import Encoding, Scheme, parse_scheme
 from runtime.models.source import CONFIG, INDEX, SINGLE_FILE, Source
 from runtime.models.spec import ModelSpec
@@ -35,8 +36,6 @@ from runtime.models.tensors import (
     expected_shapes,
     fused_experts,
 )
-
-__all__ = ["Checkpoint", "StoredTensor"]
 
 _DRAFT_JOIN = f"{DRAFT_HEAD}fc.weight"
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")

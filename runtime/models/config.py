@@ -1,15 +1,14 @@
 """config.json to ModelSpec, as saved by transformers 4 or 5."""
 
-import json
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from runtime.distributed.layout import Axis
 from runtime.errors import BootError
 from runtime.models.families import FAMILIES, Family, Routing
+from runtime.models.fields import RESTORE, Fields, read_json
 from runtime.models.scheme import parse_scheme
 from runtime.models.spec import (
     AttentionSpec,
@@ -20,31 +19,7 @@ from runtime.models.spec import (
     RopeSpec,
 )
 
-_T = TypeVar("_T")
-
 _MIXERS = {"full_attention": Axis.KV_HEAD, "linear_attention": Axis.GDN_HEAD}
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    list: "a list",
-    dict: "an object",
-}
-_RESTORE = "correct it, or restore the file that came with the weights"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a checkpoint's JSON objects, in any Unicode encoding, with or without a BOM."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise BootError(f"cannot read {path}: {error.strerror}; check the model's folder") from None
-    except ValueError as error:
-        raise BootError(f"{path} is not valid JSON ({error}); {_RESTORE}") from None
-    if not isinstance(content, dict):
-        raise BootError(f"{path} does not hold a JSON object; {_RESTORE}")
-    return content
 
 
 def read_spec(path: Path) -> ModelSpec:
@@ -58,7 +33,7 @@ def read_spec(path: Path) -> ModelSpec:
 def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
     architecture = _architecture(config)
     family = FAMILIES[architecture]
-    outer = _Fields(config, family.absent)
+    outer = Fields(config, family.absent)
     text = replace(outer, values=outer.section("text_config") or config)
     parse_scheme(config)  # refuses what we cannot read before any weight is fetched
     _check_silu(text, "hidden_act")
@@ -84,67 +59,20 @@ def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
     )
 
 
-@dataclass(frozen=True)
-class _Fields:
-    """Typed look-ups in one object of a config. Null counts as missing."""
-
-    values: Mapping[str, Any]
-    absent: Mapping[str, object]
-
-    def has(self, name: str) -> bool:
-        return self.values.get(name) is not None
-
-    def derived(self, name: str) -> bool:
-        """Whether the field is left out, and the family lets it follow from others."""
-        return not self.has(name) and name in self.absent and self.absent[name] is None
-
-    def read(self, name: str, kind: type[_T]) -> _T:
-        value: Any = self.values[name] if self.has(name) else self.absent.get(name)
-        if value is None:
-            raise BootError(f"{name} is missing; {_RESTORE}")
-        if kind is float and type(value) is int:
-            value = float(value)
-        if type(value) is not kind:  # isinstance would take true for a number
-            raise BootError(f"{name} must be {_KINDS[kind]}, not {value!r}; {_RESTORE}")
-        return value
-
-    def count(self, name: str) -> int:
-        if (value := self.read(name, int)) < 1:
-            raise BootError(f"{name} must be at least 1, not {value}; {_RESTORE}")
-        return value
-
-    def number(self, name: str) -> float:
-        if not 0 < (value := self.read(name, float)) < math.inf:
-            raise BootError(f"{name} must be positive and finite, not {value}; {_RESTORE}")
-        return value
-
-    def group(self, members: str, groups: str) -> int:
-        size, spare = divmod(self.count(members), self.count(groups))
-        if spare:
-            raise BootError(f"{members} must be a multiple of {groups}; {_RESTORE}")
-        return size
-
-    def trait(self, source: bool | str) -> bool:
-        return source if isinstance(source, bool) else self.read(source, bool)
-
-    def section(self, name: str) -> dict[str, Any]:
-        return self.read(name, dict) if self.has(name) else {}
-
-
 def _architecture(config: Mapping[str, Any]) -> str:
-    names = _Fields(config, {}).read("architectures", list)
+    names = Fields(config, {}).read("architectures", list)
     for name in names:
         if isinstance(name, str) and name in FAMILIES:
             return name
     raise BootError(f"architectures {names} is not supported; use one of {', '.join(FAMILIES)}")
 
 
-def _check_silu(text: _Fields, name: str) -> None:
+def _check_silu(text: Fields, name: str) -> None:
     if (activation := text.read(name, str)) not in ("silu", "swish"):
         raise BootError(f"{name} {activation!r} is not supported; use a model with 'silu'")
 
 
-def _mixers(text: _Fields, family: Family) -> tuple[Axis, ...]:
+def _mixers(text: Fields, family: Family) -> tuple[Axis, ...]:
     layers = text.count("num_hidden_layers")
     if not text.derived("layer_types"):
         types = text.read("layer_types", list)
@@ -157,7 +85,7 @@ def _mixers(text: _Fields, family: Family) -> tuple[Axis, ...]:
         types = ["full_attention"] * layers
     if len(types) != layers:
         raise BootError(
-            f"layer_types has {len(types)} entries but num_hidden_layers is {layers}; {_RESTORE}"
+            f"layer_types has {len(types)} entries but num_hidden_layers is {layers}; {RESTORE}"
         )
     if "sliding_attention" in types or _slides(text, family, layers):
         raise BootError(
@@ -173,7 +101,7 @@ def _mixers(text: _Fields, family: Family) -> tuple[Axis, ...]:
     return tuple(_MIXERS[name] for name in types)
 
 
-def _slides(text: _Fields, family: Family, layers: int) -> bool:
+def _slides(text: Fields, family: Family, layers: int) -> bool:
     """Qwen configs carry a window that is seldom on. It starts at layer `max_window_layers`."""
     everywhere = family.window_everywhere
     if (text.has("layer_types") and not everywhere) or not text.has("use_sliding_window"):
@@ -185,7 +113,7 @@ def _slides(text: _Fields, family: Family, layers: int) -> bool:
     return everywhere or text.read("max_window_layers", int) < layers
 
 
-def _attention(text: _Fields, family: Family) -> AttentionSpec:
+def _attention(text: Fields, family: Family) -> AttentionSpec:
     queries = "num_attention_heads"
     keys = queries if text.derived("num_key_value_heads") else "num_key_value_heads"
     if text.derived("head_dim"):
@@ -204,7 +132,7 @@ def _attention(text: _Fields, family: Family) -> AttentionSpec:
     )
 
 
-def _rope(text: _Fields, family: Family, head_dim: int) -> RopeSpec:
+def _rope(text: Fields, family: Family, head_dim: int) -> RopeSpec:
     # The precedence is transformers': rope_scaling replaces rope_parameters, whose entries
     # override the fields beside it. mrope_section is left out: on text its three axes coincide.
     section = text.section("rope_scaling") or text.section("rope_parameters")
@@ -219,21 +147,21 @@ def _rope(text: _Fields, family: Family, head_dim: int) -> RopeSpec:
     if family.partial_rotary or rope.has("partial_rotary_factor"):
         share = rope.number("partial_rotary_factor")
     if share != 1 and not family.partial_rotary:
-        raise BootError(f"partial_rotary_factor must be 1 for this architecture; {_RESTORE}")
+        raise BootError(f"partial_rotary_factor must be 1 for this architecture; {RESTORE}")
     dim = int(head_dim * share)
     if dim % 2 or not 0 < dim <= head_dim:
         raise BootError(
             f"head_dim {head_dim} with partial_rotary_factor {share} rotates {dim} channels, "
-            f"which are not whole pairs within a head; {_RESTORE}"
+            f"which are not whole pairs within a head; {RESTORE}"
         )
     return RopeSpec(theta=rope.number("rope_theta"), dim=dim, scaling=_rope_scaling(rope))
 
 
-def _rope_scaling(rope: _Fields) -> Llama3Scaling | None:
+def _rope_scaling(rope: Fields) -> Llama3Scaling | None:
     kind = rope.read("rope_type", str)
     if kind == "default":
         if rope.has("factor") and not rope.has("rope_type"):
-            raise BootError(f"the rope has a scaling factor but no rope_type; {_RESTORE}")
+            raise BootError(f"the rope has a scaling factor but no rope_type; {RESTORE}")
         return None
     if kind != "llama3":
         raise BootError(
@@ -241,7 +169,7 @@ def _rope_scaling(rope: _Fields) -> Llama3Scaling | None:
         )
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high < low:
-        raise BootError(f"high_freq_factor must not be below low_freq_factor; {_RESTORE}")
+        raise BootError(f"high_freq_factor must not be below low_freq_factor; {RESTORE}")
     return Llama3Scaling(
         factor=rope.number("factor"),
         low_freq_factor=low,
@@ -250,7 +178,7 @@ def _rope_scaling(rope: _Fields) -> Llama3Scaling | None:
     )
 
 
-def _gdn(text: _Fields, family: Family) -> GdnSpec:
+def _gdn(text: Fields, family: Family) -> GdnSpec:
     if text.has("output_gate_type"):  # transformers ignores it, but the weights were trained so
         _check_silu(text, "output_gate_type")
     return GdnSpec(
@@ -263,7 +191,7 @@ def _gdn(text: _Fields, family: Family) -> GdnSpec:
     )
 
 
-def _experts(text: _Fields, routing: Routing, layers: int) -> ExpertSpec | None:
+def _experts(text: Fields, routing: Routing, layers: int) -> ExpertSpec | None:
     # transformers 5 saves Qwen3-MoE's count under another name.
     renamed = text.has("num_local_experts") and not text.has("num_experts")
     total = "num_local_experts" if renamed else "num_experts"
@@ -271,12 +199,12 @@ def _experts(text: _Fields, routing: Routing, layers: int) -> ExpertSpec | None:
     if routing.dense_layers:
         step, dense = text.count("decoder_sparse_step"), text.read("mlp_only_layers", list)
         if not all(type(layer) is int for layer in dense):
-            raise BootError(f"mlp_only_layers must list whole numbers, not {dense}; {_RESTORE}")
+            raise BootError(f"mlp_only_layers must list whole numbers, not {dense}; {RESTORE}")
         sparse = frozenset(range(step - 1, layers, step)) - frozenset(dense)
         if not sparse or text.read(total, int) == 0:
             return None
     if text.count("num_experts_per_tok") > text.count(total):
-        raise BootError(f"num_experts_per_tok must not be above {total}; {_RESTORE}")
+        raise BootError(f"num_experts_per_tok must not be above {total}; {RESTORE}")
     shared = text.count("shared_expert_intermediate_size") if routing.shared_expert else 0
     return ExpertSpec(
         layers=sparse,

@@ -11,7 +11,7 @@ from runtime.files import cache_folder
 from runtime.hicache import identity, weight_hashes
 from runtime.hicache.format import page_keys
 from runtime.mem_cache.shapes import pool_shapes
-from runtime.models.checkpoint import Checkpoint, StoredTensor
+from runtime.models.checkpoint import Checkpoint
 from runtime.models.scheme import Encoding, parse_scheme
 from runtime.models.spec import (
     AttentionSpec,
@@ -21,6 +21,7 @@ from runtime.models.spec import (
     ModelSpec,
     RopeSpec,
 )
+from runtime.models.stored import StoredTensor
 from runtime.protocol.store import Prefix
 
 ROPE = RopeSpec(theta=1e4, dim=4, scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
