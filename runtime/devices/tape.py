@@ -22,6 +22,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from runtime.devices.compiler import compile_cached
+
 ARGUMENTS = 7
 CALL_SIGNATURE = types.int64(*[types.int64] * ARGUMENTS)
 """Of a C function that a tape can replay. It returns 0, unless it refuses its inputs."""
@@ -193,7 +195,7 @@ def run_calls(table: np.ndarray, calls: list[_Call]) -> None:
 
 @cache
 def player() -> Callable[[np.ndarray], int]:
-    return numba.njit(types.int64(types.int64[:, ::1]), nogil=True, cache=True)(_play)
+    return compile_cached(_play, numba.njit, types.int64(types.int64[:, ::1]), nogil=True)
 
 
 def _play(table: np.ndarray) -> int:
@@ -207,7 +209,7 @@ def _play(table: np.ndarray) -> int:
 @cache
 def _combiner() -> Any:
     floats, word = types.CPointer(types.float32), types.int64
-    return numba.cfunc(word(floats, floats, *[word] * (ARGUMENTS - 2)), cache=True)(_combine)
+    return compile_cached(_combine, numba.cfunc, word(floats, floats, *[word] * (ARGUMENTS - 2)))
 
 
 def _combine(target: Any, source: Any, count: int, adding: int, _a: int, _b: int, _c: int) -> int:

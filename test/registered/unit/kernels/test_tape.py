@@ -1,11 +1,14 @@
 """The host's graphs."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from numba.core import caching
 from torch.testing import assert_close
 
+from runtime.devices import tape
 from runtime.devices.cpu import CpuDevice
 from runtime.kernels.interface import AttentionParams, Matrix
 
@@ -71,3 +74,15 @@ def test_a_step_that_reads_a_tensor_on_the_host_cannot_be_recorded():
     x = torch.ones(1)
     with pytest.raises(TypeError, match="cannot be replayed"):
         CpuDevice().capture(lambda: x * x.item())()
+
+
+def test_a_replay_needs_no_folder_to_keep_its_compiled_code_in(monkeypatch):
+    def refuse(locator):
+        raise PermissionError("read-only file system")
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    for name in "player", "_combiner":  # as in a process that has not compiled them yet
+        monkeypatch.setattr(tape, name, getattr(tape, name).__wrapped__)
+    x = torch.zeros(3)
+    graph = CpuDevice().capture(partial(x.add_, torch.ones(3)))
+    assert [graph().sum() for _ in range(2)] == [3, 6]

@@ -1,0 +1,14 @@
+"""Numba's cache on disk, which a read-only installation has to do without."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def compile_cached(
+    function: Callable[..., Any], compiler: Callable[..., Any], *signature: Any, **options: Any
+) -> Any:
+    """`compiler` is numba's `njit` or `cfunc`, and gets the arguments after it."""
+    try:
+        return compiler(*signature, cache=True, **options)(function)
+    except (OSError, RuntimeError):  # nowhere to write: compile on every boot instead
+        return compiler(*signature, **options)(function)
