@@ -93,7 +93,10 @@ class Matrix:
 
 
 def common_format(*matrices: Matrix) -> Format:
-    """Of matrices that are stored as one."""
+    """Of matrices that are stored as one. Refuses those that differ in it, or in shape."""
+    shapes = [list(matrix.shape) for matrix in matrices]
+    if shapes[0] != shapes[-1]:
+        raise ValueError(f"gate is {shapes[0]} but up is {shapes[1]}")
     formats = [matrix.format for matrix in matrices]
     if len(set(formats)) > 1:
         raise ValueError(f"gate and up must share a format, but are {formats[0]} and {formats[1]}")

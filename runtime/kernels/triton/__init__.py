@@ -94,10 +94,10 @@ class TritonKernels:
         return GatedDeltaNet(params, recurrent, conv)
 
     def gather_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
-        copy_rows(source, rows, out, gather=True)
+        copy_rows(source, rows, out, scatter=False)
 
     def scatter_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
-        copy_rows(source, rows, out, gather=False)
+        copy_rows(source, rows, out, scatter=True)
 
     def _allocate(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, device=self._device)

@@ -11,7 +11,7 @@ _ROWS = 8
 _WORDS = 512
 
 
-def copy_rows(source: Tensor, rows: Tensor, out: Tensor, *, gather: bool) -> None:
+def copy_rows(source: Tensor, rows: Tensor, out: Tensor, *, scatter: bool) -> None:
     """`rows` indexes the source of a gather and the output of a scatter."""
     if len(rows) == 0:
         return
@@ -25,7 +25,7 @@ def copy_rows(source: Tensor, rows: Tensor, out: Tensor, *, gather: bool) -> Non
         words,
         source.stride(0),
         out.stride(0),
-        GATHER=gather,
+        SCATTER=scatter,
         ROWS=_ROWS,
         WORDS=_WORDS,
         num_warps=8,
@@ -45,7 +45,7 @@ def _copy_rows(
     words: tl.tensor,
     source_stride: tl.tensor,
     out_stride: tl.tensor,
-    GATHER: tl.constexpr,
+    SCATTER: tl.constexpr,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
@@ -53,5 +53,5 @@ def _copy_rows(
     word = tl.program_id(1) * WORDS + tl.arange(0, WORDS)[None, :]
     pooled = tl.load(rows + staged, staged < count, 0)
     live = (staged < count) & (word < words)
-    data = tl.load(source + (pooled if GATHER else staged) * source_stride + word, live)
-    tl.store(out + (staged if GATHER else pooled) * out_stride + word, data, live)
+    data = tl.load(source + (staged if SCATTER else pooled) * source_stride + word, live)
+    tl.store(out + (pooled if SCATTER else staged) * out_stride + word, data, live)

@@ -27,6 +27,7 @@ class GroupedExperts:
         allocate: Allocate,
         dtype: torch.dtype,
     ) -> None:
+        params.sizes(gate, up, down)
         self._params = params
         sizes = [Weights.size([gate, up], dtype), Weights.size([down], dtype)]
         first, second = allocate(sum(sizes)).split(sizes)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import pytest
 import torch
 from cases import REFERENCE, assert_close
 
@@ -135,6 +136,15 @@ def unchosen_experts(kernels, device):
     assert_close(actual, REFERENCE.experts(params, *matrices)(x.float(), logits.float()), dtype)
 
 
+def misfits(kernels, device):
+    """Each would give a result, and a wrong one."""
+    plain, biased = (random_matrix(16, 16, _PLAIN, bias) for bias in (False, True))
+    with pytest.raises(ValueError, match="biases are not supported"):
+        kernels.experts(ExpertParams(1, range(1), 1, True), plain, plain, biased)
+    with pytest.raises(ValueError, match=r"gate is \[16, 16\] but up is \[14, 16\]"):
+        kernels.swiglu(plain, plain.take(slice(14)))
+
+
 def _crowd(logits):
     logits[:, 2] += 8
 
@@ -169,6 +179,7 @@ CASES = {
         _PLAIN, [4], total=4, own=range(4), steer=_spoil, **_SMALL
     ),
     "experts: unchosen": unchosen_experts,
+    "matrices that do not fit together": misfits,
 }
 
 MATRIX = {
