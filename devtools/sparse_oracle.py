@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from devtools.oracle import TOLERANCE, Oracle
-from runtime.executor.skimmer_probe import ASKERS
+from runtime.executor.skimmer_tap import ASKERS
 
 
 class DraftOracle:

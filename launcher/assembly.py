@@ -32,7 +32,7 @@ from runtime.distributed.world import World
 from runtime.errors import BootError
 from runtime.executor import self_check
 from runtime.executor.bookkeeper import Bookkeeper
-from runtime.executor.canary import Canary
+from runtime.executor.canary import Canary, Checksums
 from runtime.executor.executor import Executor
 from runtime.executor.inputs import InputBuffer, Shape
 from runtime.executor.stage import Stage
@@ -172,6 +172,9 @@ class _Assembly:
             porter = Porter(
                 job.endpoints, self.rank, model, job.layouts, pools, self.kernels, self.device
             )
+        canary = Canary()
+        if config.canary:
+            canary = Checksums(pools, job.layouts, self.rank, config.page_size)
         executor = Executor(
             self.rank,
             new_book(markers, porter.labels) if porter else new_book(markers),
@@ -179,7 +182,7 @@ class _Assembly:
             pools,
             stages,
             self.mover,
-            Canary(pools, job.layouts, self.rank, config.page_size) if config.canary else None,
+            canary,
             self.largest,
             porter,
             skimming.skimmer if skimming else None,

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from runtime.devices.interface import Device, Event
 from runtime.devices.staging import Download, Downloads
 from runtime.executor.bookkeeper import Bookkeeper
@@ -57,7 +55,7 @@ class Executor:
         pools: dict[Pool, BytePool],
         stages: dict[Phase, Stage],
         mover: Mover | None,
-        canary: Canary | None,
+        canary: Canary,
         largest: Shape,
         carrier: Carrier | None = None,
         skimmer: Skimmer | None = None,
@@ -161,46 +159,41 @@ class Executor:
 
     def _accept(self, acceptance: Acceptance) -> None:
         """It writes only slots. The pages have had their bytes since the row ran."""
-        phase, written = acceptance.phase, []
-        for chunk in acceptance.chunks:
-            if (slot := chunk.sequence.slot) is not None:
-                self._verify("state", [slot.index], phase, chunk.sequence)
-                written += [slot.index, *(index for _, index in chunk.captures)]
-        self._stages[phase].accept(acceptance.chunks)
-        if self._canary is not None and written:
-            self._canary.record_blocks("state", written, phase)
+        phase, chunks = acceptance.phase, acceptance.chunks
+        for chunk in chunks:
+            self._verify("state", chunk.slots[:1], phase, chunk.sequence)
+        self._stages[phase].accept(chunks)
+        self._canary.record("state", (index for each in chunks for index in each.slots), phase)
 
     def _export(self, outgoing: Outgoing) -> None:
+        """Corrupt bytes are only withheld, as the page may already have its next tenant."""
         assert self._carrier is not None
-        if self._canary is not None:
-            # Corrupt bytes are only withheld, as the page may already have its next tenant.
-            for at, index in enumerate(outgoing.indices):
-                if self._canary.corrupt(outgoing.pool, [index], outgoing.layouts[at]):
-                    outgoing.labels[at] = None
+        for at, index in enumerate(outgoing.indices):
+            if self._canary.corrupt(outgoing.pool, [index], outgoing.layouts[at]):
+                outgoing.labels[at] = None
         self._carrier.export(outgoing)
 
     def _narrow(self, narrowing: Narrowing) -> None:
         """The anchor of a corrupt state gets no checksum, and so is refused when it is read."""
-        source, target, canary = narrowing.source, narrowing.target, self._canary
-        sound = canary is not None and not canary.corrupt("state", [source], narrowing.layout)
+        source, target, layout = narrowing.source, narrowing.target, narrowing.layout
+        sound = not self._canary.corrupt("state", [source], layout)  # before narrowing spoils it
         states.narrow(self.pools["state"], source, self.pools["anchor"], target)
-        if canary is not None and sound:
-            canary.record_blocks("anchor", [target], narrowing.layout)
+        if sound:
+            self._canary.record("anchor", [target], layout)
 
     def _load(self, work: Work) -> None:
         for incoming in work.loads:
             assert self._carrier is not None
             self._carrier.load(incoming, work.phase)
-            if self._canary is not None:
-                for pool, indices in incoming.indices.items():
-                    self._canary.record_blocks(pool, indices, work.phase)
+            for pool, indices in incoming.indices.items():
+                self._canary.record(pool, indices, work.phase)
 
     def _move(self, work: Work) -> None:
         assert self._mover is not None
         for transfer in work.transfers:
-            axis = self.pools[transfer.pool].shape.axis
-            for memory in self._memories(transfer.pool):
-                self._mover.move(memory, axis, transfer.indices, work.phase)
+            pool = self.pools[transfer.pool]
+            for memory in pool.memory, *self._canary.beside(transfer.pool):
+                self._mover.move(memory, pool.shape.axis, transfer.indices, work.phase)
             self._verify(transfer.pool, transfer.indices, work.phase, None)
 
     def _restore(self, work: Work) -> None:
@@ -209,8 +202,7 @@ class Executor:
         for restore in work.restores:
             self._verify(source_pool, [restore.source], work.phase, restore.sequence)
             states.restore(pools[source_pool], restore.source, pools["state"], restore.target)
-            if self._canary is not None:
-                self._canary.record_blocks("state", [restore.target], work.phase)
+            self._canary.record("state", [restore.target], work.phase)
 
     def _skim(self, work: Work) -> Download | None:
         if work.skim is None:
@@ -220,27 +212,16 @@ class Executor:
         return None if relevance is None else self._relevance.start(relevance)
 
     def _forward(self, work: Work) -> Pass:
-        canary = self._canary
-        if canary is not None:
-            for chunk in work.chunks:
-                for pool, indices in canary.reads(chunk):
-                    self._verify(pool, indices, work.phase, chunk.sequence)
+        for pool, indices, reader in self._canary.reads(work.chunks):
+            self._verify(pool, indices, work.phase, reader)
         forward = self._stages[work.phase].forward(
             work.chunks, lambda: self._read(self._launched[-1])
         )
-        if canary is not None:
-            for chunk in work.chunks:
-                canary.record(chunk, work.phase)
+        self._canary.record_chunks(work.chunks, work.phase)
         return forward
-
-    def _memories(self, pool: Pool) -> list[Tensor]:
-        """All that is kept per cell, and so travels with it."""
-        memory = self.pools[pool].memory
-        return [memory, self._canary.sums[pool]] if self._canary else [memory]
 
     def _verify(
         self, pool: Pool, indices: Iterable[int], phase: Phase, reader: Sequence | None
     ) -> None:
-        if self._canary is not None:
-            for index in self._canary.corrupt(pool, indices, phase):
-                self.book.refuse_corrupt(pool, index, reader)
+        for index in self._canary.corrupt(pool, indices, phase):
+            self.book.refuse_corrupt(pool, index, reader)

@@ -130,10 +130,8 @@ class Rows:
         reach = chunk.start + len(chunk.tokens) + chunk.propose
         for at in range(chunk.start // size, (reach - 1) // size + 1):
             forget("kv", sequence.pages[at])
-        for _, index in chunk.captures:
+        for index in chunk.slots:
             forget("state", index)
-        if sequence.slot is not None:
-            forget("state", sequence.slot.index)
 
 
 def _offsets(captures: tuple[Capture, ...], start: int) -> list[tuple[int, int]]:

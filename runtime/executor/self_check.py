@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runtime.distributed.layout import Axis, Cell, Layout
 from runtime.errors import BootError
-from runtime.executor.product_check import Products
+from runtime.executor.product_check import ProductCheck
 from runtime.executor.stage import Stage
 from runtime.executor.work import Chunk, Sequence
 from runtime.kernels.interface import Batch, Kernels
@@ -103,7 +103,7 @@ def _exercise(
     layers = layout.layers(rank)
     norm = kernels.norm(loader.norms(layers[0]).mixer, spec.norm_eps)
     yield "the norm", norm(noise(5, spec.hidden).float(), noise(5, spec.hidden))
-    yield from Products(kernels, loader, noise).exercise(layout, rank)
+    yield from ProductCheck(kernels, loader, noise).exercise(layout, rank)
 
     for axis, shape in shapes.items():
         layer = next((each for each in layers if layout.share(axis, each, rank)), None)

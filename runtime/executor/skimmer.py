@@ -10,7 +10,7 @@ from runtime.devices.interface import Device
 from runtime.devices.staging import Uploads
 from runtime.distributed.layout import Axis, Layout
 from runtime.distributed.transport import Transport
-from runtime.executor.skimmer_probe import Probe
+from runtime.executor.skimmer_tap import Tap
 from runtime.kernels.interface import Batch, Kernels
 from runtime.mem_cache.pool import BytePool
 from runtime.models.decoder import Decoder
@@ -55,11 +55,11 @@ class Skimmer:
         self._frequencies = inverse_frequencies(spec.attention.rope).to(device.target)
         self._tokens = Uploads(device, 4 * most_tokens) if stage == 0 else None
         self._pages = self._range(0, len(pools[Axis.KV_HEAD].memory))[None]
-        self._probe = Probe(kernels, device.target)
+        self._tap = Tap(kernels, device.target)
         self._decoder = Decoder(
             shard,
             spec.hidden,
-            cast(Kernels, self._probe),
+            cast(Kernels, self._tap),
             transport.group(layout.members(stage)),
             lambda layer: pools[spec.mixers[layer]].views(layout, layer),
         )
@@ -69,8 +69,8 @@ class Skimmer:
         start, end = skim.start, skim.start + len(skim.tokens)
         assert start < end <= skim.length <= self.most_tokens
         if start == 0:
-            self._probe.begin(skim.length)
-        assert len(self._probe.peaks) == skim.length, "the prompt's first piece is missing"
+            self._tap.begin(skim.length)
+        assert len(self._tap.peaks) == skim.length, "the prompt's first piece is missing"
         tokens = self._upload(skim.tokens)
         # Micro-batches keep all stages busy even in a phase that has one step in flight.
         size = chunk_tokens(skim.length, self._layout.pp, self._least_batch, end - start)
@@ -104,14 +104,14 @@ class Skimmer:
             sin=sin,
             longest=len(rows),
         )
-        self._probe.expect(rows)
+        self._tap.expect(rows)
         residual = self._decoder.forward(residual, batch, lambda _: None)
         if self._next is not None:
             self._transport.send(residual, self._next)
 
     def _relevance(self) -> Tensor | None:
         """The peaks go to rank 0 as bytes, which unlike activations are not rounded on the way."""
-        peaks, ranks = self._probe.peaks, self._layout.ranks
+        peaks, ranks = self._tap.peaks, self._layout.ranks
         leads, size = self._transport.rank == 0, peaks.nbytes
         gathered = peaks.new_empty(ranks if leads else 0, len(peaks))
         self._transport.all_to_all(

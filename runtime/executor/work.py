@@ -81,6 +81,12 @@ class Chunk:
     def draws(self) -> int:
         return 0 if self.output_index is None else 1 + self.drafts
 
+    @property
+    def slots(self) -> list[int]:
+        """Those that it writes."""
+        slot = self.sequence.slot
+        return [] if slot is None else [slot.index, *(index for _, index in self.captures)]
+
 
 @dataclass(slots=True)
 class Acceptance:

@@ -19,6 +19,7 @@ from launcher.warm_up import largest_batches
 from runtime.devices.cpu import CpuDevice, Moment
 from runtime.distributed.group import SoloGroup
 from runtime.executor.bookkeeper import Bookkeeper
+from runtime.executor.canary import Canary
 from runtime.executor.executor import Executor
 from runtime.executor.inputs import InputBuffer, Shape
 from runtime.executor.stage import Stage
@@ -127,7 +128,7 @@ class Ranks:
             mover = Mover(job.layouts, job.shapes.values(), rank, kernels, device, wire.ignore, 1)
             book = Bookkeeper(settings.capacities, 16, "pp", MARKERS)
             self.executors.append(
-                Executor(rank, book, device, pools, stages, mover, None, inputs.largest)
+                Executor(rank, book, device, pools, stages, mover, Canary(), inputs.largest)
             )
 
     def submit(self, first_key):

@@ -11,7 +11,7 @@ from runtime.kernels.interface import AttentionParams, Batch, Kernels, Mixer
 ASKERS = 32  # the last tokens of a prompt, whose attention counts
 
 
-class Probe:
+class Tap:
     """Stands in for the kernels of a decoder that has one sequence, in pages 0, 1, 2 and so on."""
 
     def __init__(self, kernels: Kernels, target: torch.device) -> None:
