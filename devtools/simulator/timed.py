@@ -34,7 +34,8 @@ class Stream:
 
 class TimedServer:
     """`truth` is what steps really take, which `settings.costs`, the leader's seed, need not be.
-    For a server with one layout, it is keyed by that layout's phase."""
+    For a server with one layout, it is keyed by that layout's phase. A skimmed token costs what
+    any other does, which is the most that a draft model worth using can take."""
 
     def __init__(self, settings: Settings, truth: Costs) -> None:
         self.now = 0.0
@@ -89,16 +90,17 @@ class TimedServer:
         moving = size * truth.seconds_per_byte + (truth.flip_seconds if agenda.flip else 0.0)
         # A move needs every rank, so it waits for the pipeline to empty.
         start = last_end + moving if moving else max(self.now, self._first_stage_free)
+        tokens = agenda.tokens + agenda.skimmed
         slowest, latency = (
-            curve(agenda.tokens) if agenda.rows else 0.0 for curve in (costs.slowest, costs.latency)
+            curve(tokens) if tokens else 0.0 for curve in (costs.slowest, costs.latency)
         )
         self._first_stage_free = start + slowest
-        seconds = (latency - (costs.stages - 1) * costs.link_seconds * agenda.tokens) / costs.stages
+        seconds = (latency - (costs.stages - 1) * costs.link_seconds * tokens) / costs.stages
         samples = [_SAMPLE for row in agenda.rows if row.output_index is not None]
-        results = [
-            StepResult(agenda.step, rank, [], [] if rank else samples, moving, seconds)
-            for rank in range(self._settings.ranks)
-        ]
+        relevance = [1.0] * agenda.skim[1].length if agenda.skim else []
+        results = [StepResult(agenda.step, 0, [], samples, moving, seconds, relevance=relevance)]
+        for rank in range(1, self._settings.ranks):
+            results.append(StepResult(agenda.step, rank, [], [], moving, seconds))
         self._in_flight.append((max(start + latency, last_end), results))
 
     def _listen(self) -> None:

@@ -9,6 +9,7 @@ from devtools.simulator.servers import make_settings
 from devtools.simulator.timed import TOKEN, TimedServer
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.scheduler.settings import SparseSettings
 
 SLOW, FAST = 100e6 / 8, 20e9 / 8  # bytes a second, each way
 POINTS = 1, 8, 64
@@ -22,7 +23,7 @@ def costs_at(rate, flip_seconds=0.0):
     return Costs({"pp": pp, "tp": LayoutCosts(1, tp, tp)}, 1 / (2 * rate), flip_seconds)
 
 
-def serve(truth, policy="auto", seed=None, stall=2.0):
+def serve(truth, policy="auto", seed=None, stall=2.0, sparse=None):
     """`policy` may also be a phase, for a static layout."""
     settings = make_settings(
         "ggga" * 6, gdn_heads=16, pages=4096, slots=64, page_size=16, policy="strict"
@@ -43,6 +44,7 @@ def serve(truth, policy="auto", seed=None, stall=2.0):
         policy="off" if static else policy,
         max_decode_stall=stall,
         costs=(seed or truth) if policy == "auto" else None,
+        sparse=sparse,
     )
     return TimedServer(settings, truth)
 
@@ -159,6 +161,19 @@ def test_long_prefills_stall_a_stream_no_longer_than_allowed(stall):
     server, stream = stream_beside_long_prompts("auto", stall)
     assert stall / 5 < stream.longest_gap <= stall
     assert server.leader.stats().stall_overruns == 0
+
+
+@pytest.mark.parametrize("rate", [SLOW, FAST])
+@pytest.mark.parametrize("stall", [0.7, 2.0])
+def test_skims_stall_a_stream_no_longer_than_allowed(stall, rate):
+    server = serve(costs_at(rate), stall=stall, sparse=SparseSettings(0.3, 256, 4096))
+    stream = server.submit(text(0, 16), 1500)
+    for number in range(3):
+        server.submit(text(number + 1, 2000), 1, at=1.0, sparse_after=0)
+    server.run()
+    stats = server.leader.stats()
+    assert stats.skimmed_tokens == 6000 and stats.skipped_tokens > 3000
+    assert stream.longest_gap <= stall
 
 
 @pytest.mark.parametrize(("rate", "flip_seconds"), [(SLOW, 0.0), (SLOW, 0.3), (10 * SLOW, 0.0)])
