@@ -18,7 +18,6 @@ from runtime.scheduler.sparse import Skims
 
 # How often one request may wait for others to compute a prefix that it shares.
 _MOST_DEFERRALS = 4
-_READ_AHEAD = 4  # places at the front of the queue for which the store is read
 
 
 class Admission:
@@ -28,7 +27,7 @@ class Admission:
         roster: Roster,
         memory: Memory,
         report: Report,
-        imports: Imports | None,
+        imports: Imports,
         skims: Skims,
     ) -> None:
         self._settings = settings
@@ -42,9 +41,7 @@ class Admission:
     def run(self, drained: bool) -> bool:
         """False if someone must be preempted, which has to wait until nothing is in flight."""
         settled = self._grow(drained) and self._admit(drained)
-        if self._imports is not None:
-            for request in self._roster.waiting.first(_READ_AHEAD):
-                self._imports.read_ahead(request)
+        self._imports.read_ahead()
         return settled
 
     def _grow(self, drained: bool) -> bool:
@@ -75,11 +72,10 @@ class Admission:
                 others = frontier.beside(request, len(hit.pages), matched)
                 if self._follow(request, len(hit.pages) * size, others):
                     continue
-                if self._imports is not None:
-                    if (longer := self._imports.extend(request, hit, matched)) is None:
-                        self._blocked = request, roster.changes
-                        continue
-                    hit = longer
+                if (longer := self._imports.extend(request, hit, matched)) is None:
+                    self._blocked = request, roster.changes
+                    continue
+                hit = longer
             if not roster.attempts and not self._memory.has_slot(hit):
                 hit = Hit()  # the anchor sits in the only slot
             if self._fits(request, hit):
@@ -89,8 +85,7 @@ class Admission:
                 attempt = self._memory.begin(request, hit, anchors)
                 self._skims.consider(attempt)
                 roster.start(attempt)
-                if self._imports is not None:
-                    self._imports.admitted(request, hit)
+                self._imports.admitted(request, hit)
                 if frontier is not None:
                     frontier.add(attempt)
             elif (victim := self._victim(request, hit)) is None:

@@ -30,7 +30,7 @@ class Commands:
         memory: Memory,
         controller: Controller,
         report: Report,
-        exports: Exports | None,
+        exports: Exports,
     ) -> None:
         self.paused = False
         self.pending: deque[Command] = deque()
@@ -49,8 +49,8 @@ class Commands:
                 self._controller.want(command.action.phase, now)
             if not drained:
                 return False
-            writing = self._exports is not None and self._exports.busy
-            if isinstance(command.action, FlushCache) and writing and not self._roster.attempts:
+            flush = isinstance(command.action, FlushCache)
+            if flush and self._exports.busy and not self._roster.attempts:
                 break
             self.pending.popleft()
             if refused := self._carry_out(command.action, agenda, now):

@@ -4,9 +4,8 @@ A drafter sees every token that the model goes on to give, so it learns its odds
 its drafts were verified.
 """
 
+from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable
-from typing import Protocol
 
 _LEARNING_RATE = 1 / 8
 _SEARCHED = (2, 3, 5, 8)  # lengths of a match
@@ -14,22 +13,39 @@ _LONG = _SEARCHED[-1]  # and longer ones are as good
 _PROBE_TOKENS = 16  # a head that is not trusted proposes one token in so many
 
 
-class Drafter(Protocol):
+class Drafter(ABC):
+    proposes = False  # its drafts are made on the ranks, by the draft head
+
+    def __init__(self, tokens: "array[int]") -> None:
+        self._tokens = tokens  # the request's, which go on growing
+
+    @property
+    def overdue(self) -> bool:
+        """It needs a proposal now, whether or not that pays, to learn its odds."""
+        return False
+
+    def hear(self, proposal: list[int]) -> None:
+        """For the tokens as they are now."""
+        raise TypeError(f"{type(self).__name__} asks for no proposals")
+
+    @abstractmethod
     def catch_up(self) -> None:
         """Take in the tokens that the request has gained."""
 
+    @abstractmethod
     def odds(self, count: int) -> list[float]:
         """For up to so many next drafts, the chance that each is right if those before it are."""
 
+    @abstractmethod
     def drafts(self, count: int) -> list[int]:
         """The next ones, as far as they are at hand."""
 
 
-class Lookup:
+class Lookup(Drafter):
     """Expects what followed the last tokens when they last occurred."""
 
     def __init__(self, tokens: "array[int]") -> None:
-        self._tokens = tokens
+        super().__init__(tokens)
         self._seen = 0
         self._source = 0  # of the next draft
         self._length = 0  # of the match that ends there
@@ -61,11 +77,13 @@ class Lookup:
         return [tail[at % len(tail)] for at in range(count)] if tail else []
 
 
-class Head:
+class Head(Drafter):
     """Expects what the checkpoint's draft head proposed."""
 
+    proposes = True
+
     def __init__(self, tokens: "array[int]") -> None:
-        self._tokens = tokens
+        super().__init__(tokens)
         self._seen = self._proposed_at = len(tokens)
         self._proposal: list[int] = []  # to follow the tokens seen
         self._odds = 0.7
@@ -75,7 +93,6 @@ class Head:
         return len(self._tokens) - self._proposed_at >= _PROBE_TOKENS
 
     def hear(self, proposal: list[int]) -> None:
-        """For the tokens as they are now."""
         self.catch_up()
         self._proposal, self._proposed_at = proposal, self._seen
 
@@ -95,8 +112,8 @@ class Head:
         return self._proposal[:count]
 
 
-DRAFTERS: dict[str, Callable[["array[int]"], Drafter]] = {"NGRAM": Lookup, "NEXTN": Head}
-"""By the name of --speculative-algorithm. Each is given a request's tokens, which go on growing."""
+DRAFTERS: dict[str, type[Drafter]] = {"NGRAM": Lookup, "NEXTN": Head}
+"""By the name of --speculative-algorithm."""
 
 
 def _after_last(tokens: "array[int]", length: int) -> int | None:

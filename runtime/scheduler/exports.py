@@ -28,6 +28,24 @@ class _Offer:
 
 
 class Exports:
+    """This base has no store to write to."""
+
+    @property
+    def busy(self) -> bool:
+        return False
+
+    def offer(self, attempt: Attempt) -> None:
+        """Write what it has cached so far."""
+
+    def answered(self, answer: Saved) -> None:
+        """The keeper is done with a write."""
+
+
+def make_exports(settings: Settings, agendas: Agendas) -> Exports:
+    return StoreExports(settings, settings.store, agendas) if settings.store else Exports()
+
+
+class StoreExports(Exports):
     def __init__(self, settings: Settings, store: StoreSettings, agendas: Agendas) -> None:
         self._page_size = settings.page_size
         self._anchor_pool = anchor_pool(settings.shapes)

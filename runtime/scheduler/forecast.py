@@ -6,18 +6,37 @@ from runtime.mem_cache.allocator import Block
 from runtime.phase_flip.cost_model import CostModel
 from runtime.phase_flip.costs import Costs
 from runtime.phase_flip.situation import Outlook
-from runtime.protocol.plan import Phase, Pool, StepResult, other
-from runtime.scheduler.agenda import Agenda
+from runtime.protocol.plan import Phase, Pool, other
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.request import Attempt
 from runtime.scheduler.roster import Roster
 from runtime.scheduler.settings import Settings
+from runtime.scheduler.step import Step
 
 # Streams change slowly, so while the same ones run they are looked at only this often.
 _STEPS_BETWEEN_LOOKS = 16
 
 
 class Forecast:
+    """This base is for the policies that weigh no costs."""
+
+    def outlook(
+        self, phase: Phase, epoch: int, step: int, in_flight: Iterable[Step]
+    ) -> Outlook | None:
+        return None
+
+    def observe(self, step: Step) -> None:
+        """Correct the costs by what it took."""
+
+
+def make_forecast(
+    settings: Settings, roster: Roster, memory: Memory, crossing_bytes: dict[Pool, int]
+) -> Forecast:
+    costs = settings.costs
+    return CostForecast(costs, settings, roster, memory, crossing_bytes) if costs else Forecast()
+
+
+class CostForecast(Forecast):
     def __init__(
         self,
         costs: Costs,
@@ -26,7 +45,7 @@ class Forecast:
         memory: Memory,
         crossing_bytes: dict[Pool, int],
     ) -> None:
-        self.model = CostModel(costs)
+        self._model = CostModel(costs)
         self._settings = settings
         self._roster = roster
         self._memory = memory
@@ -36,7 +55,7 @@ class Forecast:
         self._streams: tuple[object, dict[Phase, int], int] = None, {}, 0
         self._prompts: tuple[object, int] = None, 0
 
-    def outlook(self, phase: Phase, epoch: int, step: int, in_flight: Iterable[Agenda]) -> Outlook:
+    def outlook(self, phase: Phase, epoch: int, step: int, in_flight: Iterable[Step]) -> Outlook:
         roster, size = self._roster, self._settings.page_size
         prefills, decodes = roster.prefilling, roster.decoding.values()
         unmoved = sum([each.epoch != epoch for each in decodes])
@@ -55,7 +74,7 @@ class Forecast:
         blank = sum(tokens // size for tokens in unplanned) * self._page_bytes
         unstarted = sum(not each.planned for each in prefills) * self._slot_bytes
         return Outlook(
-            costs=self.model.costs(),
+            costs=self._model.costs(),
             prefills=len(prefills),
             unplanned_tokens=sum(unplanned),
             reply_tokens=(stream_replies + self._replies(prefills)) / max(1, roster.running),
@@ -67,18 +86,19 @@ class Forecast:
                 if tokens <= self._settings.min_chunk
             ),
             stream_bytes=stream_bytes,
-            in_flight=tuple(agenda.tokens + agenda.skimmed for agenda in in_flight),
+            in_flight=tuple(each.agenda.tokens + each.agenda.skimmed for each in in_flight),
             least_chunk=self._settings.min_chunk,
             most_chunk=self._settings.chunk_size,
         )
 
-    def observe(self, agenda: Agenda, phase: Phase, verdicts: list[StepResult]) -> None:
+    def observe(self, step: Step) -> None:
+        agenda = step.agenda
         if agenda.flip is not None:
             size = sum(n * self._crossing_bytes[pool] for (_, pool), n in agenda.moved.items())
-            self.model.observe_move(size, max(each.move_seconds for each in verdicts))
-        elif agenda.rows and not agenda.skim:  # a rank's time would include its wait for that
-            ordered = sorted(verdicts, key=lambda each: each.rank)
-            self.model.observe_step(phase, agenda.tokens, [each.seconds for each in ordered])
+            self._model.observe_move(size, step.move_seconds)
+        elif step.times_rows:
+            seconds = [each.seconds for each in step.verdicts]
+            self._model.observe_step(step.phase, agenda.tokens, seconds)
 
     def _where(self, attempts: Iterable[Attempt], phase: Phase, epoch: int) -> dict[Phase, int]:
         attempts = list(attempts)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from runtime.scheduler.agenda import Agenda
 from runtime.scheduler.request import Attempt
+from runtime.scheduler.step import Step
 
 
 class Gaps:
@@ -14,8 +15,8 @@ class Gaps:
         self._max_stall = max_stall
         self._committed: list[Agenda] = []
 
-    def commit(self, agenda: Agenda) -> None:
-        self._committed.append(agenda)
+    def commit(self, step: Step) -> None:
+        self._committed.append(step.agenda)
 
     def tick(self, now: float) -> None:
         earliest = now - self._max_stall

@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from runtime.mem_cache.radix import Hit, Parcel
-from runtime.protocol.plan import StepResult
 from runtime.protocol.store import Discard, Fetch, Fetched, ToKeeper
 from runtime.scheduler.anchors import resumable_pages
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.request import Request
 from runtime.scheduler.roster import Roster
 from runtime.scheduler.settings import Settings, StoreSettings
+from runtime.scheduler.step import Step
 
 # Per admission. A read is repeated if the device has meanwhile lost pages that it left out.
 _MOST_READS = 3
+_READ_AHEAD = 4  # places at the front of the queue for which the store is read
 
 
 @dataclass(slots=True)
@@ -29,6 +30,36 @@ class _Read:
 
 
 class Imports:
+    """This base has no store to read from."""
+
+    def extend(self, request: Request, hit: Hit, matched: int) -> Hit | None:
+        """The best hit of the queue's head, or None if it must wait for a read or room for one."""
+        return hit
+
+    def read_ahead(self) -> None:
+        """For those that stand behind a head which does not fit."""
+
+    def answered(self, answer: Fetched) -> None:
+        """The keeper is done with a read."""
+
+    def admitted(self, request: Request, hit: Hit) -> None:
+        """A parcel that the hit uses is its attempt's from now on."""
+
+    def discard_unwanted(self) -> None:
+        """The parcels of requests that have ended."""
+
+    def observe(self, step: Step) -> None:
+        """Learn how fast a prefill is, against which the keeper weighs a read."""
+
+
+def make_imports(
+    settings: Settings, roster: Roster, memory: Memory, to_keeper: list[ToKeeper]
+) -> Imports:
+    store = settings.store
+    return StoreImports(settings, store, roster, memory, to_keeper) if store else Imports()
+
+
+class StoreImports(Imports):
     def __init__(
         self,
         settings: Settings,
@@ -47,7 +78,6 @@ class Imports:
         self._parcels: dict[Request, Parcel] = {}  # from the answer until the admission
 
     def extend(self, request: Request, hit: Hit, matched: int) -> Hit | None:
-        """The best hit of the queue's head, or None if it must wait for a read or room for one."""
         if (parcel := self._parcels.get(request)) is not None:
             if parcel.end > len(hit.pages) and min(parcel.held, parcel.end) <= matched:
                 pages = self._cache.pages_along(request.chain, min(matched, parcel.end))
@@ -61,15 +91,15 @@ class Imports:
             last.looked_up = None
         return None
 
-    def read_ahead(self, request: Request) -> None:
-        """For one that stands behind a head which does not fit."""
-        most = resumable_pages(request, self._settings.page_size)
-        if request.looked_up is None and request.may_resume and self._has_room(most):
-            hit, matched = self._cache.match(request.chain, most)
-            if self._worth_reading(request, hit, matched):
-                self._read(request, hit, matched)
-            else:
-                request.looked_up = len(hit.pages), matched
+    def read_ahead(self) -> None:
+        for request in self._roster.waiting.first(_READ_AHEAD):
+            most = resumable_pages(request, self._settings.page_size)
+            if request.looked_up is None and request.may_resume and self._has_room(most):
+                hit, matched = self._cache.match(request.chain, most)
+                if self._worth_reading(request, hit, matched):
+                    self._read(request, hit, matched)
+                else:
+                    request.looked_up = len(hit.pages), matched
 
     def answered(self, answer: Fetched) -> None:
         read = self._reads.pop(answer.ticket)
@@ -82,7 +112,6 @@ class Imports:
                 self._roster.waiting.add(request)
 
     def admitted(self, request: Request, hit: Hit) -> None:
-        """A parcel that the hit uses is its attempt's from now on."""
         request.looked_up, request.reads = None, 0
         if hit.parcel is not None:
             del self._parcels[request]
@@ -94,9 +123,9 @@ class Imports:
             self._discard(request)
             self._roster.changes += 1
 
-    def observe(self, tokens: int, verdicts: list[StepResult]) -> None:
-        if tokens >= self._settings.min_chunk:
-            seconds = max(verdict.seconds for verdict in verdicts) / tokens
+    def observe(self, step: Step) -> None:
+        if step.times_rows and (tokens := step.agenda.tokens) >= self._settings.min_chunk:
+            seconds = max(verdict.seconds for verdict in step.verdicts) / tokens
             self._token_seconds += (seconds - self._token_seconds) / 4
 
     def _worth_reading(self, request: Request, hit: Hit, matched: int) -> bool:

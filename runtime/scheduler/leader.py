@@ -1,7 +1,9 @@
-"""The one place where anything is decided. No torch, no I/O, and the time is an argument."""
+"""The one place where anything is decided. No torch, no I/O, and the time is an argument.
+
+A feature that may be off is a part whose base class does nothing, so a step has no branch for it.
+"""
 
 from collections import deque
-from dataclasses import dataclass, field
 from typing import assert_never
 
 from runtime.mem_cache.invariants import Holding, check_invariants
@@ -9,60 +11,47 @@ from runtime.observability.markers import Markers
 from runtime.phase_flip.controller import Controller
 from runtime.phase_flip.policies import POLICIES, stay
 from runtime.protocol.messages import Abort, Command, Stats, Submit, ToLeader, Update
-from runtime.protocol.plan import Phase, StepPlan, StepResult
+from runtime.protocol.plan import StepPlan, StepResult
 from runtime.protocol.store import Fetched, Saved, ToKeeper
 from runtime.scheduler.admission import Admission
 from runtime.scheduler.agenda import Agenda, Agendas
 from runtime.scheduler.batcher import Batcher
 from runtime.scheduler.commands import Commands
-from runtime.scheduler.exports import Exports
-from runtime.scheduler.forecast import Forecast
+from runtime.scheduler.exports import make_exports
+from runtime.scheduler.forecast import make_forecast
 from runtime.scheduler.gaps import Gaps
-from runtime.scheduler.imports import Imports
+from runtime.scheduler.imports import make_imports
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.recovery import Recovery
 from runtime.scheduler.report import Report, crossing_bytes
 from runtime.scheduler.roster import Roster
 from runtime.scheduler.settings import Settings
-from runtime.scheduler.sparse import Skims
-from runtime.scheduler.speculation import Drafting, Speculator
-
-
-@dataclass(slots=True)
-class Step:
-    agenda: Agenda
-    phase: Phase
-    verdicts: list[StepResult] = field(default_factory=list)
+from runtime.scheduler.sparse import make_skims
+from runtime.scheduler.speculation import make_speculator
+from runtime.scheduler.step import Step
 
 
 class Leader:
     def __init__(self, settings: Settings, markers: Markers) -> None:
         self.settings = settings
         self.in_flight: deque[Step] = deque()
-        self._agendas = Agendas()
-        self._report = report = Report(crossing_bytes(settings))
         self.to_keeper: list[ToKeeper] = []  # for the caller to send and clear
-        self.memory = memory = Memory(settings, self._agendas, self.to_keeper)
-        store = settings.store
-        self._exports = exports = Exports(settings, store, self._agendas) if store else None
+        self._agendas = agendas = Agendas()
+        self._report = report = Report(crossing_bytes(settings))
+        self.memory = memory = Memory(settings, agendas, self.to_keeper)
+        self._exports = exports = make_exports(settings, agendas)
         self.roster = roster = Roster(memory, report, settings.page_size, exports)
-        self._imports = Imports(settings, store, roster, memory, self.to_keeper) if store else None
+        self._imports = imports = make_imports(settings, roster, memory, self.to_keeper)
+        self._skims = skims = make_skims(settings, roster, memory)
+        self._speculator = make_speculator(settings, roster, memory, agendas)
+        self._forecast = make_forecast(settings, roster, memory, report.crossing_bytes)
         policy = POLICIES[settings.policy].decide if len(settings.layouts) > 1 else stay
         self._controller = Controller(policy, settings.first_phase, settings.max_decode_stall)
         self._commands = Commands(settings, roster, memory, self._controller, report, exports)
-        self._skims = skims = Skims(settings, roster, memory)
-        self._admission = Admission(settings, roster, memory, report, self._imports, skims)
+        self._admission = Admission(settings, roster, memory, report, imports, skims)
         self._batcher = Batcher(settings, roster, memory, skims)
-        self._speculator = Speculator()
-        if speculation := settings.speculation:
-            self._speculator = Drafting(settings, speculation, roster, memory, self._agendas)
         self._recovery = Recovery(roster, memory, report, markers)
         self._gaps = Gaps(settings.max_decode_stall)
-        self._forecast = None
-        if settings.costs is not None:
-            self._forecast = Forecast(
-                settings.costs, settings, roster, memory, report.crossing_bytes
-            )
         self._told = self.stats()
 
     @property
@@ -83,10 +72,8 @@ class Leader:
             case Command():
                 self._commands.pending.append(message)
             case Fetched():
-                assert self._imports is not None
                 self._imports.answered(message)
             case Saved():
-                assert self._exports is not None
                 self._exports.answered(message)
             case _:
                 assert_never(message)
@@ -96,8 +83,7 @@ class Leader:
         self._gaps.tick(now)
         if self._commands.paused:
             self._gaps.excuse(self.roster.decoding.values(), now)
-        if self._imports is not None:
-            self._imports.discard_unwanted()
+        self._imports.discard_unwanted()
         if len(self.in_flight) >= self.stages + self.settings.overlap:
             return None
         agenda, commands = self._agendas.current, self._commands
@@ -115,7 +101,7 @@ class Leader:
     def commit(self, result: StepResult) -> None:
         """Take one rank's verdict. Nothing is emitted or cached until all have given theirs."""
         in_flight = self.in_flight
-        in_flight[result.step - in_flight[0].agenda.step].verdicts.append(result)
+        in_flight[result.step - in_flight[0].agenda.step].hear(result)
         while in_flight and len(in_flight[0].verdicts) == self.settings.ranks:
             self._commit(in_flight.popleft())
 
@@ -169,22 +155,15 @@ class Leader:
         )
 
     def _commit(self, step: Step) -> None:
-        agenda, phase, verdicts = step.agenda, step.phase, step.verdicts
-        for verdict in verdicts:
-            for refusal in verdict.refusals:
-                self._recovery.refuse(verdict.rank, refusal)
-        # One rank reports all that the last stage gave.
-        given = next((each for each in verdicts if each.samples or each.scores), verdicts[0])
-        self._speculator.accept(agenda, phase, given.samples)
-        self.roster.commit(agenda, given.samples, given.scores)
-        self._speculator.hear(agenda, given.proposals)
-        self._skims.commit(agenda, next(each for each in verdicts if each.rank == 0).relevance)
-        self._gaps.commit(agenda)
-        self._report.count_step(agenda, phase, verdicts)
-        if self._forecast is not None:
-            self._forecast.observe(agenda, phase, verdicts)
-        if self._imports is not None and not agenda.skim:  # whose time is not the rows'
-            self._imports.observe(agenda.tokens, verdicts)
+        self._recovery.refuse(step)
+        self._speculator.accept(step)
+        self.roster.commit(step)
+        self._speculator.commit(step)
+        self._skims.commit(step)
+        self._gaps.commit(step)
+        self._report.count_step(step)
+        self._forecast.observe(step)
+        self._imports.observe(step)
 
     def _submit(self, submit: Submit) -> None:
         request = self.roster.submit(submit)
@@ -198,12 +177,10 @@ class Leader:
 
     def _schedule(self, agenda: Agenda, drained: bool, now: float) -> bool:
         """Flip if the policy says so, and add rows. False while a flip waits for the drain."""
-        controller, roster, outlook = self._controller, self.roster, None
-        if self._forecast is not None:
-            in_flight = (step.agenda for step in self.in_flight)
-            outlook = self._forecast.outlook(
-                controller.phase, controller.epoch, agenda.step, in_flight
-            )
+        controller, roster = self._controller, self.roster
+        outlook = self._forecast.outlook(
+            controller.phase, controller.epoch, agenda.step, self.in_flight
+        )
         streams = roster.decoding.values()
         stall = self._gaps.longest(streams, now)
         decision = controller.decide(roster.prefill_tokens(), len(streams), stall, outlook, now)

@@ -6,6 +6,7 @@ from runtime.scheduler.memory import Memory
 from runtime.scheduler.report import Report
 from runtime.scheduler.request import Attempt
 from runtime.scheduler.roster import Roster
+from runtime.scheduler.step import Step
 
 _MOST_REFUSALS = 3
 
@@ -17,7 +18,12 @@ class Recovery:
         self._report = report
         self._markers = markers
 
-    def refuse(self, rank: int, refusal: Refusal) -> None:
+    def refuse(self, step: Step) -> None:
+        for verdict in step.verdicts:
+            for refusal in verdict.refusals:
+                self._refuse(verdict.rank, refusal)
+
+    def _refuse(self, rank: int, refusal: Refusal) -> None:
         """Void every attempt that read the bytes, or holds anything computed from them."""
         attempts = self._roster.attempts
         named = None if refusal.sequence is None else attempts.get(refusal.sequence)

@@ -7,10 +7,10 @@ from typing import get_args
 from runtime.mem_cache.radix import Parcel
 from runtime.phase_flip.routes import crossing_cells
 from runtime.protocol.messages import FlipRecord, Output, Reply
-from runtime.protocol.plan import POOLS, Phase, Pool, StepResult
+from runtime.protocol.plan import POOLS, Pool
 from runtime.protocol.store import Tier
-from runtime.scheduler.agenda import Agenda
 from runtime.scheduler.settings import Settings
+from runtime.scheduler.step import Step
 
 
 def crossing_bytes(settings: Settings) -> dict[Pool, int]:
@@ -56,8 +56,9 @@ class Report:
         self.cached_tokens["host"] += loaded - stored
         self.cached_tokens["storage"] += stored
 
-    def count_step(self, agenda: Agenda, phase: Phase, verdicts: list[StepResult]) -> None:
-        computed = self.computed_tokens[phase]
+    def count_step(self, step: Step) -> None:
+        agenda, verdicts = step.agenda, step.verdicts
+        computed = self.computed_tokens[step.phase]
         computed["decode"] += agenda.decodes + agenda.drafts
         computed["prefill"] += agenda.tokens - agenda.decodes - agenda.drafts
         self.draft_tokens += agenda.drafts
@@ -70,7 +71,7 @@ class Report:
                     self.step_seconds.get(verdict.rank, 0.0) + verdict.seconds
                 )
 
-        move_seconds = max(verdict.move_seconds for verdict in verdicts)
+        move_seconds = step.move_seconds
         sent = {key: count * self.crossing_bytes[key[1]] for key, count in agenda.moved.items()}
         for (cause, pool), size in sent.items():
             self.moved_bytes[cause][pool] += size

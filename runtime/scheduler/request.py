@@ -25,7 +25,8 @@ class Request:
     chain: TokenChain  # the prompt, then the reply; `submit.prompt` says where one ends
     attempt: "Attempt | None" = None
     finish: Finish | None = None
-    cached_tokens: int | None = None  # the shortest hit of its attempts, up to the first token
+    tried: bool = False  # has had an attempt
+    cached_tokens: int = 0  # the shortest hit of its attempts, up to the first token
     skipped_tokens: int = 0  # by the attempt that gave the first token
     refusals: int = 0
     preemptions: int = 0
@@ -72,7 +73,7 @@ class Request:
         scores = None
         if self.scores is not None and sample is not None:
             scores, self.scores = self.scores, None
-        key, cached = self.submit.key, self.cached_tokens or 0
+        key, cached = self.submit.key, self.cached_tokens
         return Output(key, sample, cached, self.finish, error, scores, self.skipped_tokens)
 
 
@@ -102,6 +103,7 @@ class Attempt:
     captured: list[State] = field(default_factory=list)  # wanted anchors, not yet committed
     snapshots: list[State] = field(default_factory=list)  # the latest edges; published at its end
     unskimmed: range = range(0)  # of the prompt, until the draft model has judged it
+    skimmed: int = 0  # of those, in the steps planned so far
     gaps: list[tuple[int, int]] = field(default_factory=list)  # as in `Skip`
     drafter: Drafter | None = None
     settling: int = 0  # captures by an `Accept` that has no verdict yet

@@ -5,11 +5,11 @@ from math import isfinite
 from runtime.mem_cache.digest import TokenChain
 from runtime.protocol.messages import Finish, Submit
 from runtime.protocol.plan import OutputOf, Row, Sample
-from runtime.scheduler.agenda import Agenda
 from runtime.scheduler.exports import Exports
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.report import Report
 from runtime.scheduler.request import Attempt, Request
+from runtime.scheduler.step import Step
 from runtime.scheduler.waiting import MOST_OVERTAKES, WaitingQueue
 
 # A request that was preempted this often no longer gives way to higher priorities.
@@ -24,9 +24,7 @@ class Roster:
     """A request waits (in the queue, or following an attempt), prefills, decodes, and is ending
     from its last output until its steps in flight have come back."""
 
-    def __init__(
-        self, memory: Memory, report: Report, page_size: int, exports: Exports | None
-    ) -> None:
+    def __init__(self, memory: Memory, report: Report, page_size: int, exports: Exports) -> None:
         self.requests: dict[int, Request] = {}  # by key, until their last output
         self.waiting = WaitingQueue()
         self.attempts: dict[int, Attempt] = {}  # by sequence: all those below
@@ -61,10 +59,11 @@ class Roster:
         self.waiting.admit(request)
         self._report.admitted.append(request.submit.key)
         # A retry finds what the attempt before it computed, which saved the request nothing.
-        if request.cached_tokens is None:
+        if not request.tried:
             request.cached_tokens = attempt.start
         elif not request.answering:
             request.cached_tokens = min(request.cached_tokens, attempt.start)
+        request.tried = True
         if request.scoring:
             request.scores = Sample([], [], [] if request.submit.sampling.top_logprobs else None)
         request.attempt = self.attempts[attempt.sequence] = attempt
@@ -83,8 +82,10 @@ class Roster:
         attempt.followers = [each for each in attempt.followers if each[1].finish is None]
         attempt.followers.append((position, request))
 
-    def commit(self, agenda: Agenda, samples: list[Sample], scores: list[Sample]) -> None:
+    def commit(self, step: Step) -> None:
         """Take in a step that every rank has accepted, but for the attempts that are over."""
+        agenda, outcome = step.agenda, step.outcome
+        samples, scores = outcome.samples, outcome.scores
         for attempt in agenda.settles:
             attempt.settling -= 1
             self._end_if_done(attempt)
@@ -157,12 +158,12 @@ class Roster:
         self.prefilling.remove(attempt)
         self.decoding[attempt.sequence] = attempt
         if not request.answering:
-            self._report.count_hit(request.cached_tokens or 0, attempt.hit.parcel, self._page_size)
+            self._report.count_hit(request.cached_tokens, attempt.hit.parcel, self._page_size)
             request.skipped_tokens = len(request.submit.prompt) - attempt.reply_start
             self._report.skipped_tokens += request.skipped_tokens
         attempt.extend(sample.tokens)
         self._emit(attempt, sample)
-        if request.finish is None and self._exports is not None:
+        if request.finish is None:
             self._exports.offer(attempt)
 
     def _emit(self, attempt: Attempt, sample: Sample) -> None:
@@ -188,7 +189,7 @@ class Roster:
         del self.attempts[attempt.sequence]
         attempt.request.attempt = None
         self._memory.end(attempt, trusted)
-        if trusted and self._exports is not None:
+        if trusted:
             self._exports.offer(attempt)
         self._wake(attempt, None)
 

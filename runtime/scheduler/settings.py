@@ -28,6 +28,7 @@ class SparseSettings:
     keep: float
     threshold: int  # uncached tokens
     most_tokens: int  # that the draft model can take
+    # Another choice of runs can give prompts of a few tokens their gaps, as in the simulator.
     choose: Callable[[list[float], float, int], list[range]] = selection.choose
 
 

@@ -13,52 +13,70 @@ from runtime.scheduler.agenda import Agenda
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.request import EVERYTHING, Attempt
 from runtime.scheduler.roster import Roster
-from runtime.scheduler.settings import Settings
+from runtime.scheduler.settings import Settings, SparseSettings
+from runtime.scheduler.step import Step
 
 
 class Skims:
-    def __init__(self, settings: Settings, roster: Roster, memory: Memory) -> None:
-        self._settings = settings.sparse
-        self._page_size = settings.page_size
+    """This base leaves every prompt dense."""
+
+    def consider(self, attempt: Attempt) -> None:
+        """Before it starts, say which of its tokens are to be skimmed."""
+
+    def add(self, attempt: Attempt, agenda: Agenda, budget: int) -> int:
+        """Skim the next piece of those, if it is its turn. Returns the tokens taken."""
+        return 0
+
+    def commit(self, step: Step) -> None:
+        """After a prompt's last piece, choose what the attempt runs."""
+
+
+def make_skims(settings: Settings, roster: Roster, memory: Memory) -> Skims:
+    sparse = settings.sparse
+    return SparseSkims(sparse, settings.page_size, roster, memory) if sparse else Skims()
+
+
+class SparseSkims(Skims):
+    def __init__(
+        self, settings: SparseSettings, page_size: int, roster: Roster, memory: Memory
+    ) -> None:
+        self._settings = settings
+        self._page_size = page_size
         self._roster = roster
         self._memory = memory
         self._reading: Attempt | None = None  # the draft model holds one prompt at a time
-        self._read = 0  # of its tokens
 
     def consider(self, attempt: Attempt) -> None:
-        """Before it starts. Of more than the draft model can take, the beginning stays dense."""
+        """Of more than the draft model can take, the beginning stays dense."""
         request, settings = attempt.request, self._settings
         head, length = request.submit.sparse_after, len(request.submit.prompt)
-        retry = request.cached_tokens is not None or request.answering
-        if settings is None or head is None or retry or request.scoring:
+        if head is None or request.tried or request.answering or request.scoring:
             return
         if length - max(attempt.start, head) >= settings.threshold:
             attempt.unskimmed = range(max(attempt.start, length - settings.most_tokens), length)
             attempt.cacheable = min(attempt.cacheable, max(attempt.unskimmed.start, head))
 
     def add(self, attempt: Attempt, agenda: Agenda, budget: int) -> int:
-        """Skim the next piece of its prompt, if it is its turn. Returns the tokens taken."""
         if self._reading is None or self._reading.over or not self._reading.unskimmed:
-            self._reading, self._read = attempt, 0
-        span = attempt.unskimmed
-        piece = span[self._read : self._read + budget]
+            self._reading = attempt
+        piece = attempt.unskimmed[attempt.skimmed : attempt.skimmed + budget]
         if self._reading is not attempt or not piece:
             return 0
         tokens = attempt.chain.tokens[piece.start : piece.stop].tolist()
-        agenda.skim = attempt, Skim(self._read, tokens, len(span))
-        self._read += len(tokens)
+        agenda.skim = attempt, Skim(attempt.skimmed, tokens, len(attempt.unskimmed))
+        attempt.skimmed += len(tokens)
         return len(tokens)
 
-    def commit(self, agenda: Agenda, relevance: list[float]) -> None:
-        if agenda.skim is None:
+    def commit(self, step: Step) -> None:
+        if step.agenda.skim is None:
             return
-        attempt, skim = agenda.skim
+        attempt, skim = step.agenda.skim
         if attempt.over or skim.start + len(skim.tokens) < skim.length:
             return
         span, submit = attempt.unskimmed, attempt.request.submit
-        assert self._settings is not None and submit.sparse_after is not None
+        assert submit.sparse_after is not None
         attempt.unskimmed = range(0)
-        runs = [range(len(span))]
+        runs, relevance = [range(len(span))], step.verdicts[0].relevance
         if len(relevance) == len(span) and all(map(isfinite, relevance)):
             head = max(0, submit.sparse_after - span.start)
             runs = self._settings.choose(relevance, self._settings.keep, head)

@@ -8,21 +8,14 @@ from collections.abc import Collection
 from itertools import accumulate
 from operator import mul
 
-from runtime.protocol.plan import (
-    MOST_DRAFTS,
-    Accept,
-    Accepted,
-    OutputOf,
-    Phase,
-    Sample,
-    Speculate,
-)
+from runtime.protocol.plan import MOST_DRAFTS, Accept, Accepted, OutputOf, Sample, Speculate
 from runtime.scheduler.agenda import Agenda, Agendas
-from runtime.scheduler.drafters import DRAFTERS, Drafter, Head
+from runtime.scheduler.drafters import DRAFTERS, Drafter
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.request import Attempt, Request
 from runtime.scheduler.roster import Roster
 from runtime.scheduler.settings import Settings, SpeculationSettings
+from runtime.scheduler.step import Step
 
 # As shares of a plain step. One with drafts is neither replayed nor planned ahead.
 _OVERHEAD = 0.2
@@ -39,11 +32,18 @@ class Speculator:
     def extend(self, agenda: Agenda) -> None:
         """Once its decode rows are chosen."""
 
-    def accept(self, agenda: Agenda, phase: Phase, samples: list[Sample]) -> None:
+    def accept(self, step: Step) -> None:
         """Before a step's rows are committed. Cuts each sample where its reply ends."""
 
-    def hear(self, agenda: Agenda, proposals: list[list[int]]) -> None:
-        """After they are committed."""
+    def commit(self, step: Step) -> None:
+        """After they are. Takes in what the draft head has proposed."""
+
+
+def make_speculator(
+    settings: Settings, roster: Roster, memory: Memory, agendas: Agendas
+) -> Speculator:
+    speculation = settings.speculation
+    return Drafting(settings, speculation, roster, memory, agendas) if speculation else Speculator()
 
 
 class Drafting(Speculator):
@@ -64,7 +64,7 @@ class Drafting(Speculator):
         geometry = settings.geometry
         self._kind = DRAFTERS[speculation.algorithm]
         layers, head = len(geometry.mixers), geometry.head_layers
-        self._making = (1 + head) / (layers + head) if self._kind is Head else 0.0  # one draft
+        self._making = (1 + head) / (layers + head) if self._kind.proposes else 0.0  # one draft
 
     def waits(self) -> bool:
         """All or none, or the batch would fall into two that each read the weights."""
@@ -85,8 +85,8 @@ class Drafting(Speculator):
             count, surplus = _best(drafter.odds(len(tokens)), cost)
             drafts.append(tokens[:count])
             gain, room = gain + surplus, room - count
-        worth = gain > _OVERHEAD * agenda.decodes or self._kind is Head  # its drafts are paid for
-        wanted = self._kind is Head and self._promising(agenda.attempts)
+        worth = gain > _OVERHEAD * agenda.decodes or self._kind.proposes  # those are paid for
+        wanted = self._kind.proposes and self._promising(agenda.attempts)
         for number, attempt in enumerate(agenda.attempts):
             tokens = drafts[number] if worth else []
             attempt.planned += len(tokens)
@@ -96,8 +96,8 @@ class Drafting(Speculator):
             if tokens or propose:
                 agenda.speculations[number] = Speculate(attempt.sequence, tokens, propose)
 
-    def accept(self, agenda: Agenda, phase: Phase, samples: list[Sample]) -> None:
-        accepted = []
+    def accept(self, step: Step) -> None:
+        agenda, samples, accepted = step.agenda, step.outcome.samples, []
         for number, speculation in agenda.speculations.items():
             attempt, start = agenda.attempts[number], agenda.rows[number].start
             if attempt.over or not speculation.drafts:
@@ -105,7 +105,7 @@ class Drafting(Speculator):
             samples[number] = sample = _until_stop(samples[number], attempt.request)
             count = len(sample.tokens)
             attempt.planned = start
-            captures = self._memory.write(attempt, start + count, phase)
+            captures = self._memory.write(attempt, start + count, step.phase)
             attempt.planned += count
             if attempt.planned == len(attempt.pages) * self._size:
                 self._roster.growing.append(attempt)
@@ -117,11 +117,11 @@ class Drafting(Speculator):
         if accepted:
             self._agendas.current.upkeep.append(Accept(accepted))
 
-    def hear(self, agenda: Agenda, proposals: list[list[int]]) -> None:
+    def commit(self, step: Step) -> None:
+        agenda = step.agenda
         proposers = (number for number, each in agenda.speculations.items() if each.propose)
-        for number, proposal in zip(proposers, proposals, strict=True):
-            if isinstance(head := agenda.attempts[number].drafter, Head):
-                head.hear(proposal)
+        for number, proposal in zip(proposers, step.outcome.proposals, strict=True):
+            self._drafter(agenda.attempts[number]).hear(proposal)
 
     def _promising(self, batch: Collection[Attempt]) -> bool:
         if (cost := self._cost(len(batch)) + self._making) > _HOPELESS:
@@ -141,10 +141,9 @@ class Drafting(Speculator):
         return attempt.drafter
 
     def _to_propose(self, attempt: Attempt, cost: float, wanted: bool) -> int:
-        if not isinstance(head := attempt.drafter, Head):
-            return 0
-        count = _best(head.odds(self._most), cost + self._making)[0] if wanted else 0
-        count = min(max(count, 1 if head.overdue else 0), _to_come(attempt) - 2)
+        drafter = self._drafter(attempt)
+        count = _best(drafter.odds(self._most), cost + self._making)[0] if wanted else 0
+        count = min(max(count, 1 if drafter.overdue else 0), _to_come(attempt) - 2)
         if count <= 0:
             return 0
         # The head writes its own rows ahead, into the next page if one can be spared.

@@ -10,11 +10,11 @@ from runtime.executor.inspector import Inspector
 from runtime.executor.work import Sequence
 from runtime.mem_cache.radix import Hit, PrefixCache
 from runtime.scheduler.agenda import Agenda
-from runtime.scheduler.imports import Imports
+from runtime.scheduler.imports import StoreImports
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.recovery import Recovery
 from runtime.scheduler.request import EVERYTHING, State
-from runtime.scheduler.sparse import Skims
+from runtime.scheduler.sparse import SparseSkims
 
 FEATURES = [
     *("flips", "resumes", "bytes moved for hits", "preemptions"),
@@ -98,7 +98,7 @@ def load_that_does_not_copy(patch):
 
 
 def parcel_that_is_never_discarded(patch):
-    patch.setattr(Imports, "_discard", lambda self, request: self._parcels.pop(request))
+    patch.setattr(StoreImports, "_discard", lambda self, request: self._parcels.pop(request))
 
 
 def rejected_draft_that_stays_in_the_state(patch):
@@ -126,13 +126,13 @@ def accepted_run_that_crosses_a_stop(patch):
 
 
 def sparse_pages_in_the_cache(patch):
-    keep = Skims._keep
+    keep = SparseSkims._keep
 
     def caching(self, attempt, runs):
         keep(self, attempt, runs)
         attempt.cacheable = EVERYTHING * bool(attempt.cacheable)
 
-    patch.setattr(Skims, "_keep", caching)
+    patch.setattr(SparseSkims, "_keep", caching)
 
 
 def sparse_positions_without_their_gaps(patch):
