@@ -16,12 +16,12 @@ from launcher.config_file import config_from
 from launcher.logs import configure_logging
 from launcher.page_store import open_store
 from launcher.placement import open_placement
+from runtime.api.agents.chat_body import ChatBody
 from runtime.api.agents.turn import ChatCall
 from runtime.api.body import parse
-from runtime.api.chat_api import ChatBody
 from runtime.api.errors import ApiError
 from runtime.api.exchange import Exchange, begin
-from runtime.api.native_api import GenerateCall
+from runtime.api.native_api import GenerateBody
 from runtime.api.wording import Call
 from runtime.errors import BootError
 from runtime.protocol.messages import FlushCache
@@ -86,7 +86,7 @@ class Engine:
         of any size, and with `stream` an iterator of one prompt's reply so far."""
         body = _plain({"text": prompt, "input_ids": input_ids, "sampling_params": sampling_params})
         body |= _plain(fields)
-        reader = partial(parse, schema=GenerateCall)
+        reader = partial(parse, schema=GenerateBody)
         prompts = body["input_ids"] if prompt is None else body["text"]
         if not isinstance(prompts, list) or (prompt is None and not _nested(prompts)):
             return self._one(reader, body, stream)

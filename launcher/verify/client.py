@@ -83,7 +83,7 @@ class _Tokenized(Struct):
     tokens: list[int]
 
 
-class Client:
+class VerifyClient:
     """A context manager."""
 
     def __init__(self, url: str, key: str | None, admin_key: str | None, timeout: float) -> None:

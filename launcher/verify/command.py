@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from math import inf
 
 from launcher.cli import Parser
-from launcher.verify.client import Choice, Client, Info
+from launcher.verify.client import Choice, Info, VerifyClient
 from launcher.verify.compare import Comparison, Reference, default_tolerance, resumed_tolerance
 from launcher.verify.conversation import Conversation, Turn, phase_restored
 from runtime.errors import BootError
@@ -17,7 +17,9 @@ _ROW = "{:<8}{:>8}{:>8}  {:<9}{:<8}{:<20}{}"
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    with Client(options.url, options.api_key, options.admin_api_key, options.timeout) as client:
+    with VerifyClient(
+        options.url, options.api_key, options.admin_api_key, options.timeout
+    ) as client:
         info, found = client.info(), client.phase()
         if found.paused:
             raise BootError("the server is paused; POST /continue_generation first")

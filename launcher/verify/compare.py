@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf, isnan
 
 from launcher.backends import BACKENDS, Backend
-from launcher.verify.client import Answer, Choice, Client
+from launcher.verify.client import Answer, Choice, VerifyClient
 from launcher.verify.conversation import fresh_salt
 
 # The most by which rounding may change a logprob. docs/operations.md has the measurements.
@@ -40,7 +40,7 @@ class Reference:
     """Asks for one token after the answer's own tokens, so a near tie ends no comparison. Such a
     request is a prefill and nothing else, whatever the policy."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: VerifyClient) -> None:
         self._client = client
         self._known: dict[tuple[int, ...], Choice] = {}
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice, pairwise
 
-from launcher.verify.client import Answer, Client, Denied, Info
+from launcher.verify.client import Answer, Denied, Info, VerifyClient
 from runtime.errors import BootError
 from runtime.protocol.plan import Phase, other
 
@@ -40,7 +40,9 @@ def fresh_salt() -> str:
 
 
 class Conversation:
-    def __init__(self, client: Client, info: Info, input_tokens: int, output_tokens: int) -> None:
+    def __init__(
+        self, client: VerifyClient, info: Info, input_tokens: int, output_tokens: int
+    ) -> None:
         self.turns: list[Turn] = []
         self.denial: Denied | None = None  # of a flip
         self._client = client
@@ -101,7 +103,7 @@ class Conversation:
 
 
 @contextmanager
-def phase_restored(client: Client, phase: Phase) -> Iterator[None]:
+def phase_restored(client: VerifyClient, phase: Phase) -> Iterator[None]:
     try:
         yield
     except BaseException:

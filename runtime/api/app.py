@@ -11,12 +11,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from runtime.api import dashboard
 from runtime.api.access import Access
 from runtime.api.agents import routes as agents
-from runtime.api.completions_api import CompletionCall
+from runtime.api.completions_api import CompletionBody
 from runtime.api.errors import ApiError
 from runtime.api.facts import ServerFacts
 from runtime.api.frontend import Frontend
 from runtime.api.link import LeaderLink
-from runtime.api.native_api import GenerateCall, SamplingParams
+from runtime.api.native_api import GenerateBody, SamplingParams
 from runtime.api.openapi import gather_schemas
 from runtime.api.operator_routes import control_routes, status_routes
 from runtime.api.token_routes import token_routes
@@ -70,8 +70,8 @@ def create_app(link: LeaderLink, tokenizer: Tokenizer, info: ServerFacts) -> ASG
 
 def _model_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
-    add_generation_route(router, frontend, "/v1/completions", CompletionCall)
-    add_generation_route(router, frontend, "/generate", GenerateCall, nested=[SamplingParams])
+    add_generation_route(router, frontend, "/v1/completions", CompletionBody)
+    add_generation_route(router, frontend, "/generate", GenerateBody, nested=[SamplingParams])
     name, created = frontend.facts.model_name, int(time.time())
 
     def card() -> dict[str, Any]:

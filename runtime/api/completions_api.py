@@ -7,12 +7,18 @@ from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Generation, Reply, Token
 from runtime.api.logprobs import completion_logprobs
-from runtime.api.openai_api import OpenAICall, OpenAIWording
-from runtime.api.request import MAX_CHOICES, GenerationRequest, Text, TopLogprobs, grammar_fields
+from runtime.api.openai_api import OpenAIBody, OpenAIWording
+from runtime.api.request import (
+    MAX_CHOICES,
+    GenerationRequest,
+    TextPrompt,
+    TopLogprobs,
+    grammar_fields,
+)
 from runtime.api.tokenizer import Tokenizer
 
 
-class CompletionCall(OpenAICall, frozen=True, kw_only=True):
+class CompletionBody(OpenAIBody, frozen=True, kw_only=True):
     prompt: str | list[int | str | list[int]]
     echo: bool = False
     logprobs: TopLogprobs | None = None
@@ -22,7 +28,7 @@ class CompletionCall(OpenAICall, frozen=True, kw_only=True):
         grammar = grammar_fields(self.constraint())
         return [
             self.request(
-                Text(prompt, self.add_special_tokens) if isinstance(prompt, str) else prompt,
+                TextPrompt(prompt, self.add_special_tokens) if isinstance(prompt, str) else prompt,
                 prompt_field=field,
                 default_max_tokens=16,
                 top_logprobs=self.logprobs,
@@ -52,9 +58,9 @@ def prompts_of(value: str | list[Any], field: str) -> dict[str, str | list[int]]
 class _Wording(OpenAIWording):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, frontend: Frontend, reply: Reply, call: CompletionCall) -> None:
-        super().__init__(frontend, reply, call)
-        self._wants_logprobs = call.logprobs is not None
+    def __init__(self, frontend: Frontend, reply: Reply, body: CompletionBody) -> None:
+        super().__init__(frontend, reply, body)
+        self._wants_logprobs = body.logprobs is not None
         self._echoed: dict[int, int] = {}  # by choice, the length of the prompt's text
 
     def whole_choice(self, delta: Delta) -> dict[str, Any]:
@@ -79,7 +85,9 @@ class _Wording(OpenAIWording):
 
 def _prompt_text(tokenizer: Tokenizer, generation: Generation) -> str:
     prompt = generation.request.prompt
-    return prompt.text if isinstance(prompt, Text) else tokenizer.decode(generation.prompt, False)
+    if isinstance(prompt, TextPrompt):
+        return prompt.text
+    return tokenizer.decode(generation.prompt, False)
 
 
 def _prompt_logprobs(tokenizer: Tokenizer, generation: Generation, text: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from runtime.api.frontend import Frontend, Prepared
 from runtime.api.generation import Delta, Reply
-from runtime.api.wording import Call, Event, Wording
+from runtime.api.wording import Call, StreamEvent, Wording
 
 T = TypeVar("T")
 
@@ -36,14 +36,14 @@ class Exchange:
         choices = await self.reply.whole()
         return await self._word(choices, partial(self.wording.whole, choices))
 
-    async def events(self, patience: float | None = None) -> AsyncIterator[list[Event]]:
+    async def events(self, patience: float | None = None) -> AsyncIterator[list[StreamEvent]]:
         """Lists that may be empty, at most `patience` seconds apart. A failure is raised."""
         yield self.wording.opening()
         async for deltas in self.reply.deltas(patience):
             yield await self._word(deltas, partial(self._events, deltas)) if deltas else []
         yield self.wording.closing()
 
-    def _events(self, deltas: list[Delta]) -> list[Event]:
+    def _events(self, deltas: list[Delta]) -> list[StreamEvent]:
         return [event for delta in deltas for event in self.wording.events(delta)]
 
     async def _word(self, deltas: list[Delta], job: Callable[[], T]) -> T:

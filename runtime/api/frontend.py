@@ -11,7 +11,7 @@ from runtime.api.generation import Generation, Reply
 from runtime.api.grammar_check import GrammarCheck
 from runtime.api.inbox import Inbox
 from runtime.api.link import LeaderLink
-from runtime.api.request import MAX_CHOICES, Chat, GenerationRequest, Prompt, Text
+from runtime.api.request import MAX_CHOICES, Chat, GenerationRequest, Prompt, TextPrompt
 from runtime.api.sampling import checkpoint_defaults, for_choice, sampling_for
 from runtime.api.tokenizer import Tokenizer, TooManyTokens
 from runtime.api.worker import Worker
@@ -97,7 +97,7 @@ class Frontend:
         return Reply(generations)
 
     def tokenize(self, prompt: Prompt, limit: int) -> list[int]:
-        if isinstance(prompt, Text):
+        if isinstance(prompt, TextPrompt):
             return self.tokenizer.encode(prompt.text, limit, prompt.add_special_tokens)
         if isinstance(prompt, Chat):
             return self.tokenizer.encode_chat(prompt.messages, prompt.variables, limit)
@@ -147,7 +147,7 @@ class Frontend:
             raise overlong(
                 f"{field} has far more tokens than the context's {context:,}; {remedy}", field
             ) from None
-        if not prompt or (isinstance(request.prompt, Text) and not request.prompt.text):
+        if not prompt or (isinstance(request.prompt, TextPrompt) and not request.prompt.text):
             raise ApiError(f"{field} is empty; send at least one token", field)
         if len(prompt) >= context:
             raise overlong(

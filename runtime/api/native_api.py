@@ -17,13 +17,13 @@ from runtime.api.request import (
     Options,
     Priority,
     Salt,
-    Text,
+    TextPrompt,
     TokenCount,
     TopLogprobs,
     grammar_fields,
 )
 from runtime.api.tokenizer import Tokenizer
-from runtime.api.wording import Event, Wording
+from runtime.api.wording import StreamEvent, Wording
 
 T = TypeVar("T")
 
@@ -38,10 +38,10 @@ class SamplingParams(Options, frozen=True, kw_only=True):
     sampling_seed: int | None = None
 
 
-_Params = Annotated[dict[str, Any], like("GenerateCall", SamplingParams)]
+_Params = Annotated[dict[str, Any], like("GenerateBody", SamplingParams)]
 
 
-class GenerateCall(Struct, frozen=True, kw_only=True):
+class GenerateBody(Struct, frozen=True, kw_only=True):
     """In a batch, a field that takes a list has one value for all prompts, or one for each."""
 
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
@@ -92,7 +92,7 @@ class GenerateCall(Struct, frozen=True, kw_only=True):
             options = structs.replace(sampled["options"], sparse_prefill=False)
             sampled = sampled | {"options": options}
         return GenerationRequest(
-            prompt=Text(prompt) if isinstance(prompt, str) else prompt,
+            prompt=TextPrompt(prompt) if isinstance(prompt, str) else prompt,
             default_max_tokens=128,
             top_logprobs=_pick(self.top_logprobs_num, at) if wants_logprobs else None,
             score_prompt=wants_logprobs and _pick(self.logprob_start_len, at) >= 0,
@@ -134,21 +134,21 @@ def _pick(value: T | list[T], at: int) -> T:
 
 
 class _Wording(Wording):
-    def __init__(self, frontend: Frontend, reply: Reply, call: GenerateCall) -> None:
-        self._listed = call.is_batch or len(reply.choices) > 1
+    def __init__(self, frontend: Frontend, reply: Reply, body: GenerateBody) -> None:
+        self._listed = body.is_batch or len(reply.choices) > 1
         self._answers, prompt = [], -1
         for choice in reply.choices:
             prompt += choice.is_first
-            start, named = _pick(call.logprob_start_len, prompt), call.return_text_in_logprobs
+            start, named = _pick(body.logprob_start_len, prompt), body.return_text_in_logprobs
             self._answers.append(_Answer(choice, start, frontend.tokenizer if named else None))
 
     def whole(self, choices: list[Delta]) -> Any:
         answers = [self._answers[delta.index].add(delta) for delta in choices]
         return answers if self._listed else answers[0]
 
-    def events(self, delta: Delta) -> list[Event]:
+    def events(self, delta: Delta) -> list[StreamEvent]:
         answer = self._answers[delta.index].add(delta)
-        return [Event(answer | {"index": delta.index} if self._listed else answer)]
+        return [StreamEvent(answer | {"index": delta.index} if self._listed else answer)]
 
 
 class _Answer:

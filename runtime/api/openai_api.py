@@ -17,7 +17,7 @@ from runtime.api.request import (
     Salt,
     TokenCount,
 )
-from runtime.api.wording import Event, Wording
+from runtime.api.wording import StreamEvent, Wording
 
 
 class StreamOptions(Struct, frozen=True):
@@ -25,7 +25,7 @@ class StreamOptions(Struct, frozen=True):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAICall(Options, frozen=True, kw_only=True):
+class OpenAIBody(Options, frozen=True, kw_only=True):
     n: ChoiceCount = 1
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
@@ -57,13 +57,13 @@ class OpenAIWording(Wording):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, frontend: Frontend, reply: Reply, call: OpenAICall) -> None:
+    def __init__(self, frontend: Frontend, reply: Reply, body: OpenAIBody) -> None:
         self.tokenizer = frontend.tokenizer
         self.reply = reply
-        self._options = call.stream_options
+        self._options = body.stream_options
         self._envelope = {
             "id": reply.rid,
-            "object": self.chunk_object if call.stream else self.whole_object,
+            "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": frontend.facts.model_name,
         }
@@ -89,15 +89,17 @@ class OpenAIWording(Wording):
         worded = [self.whole_choice(delta) for delta in choices]
         return {**self._envelope, "choices": worded, "usage": self.usage()}
 
-    def events(self, delta: Delta) -> list[Event]:
+    def events(self, delta: Delta) -> list[StreamEvent]:
         choices = self.chunk_choices(delta)
         usage = self.usage() if self._options.continuous_usage_stats else None
-        return [Event({**self._envelope, "choices": [each], "usage": usage}) for each in choices]
+        return [
+            StreamEvent({**self._envelope, "choices": [each], "usage": usage}) for each in choices
+        ]
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         if not self._options.include_usage:
             return []
-        return [Event({**self._envelope, "choices": [], "usage": self.usage()})]
+        return [StreamEvent({**self._envelope, "choices": [], "usage": self.usage()})]
 
     def usage(self) -> dict[str, Any]:
         usage = self.reply.usage

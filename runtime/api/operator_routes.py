@@ -13,16 +13,16 @@ from runtime.observability.metrics import CONTENT_TYPE
 from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause, RankInfo, Stats
 
 
-class FlipCall(Struct, frozen=True):
+class FlipBody(Struct, frozen=True):
     direction: Literal["pp_to_tp", "tp_to_pp"]
 
 
-class AbortCall(Struct, frozen=True):
+class AbortBody(Struct, frozen=True):
     rid: str = ""
     abort_all: bool = False
 
 
-class PauseCall(Struct, frozen=True):
+class PauseBody(Struct, frozen=True):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
@@ -66,23 +66,23 @@ def control_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
     link = frontend.link
 
-    @router.post("/phase_flip", openapi_extra=takes(FlipCall))
+    @router.post("/phase_flip", openapi_extra=takes(FlipBody))
     async def phase_flip(http: Request) -> Response:
-        call = await read(frontend, http, FlipCall)
-        target = FlipTo("tp" if call.direction == "pp_to_tp" else "pp")
+        body = await read(frontend, http, FlipBody)
+        target = FlipTo("tp" if body.direction == "pp_to_tp" else "pp")
         return _phase(frontend, await link.command(target))
 
-    @router.post("/abort_request", openapi_extra=takes(AbortCall))
+    @router.post("/abort_request", openapi_extra=takes(AbortBody))
     async def abort_request(http: Request) -> Response:
-        call = await read(frontend, http, AbortCall)
-        if not (call.rid or call.abort_all):
+        body = await read(frontend, http, AbortBody)
+        if not (body.rid or body.abort_all):
             raise ApiError("rid is missing; add it, or set abort_all to true", "rid")
-        return json_response({"aborted": link.abort_named(None if call.abort_all else call.rid)})
+        return json_response({"aborted": link.abort_named(None if body.abort_all else body.rid)})
 
-    @router.post("/pause_generation", openapi_extra=takes(PauseCall))
+    @router.post("/pause_generation", openapi_extra=takes(PauseBody))
     async def pause_generation(http: Request) -> Response:
-        call = await read(frontend, http, PauseCall)
-        await link.command(Pause(call.mode))
+        body = await read(frontend, http, PauseBody)
+        await link.command(Pause(body.mode))
         return json_response({"status": "ok", "paused": True})
 
     @router.post("/continue_generation")

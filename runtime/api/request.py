@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from runtime.api.agents.constraints import Constraint, ConstraintFields
 from runtime.api.chat_template import Message
+from runtime.api.constraints import Constraint, ConstraintFields
 from runtime.protocol.plan import MOST_TOP_LOGPROBS
 
 MAX_STOPS = 32
@@ -56,7 +56,7 @@ class Options(ConstraintFields, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Text:
+class TextPrompt:
     text: str
     add_special_tokens: bool = True
 
@@ -67,7 +67,7 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
 
 
-Prompt = Text | Chat | list[int]
+Prompt = TextPrompt | Chat | list[int]
 
 Watcher = Callable[[str], bool]
 """Is given one choice's text, token by token, and says when that choice is complete."""

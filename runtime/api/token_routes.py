@@ -10,7 +10,7 @@ from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.messages import Messages, to_chat
 from runtime.api.openapi import takes
-from runtime.api.request import Prompt, Text
+from runtime.api.request import Prompt, TextPrompt
 from runtime.api.tokenizer import TooManyTokens
 from runtime.api.transport import json_response, read_body
 
@@ -18,14 +18,14 @@ MAX_TEXTS = 1024
 MAX_TOKENS = 1 << 18  # of one call, unless the context holds more
 
 
-class TokenizeCall(Struct, frozen=True):
+class TokenizeBody(Struct, frozen=True):
     prompt: str | Annotated[list[str], Meta(max_length=MAX_TEXTS)] | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class DetokenizeCall(Struct, frozen=True):
+class DetokenizeBody(Struct, frozen=True):
     tokens: list[int | list[int]]
     skip_special_tokens: bool = True
 
@@ -49,24 +49,24 @@ def token_routes(frontend: Frontend) -> APIRouter:
         return lists
 
     def tokenize_body(data: bytes) -> Response:
-        call = parse(data, TokenizeCall)
-        if call.messages is not None and call.prompt is None:
-            lists = encode([to_chat(call.messages, call.chat_template_kwargs)], "messages")
-        elif call.prompt is not None and call.messages is None:
-            texts = [call.prompt] if isinstance(call.prompt, str) else call.prompt
-            lists = encode([Text(text, call.add_special_tokens) for text in texts], "prompt")
+        body = parse(data, TokenizeBody)
+        if body.messages is not None and body.prompt is None:
+            lists = encode([to_chat(body.messages, body.chat_template_kwargs)], "messages")
+        elif body.prompt is not None and body.messages is None:
+            texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+            lists = encode([TextPrompt(text, body.add_special_tokens) for text in texts], "prompt")
         else:
             raise ApiError("send exactly one of prompt and messages", "prompt")
-        if isinstance(call.prompt, list):
+        if isinstance(body.prompt, list):
             answer: dict[str, Any] = {"tokens": lists, "count": [len(each) for each in lists]}
         else:
             answer = {"tokens": lists[0], "count": len(lists[0])}
         return json_response(answer | {"max_model_len": frontend.link.ready.context_length})
 
     def detokenize_body(data: bytes) -> Response:
-        call = parse(data, DetokenizeCall)
-        ids = [item for item in call.tokens if isinstance(item, int)]
-        lists = [item for item in call.tokens if isinstance(item, list)]
+        body = parse(data, DetokenizeBody)
+        ids = [item for item in body.tokens if isinstance(item, int)]
+        lists = [item for item in body.tokens if isinstance(item, list)]
         if (ids and lists) or len(lists) > MAX_TEXTS:
             raise ApiError(
                 f"tokens must be one list of ids, or up to {MAX_TEXTS:,} lists", "tokens"
@@ -76,17 +76,17 @@ def token_routes(frontend: Frontend) -> APIRouter:
         texts = []
         for tokens in lists or [ids]:
             frontend.check_tokens(tokens, "tokens")
-            texts.append(frontend.tokenizer.decode(tokens, call.skip_special_tokens))
+            texts.append(frontend.tokenizer.decode(tokens, body.skip_special_tokens))
         return json_response({"text": texts if lists else texts[0]})
 
-    @router.post("/tokenize", openapi_extra=takes(TokenizeCall))
-    @router.post("/v1/tokenize", openapi_extra=takes(TokenizeCall))
+    @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
+    @router.post("/v1/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize(http: Request) -> Response:
         data = await read_body(http)
         return await frontend.compute(len(data), lambda: tokenize_body(data))
 
-    @router.post("/detokenize", openapi_extra=takes(DetokenizeCall))
-    @router.post("/v1/detokenize", openapi_extra=takes(DetokenizeCall))
+    @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
+    @router.post("/v1/detokenize", openapi_extra=takes(DetokenizeBody))
     async def detokenize(http: Request) -> Response:
         data = await read_body(http)
         return await frontend.compute(len(data), lambda: detokenize_body(data))

@@ -16,7 +16,7 @@ from runtime.api.errors import ApiError
 from runtime.api.exchange import Exchange, begin
 from runtime.api.frontend import RID, Frontend
 from runtime.api.openapi import takes
-from runtime.api.wording import Call, Event
+from runtime.api.wording import Call, StreamEvent
 
 MAX_BODY_BYTES = 8 << 20
 BODY_SECONDS = 120.0
@@ -136,7 +136,7 @@ class _Reply(Response):
         await send({"type": "http.response.body", "body": ending})
 
 
-def _event(event: Event) -> bytes:
+def _event(event: StreamEvent) -> bytes:
     data = msgspec.json.encode(event.data)
     # JSON may hold these raw, but clients that split a stream as Python does end a line at them.
     for character in "" if data.isascii() else "\x85\u2028\u2029":

@@ -9,7 +9,7 @@ from runtime.api.generation import Delta, Reply
 from runtime.api.request import GenerationRequest
 
 
-class Event(NamedTuple):
+class StreamEvent(NamedTuple):
     data: Any  # sent as JSON
     name: str | None = None
 
@@ -21,22 +21,22 @@ class Wording(ABC):
     """
 
     ends_with_done = True  # whether `data: [DONE]` follows
-    keep_alive: Event | None = None  # None is a comment, which no client shows
+    keep_alive: StreamEvent | None = None  # None is a comment, which no client shows
 
     @abstractmethod
     def whole(self, choices: list[Delta]) -> Any: ...
 
     @abstractmethod
-    def events(self, delta: Delta) -> list[Event]: ...
+    def events(self, delta: Delta) -> list[StreamEvent]: ...
 
-    def opening(self) -> list[Event]:
+    def opening(self) -> list[StreamEvent]:
         return []
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         return []
 
-    def failure(self, error: ApiError) -> list[Event]:
-        return [Event(error.body())]
+    def failure(self, error: ApiError) -> list[StreamEvent]:
+        return [StreamEvent(error.body())]
 
 
 class Call(Protocol):

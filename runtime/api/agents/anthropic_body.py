@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from runtime.api.agents.anthropic_wording import AnthropicWording
-from runtime.api.agents.constraints import json_constraint
 from runtime.api.agents.history import History
 from runtime.api.agents.shared_fields import SharedFields
 from runtime.api.agents.tools import Tool, Toolbox, ToolChoice
 from runtime.api.agents.turn import Conversation, Turn
+from runtime.api.constraints import json_constraint
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 
 from runtime.api.agents.events import Arguments, CallEnd, CallStart, Reasoning, Text
-from runtime.api.agents.reader import Reader, call_id
+from runtime.api.agents.reader import ChoiceReader, call_id
 from runtime.api.errors import ApiError
 from runtime.api.generation import Delta, Reply
-from runtime.api.wording import Event, Wording
+from runtime.api.wording import StreamEvent, Wording
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -32,9 +32,9 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 class AnthropicWording(Wording):
     ends_with_done = False
-    keep_alive = Event({"type": "ping"}, "ping")
+    keep_alive = StreamEvent({"type": "ping"}, "ping")
 
-    def __init__(self, model: str, reply: Reply, reader: Reader) -> None:
+    def __init__(self, model: str, reply: Reply, reader: ChoiceReader) -> None:
         self._model = model
         self._reply = reply
         self._reader = reader
@@ -58,12 +58,12 @@ class AnthropicWording(Wording):
                     blocks[-1]["input"] = msgspec.Raw(arguments)
         return self._message(blocks) | self._stop()
 
-    def opening(self) -> list[Event]:
+    def opening(self) -> list[StreamEvent]:
         message = self._message([]) | {"stop_reason": None, "stop_sequence": None}
         return [_event("message_start", message=message)]
 
-    def events(self, delta: Delta) -> list[Event]:
-        worded: list[Event] = []
+    def events(self, delta: Delta) -> list[StreamEvent]:
+        worded: list[StreamEvent] = []
         for event in self._reader.read(delta):
             match event:
                 case Reasoning(text):
@@ -80,24 +80,24 @@ class AnthropicWording(Wording):
                     worded += self._end()
         return worded
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         last = _event("message_delta", delta=self._stop(), usage=self._usage())
         return [*self._end(), last, _event("message_stop")]
 
-    def failure(self, error: ApiError) -> list[Event]:
-        return [Event(error_body(error), "error")]
+    def failure(self, error: ApiError) -> list[StreamEvent]:
+        return [StreamEvent(error_body(error), "error")]
 
-    def _start(self, block: dict[str, Any]) -> list[Event]:
+    def _start(self, block: dict[str, Any]) -> list[StreamEvent]:
         if self._open == block["type"]:
             return []
         ending = self._end()
         self._index, self._open = self._index + 1, block["type"]
         return [*ending, _event("content_block_start", index=self._index, content_block=block)]
 
-    def _delta(self, **delta: str) -> Event:
+    def _delta(self, **delta: str) -> StreamEvent:
         return _event("content_block_delta", index=self._index, delta=delta)
 
-    def _end(self) -> list[Event]:
+    def _end(self) -> list[StreamEvent]:
         kind, self._open = self._open, None
         signed = [self._delta(type="signature_delta", signature=_SIGNATURE)] * (kind == "thinking")
         return [*signed, _event("content_block_stop", index=self._index)] if kind else []
@@ -134,5 +134,5 @@ def _tool_use(name: str) -> dict[str, Any]:
     return {"type": "tool_use", "id": call_id("toolu"), "name": name, "input": {}}
 
 
-def _event(kind: str, **fields: Any) -> Event:
-    return Event({"type": kind, **fields}, kind)
+def _event(kind: str, **fields: Any) -> StreamEvent:
+    return StreamEvent({"type": kind, **fields}, kind)

@@ -6,12 +6,12 @@ from typing import Literal, Protocol
 
 from runtime.api.agents.events import Event
 from runtime.api.agents.hermes_calls import HermesCalls
-from runtime.api.agents.lark import Rules
 from runtime.api.agents.scanner import Reading, Scanner
 from runtime.api.agents.tools import Tool, Toolbox
 from runtime.api.agents.xml_calls import XmlCalls
 from runtime.api.chat_template import TAGS
 from runtime.api.facts import ServerFacts
+from runtime.api.lark import Rules
 from runtime.api.tokenizer import Tokenizer
 
 # Where a reply starts: past any reasoning, free to open it, or inside it.

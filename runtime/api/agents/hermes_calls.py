@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from runtime.api.agents import json_reader, schemas
+from runtime.api import schemas
+from runtime.api.agents import json_reader
 from runtime.api.agents.events import Arguments, CallStart, Event
-from runtime.api.agents.lark import Rules, literal
 from runtime.api.agents.scanner import Malformed, Reading, Scanner
 from runtime.api.agents.tools import NAME, Tool, Toolbox
+from runtime.api.lark import Rules, literal
 
 
 class HermesCalls:

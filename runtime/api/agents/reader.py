@@ -14,7 +14,7 @@ def call_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
-class Reader:
+class ChoiceReader:
     def __init__(self, parser: ReplyParser) -> None:
         self.finish: Finish | Literal["tool_calls"] | None = None
         self._parser = parser

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from runtime.api.agents.constraints import Constraint
 from runtime.api.agents.dialect import CallForm, Thinking
-from runtime.api.agents.lark import ANY_TEXT, Rules, literal, without
 from runtime.api.agents.tools import Toolbox
 from runtime.api.chat_template import CALL, CALL_END, THINK, THINK_END
+from runtime.api.constraints import Constraint
+from runtime.api.lark import ANY_TEXT, Rules, literal, without
 
 
 class ReplyGrammar:

@@ -6,13 +6,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from runtime.api.agents import responses_tools
-from runtime.api.agents.constraints import Constraint, json_constraint, object_constraint
 from runtime.api.agents.history import History
 from runtime.api.agents.responses_tools import FREE_TEXT, Choice, ResponsesTool, full_name
 from runtime.api.agents.responses_wording import ResponsesWording
 from runtime.api.agents.shared_fields import SharedFields
 from runtime.api.agents.tools import Toolbox
 from runtime.api.agents.turn import Conversation, Effort, Turn, effort_variables
+from runtime.api.constraints import Constraint, json_constraint, object_constraint
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply

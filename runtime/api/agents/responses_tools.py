@@ -11,7 +11,7 @@ _OURS = ("function", "custom")  # the other types are tools that OpenAI runs
 FREE_TEXT = "input"  # the one argument that stands for a custom tool's text
 
 
-class _Format(Struct, frozen=True, omit_defaults=True):
+class _Grammar(Struct, frozen=True, omit_defaults=True):
     type: str
     syntax: str | None = None
     definition: str | None = None
@@ -23,7 +23,7 @@ class ResponsesTool(Struct, frozen=True, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: _Format | None = None  # of a custom tool
+    format: _Grammar | None = None  # of a custom tool
     tools: "list[ResponsesTool] | None" = None  # of a namespace
 
 

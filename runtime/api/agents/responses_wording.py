@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
-from runtime.api.agents.events import Arguments, CallEnd, CallStart, Reasoning, Text
-from runtime.api.agents.events import Event as Parsed
-from runtime.api.agents.reader import Reader, call_id
+from runtime.api.agents.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from runtime.api.agents.reader import ChoiceReader, call_id
 from runtime.api.agents.responses_tools import FREE_TEXT, Named
 from runtime.api.errors import ApiError
 from runtime.api.generation import Delta, Reply
-from runtime.api.wording import Event, Wording
+from runtime.api.wording import StreamEvent, Wording
 
 Item = dict[str, Any]
 
@@ -31,7 +30,11 @@ class ResponsesWording(Wording):
     ends_with_done = False
 
     def __init__(
-        self, echoed: dict[str, Any], origins: Mapping[str, Named], reply: Reply, reader: Reader
+        self,
+        echoed: dict[str, Any],
+        origins: Mapping[str, Named],
+        reply: Reply,
+        reader: ChoiceReader,
     ) -> None:
         """`origins` are the client's names for the tools, by the names that the model knows."""
         self._origins = origins
@@ -52,14 +55,14 @@ class ResponsesWording(Wording):
         self._word(self._reader.whole(choices[0]))
         return self.closing()[-1].data["response"]
 
-    def opening(self) -> list[Event]:
+    def opening(self) -> list[StreamEvent]:
         response = self._response("in_progress") | {"usage": None}
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
 
-    def events(self, delta: Delta) -> list[Event]:
+    def events(self, delta: Delta) -> list[StreamEvent]:
         return self._word(self._reader.read(delta))
 
-    def closing(self) -> list[Event]:
+    def closing(self) -> list[StreamEvent]:
         finish = self._reader.finish
         ending = self._end(whole := finish in ("stop", "tool_calls"))
         response = self._response("completed" if whole else "incomplete")
@@ -67,15 +70,17 @@ class ResponsesWording(Wording):
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         return [*ending, self._event(response["status"], response=response)]
 
-    def failure(self, error: ApiError) -> list[Event]:
+    def failure(self, error: ApiError) -> list[StreamEvent]:
         # OpenAI's client raises on the key `error`, and Codex waits for `response.failed`.
         fields = {"type": "error", "code": error.code, "message": str(error), "param": error.param}
-        first = Event(fields | error.body() | {"sequence_number": next(self._numbers)}, "error")
+        first = StreamEvent(
+            fields | error.body() | {"sequence_number": next(self._numbers)}, "error"
+        )
         cause = {"code": "server_error", "message": str(error)}
         return [first, self._event("failed", response=self._response("failed") | {"error": cause})]
 
-    def _word(self, parsed: list[Parsed]) -> list[Event]:
-        worded: list[Event] = []
+    def _word(self, parsed: list[Event]) -> list[StreamEvent]:
+        worded: list[StreamEvent] = []
         for event in parsed:
             match event:
                 case Reasoning(text):
@@ -92,14 +97,14 @@ class ResponsesWording(Wording):
                     worded += self._end(whole)
         return worded
 
-    def _start_call(self, origin: Named) -> list[Event]:
+    def _start_call(self, origin: Named) -> list[StreamEvent]:
         fields = {"call_id": call_id("call"), "name": origin.name}
         fields |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.type == "custom":
             return self._start("custom_tool_call", "ctc", input="", **fields)
         return self._start("function_call", "fc", arguments="", **fields)
 
-    def _start(self, kind: str, prefix: str, **fields: Any) -> list[Event]:
+    def _start(self, kind: str, prefix: str, **fields: Any) -> list[StreamEvent]:
         if self._item is not None and self._item["type"] == kind:
             return []
         worded = self._end(whole=True)
@@ -109,14 +114,14 @@ class ResponsesWording(Wording):
             worded.append(self._about(item, "content_part.added", part=_part(kind, "")))
         return worded
 
-    def _add(self, text: str) -> list[Event]:
+    def _add(self, text: str) -> list[StreamEvent]:
         assert self._item is not None
         self._pieces.append(text)
         # A custom tool's text is inside the arguments, and is known only once they are whole.
         held = self._item["type"] == "custom_tool_call"
         return [] if held else [self._text_event(self._item, "delta", delta=text)]
 
-    def _end(self, whole: bool) -> list[Event]:
+    def _end(self, whole: bool) -> list[StreamEvent]:
         item, text = self._item, "".join(self._pieces)
         if item is None:
             return []
@@ -134,17 +139,17 @@ class ResponsesWording(Wording):
         self._output.append(item)
         return worded
 
-    def _text_event(self, item: Item, step: str, **fields: Any) -> Event:
+    def _text_event(self, item: Item, step: str, **fields: Any) -> StreamEvent:
         fields |= {"logprobs": []} if item["type"] == "message" else {}
         return self._about(item, f"{_TEXTS[item['type']][0]}.{step}", **fields)
 
-    def _about(self, item: Item, kind: str, **fields: Any) -> Event:
+    def _about(self, item: Item, kind: str, **fields: Any) -> StreamEvent:
         fields |= {"content_index": 0} if "content" in item else {}
         return self._event(kind, item_id=item["id"], output_index=len(self._output), **fields)
 
-    def _event(self, kind: str, **fields: Any) -> Event:
+    def _event(self, kind: str, **fields: Any) -> StreamEvent:
         kind = f"response.{kind}"
-        return Event({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+        return StreamEvent({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
 
     def _response(self, status: str) -> dict[str, Any]:
         usage = self._reply.usage

@@ -6,10 +6,10 @@ from fastapi import APIRouter, Request, Response
 
 from runtime.api.agents import anthropic_wording
 from runtime.api.agents.anthropic_body import MessagesBody
+from runtime.api.agents.chat_body import ChatBody
 from runtime.api.agents.responses_body import ResponsesBody
 from runtime.api.agents.turn import ChatCall
 from runtime.api.body import parse
-from runtime.api.chat_api import ChatBody
 from runtime.api.errors import ApiError, overlong
 from runtime.api.frontend import Frontend
 from runtime.api.openapi import takes

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from runtime.api.agents import schemas
-from runtime.api.agents.schemas import Schema
+from runtime.api import schemas
 from runtime.api.errors import ApiError
+from runtime.api.schemas import Schema
 
 MAX_TOOLS = 512
 NAME = re.compile(r"[\w.:/-]{1,256}")  # safe in both forms of a call

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
-from runtime.api.agents.constraints import Constraint
 from runtime.api.agents.dialect import Dialect, Thinking
 from runtime.api.agents.events import CallEnd
-from runtime.api.agents.reader import Reader
+from runtime.api.agents.reader import ChoiceReader
 from runtime.api.agents.reply_grammar import ReplyGrammar
 from runtime.api.agents.reply_parser import ReplyParser
 from runtime.api.agents.tools import Toolbox
 from runtime.api.chat_template import THINK, THINK_END
+from runtime.api.constraints import Constraint
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply
@@ -87,8 +87,8 @@ class Turn:
         grammar = ReplyGrammar(tags, field).build(self._thinking, self._form, toolbox, constraint)
         return replace(request, grammar=grammar, grammar_field=field)
 
-    def reader(self) -> Reader:
-        return Reader(self._parser())
+    def reader(self) -> ChoiceReader:
+        return ChoiceReader(self._parser())
 
     def _parser(self) -> ReplyParser:
         return ReplyParser(self._thinking, self._form, self._constraint is not None)

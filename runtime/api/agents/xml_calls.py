@@ -12,14 +12,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from runtime.api.agents import json_reader, schemas
+from runtime.api import schemas
+from runtime.api.agents import json_reader
 from runtime.api.agents.events import Arguments, CallStart, Event
 from runtime.api.agents.json_reader import quoted
-from runtime.api.agents.lark import Rules, literal, without
 from runtime.api.agents.scanner import Malformed, Reading, Scanner, Sink
-from runtime.api.agents.schemas import Schema
 from runtime.api.agents.tools import NAME, Tool, Toolbox
 from runtime.api.errors import ApiError
+from runtime.api.lark import Rules, literal, without
+from runtime.api.schemas import Schema
 
 _PARAMETER, _PARAMETER_END, _FUNCTION_END = "<parameter=", "</parameter>", "</function>"
 _KEY = re.compile(r"[^<>\n]+")

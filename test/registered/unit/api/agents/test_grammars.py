@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
+from runtime.api.agents.chat_body import ChatBody
 from runtime.api.agents.dialect import Dialect
 from runtime.api.agents.events import Arguments, CallEnd, CallStart, Text
 from runtime.api.agents.turn import Turn
 from runtime.api.body import parse
-from runtime.api.chat_api import ChatBody
 from runtime.api.generation import Delta
 from runtime.grammar import check_grammar, new_matcher
 

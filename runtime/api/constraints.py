@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from llguidance import LLMatcher, regex_to_lark
 from msgspec import Meta, Struct
 
-from runtime.api.agents import schemas
-from runtime.api.agents.lark import literal
-from runtime.api.agents.schemas import Schema
+from runtime.api import schemas
 from runtime.api.errors import ApiError
+from runtime.api.lark import literal
+from runtime.api.schemas import Schema
 
 MAX_REGEX_LENGTH = 16 << 10
 MAX_CHOICES = 1024
