@@ -20,14 +20,15 @@ _CHOSEN = "model", "pp", "tp", "decode_pp", "flip_policy"
 
 
 def answer(question: Question) -> dict[str, Any]:
-    cluster, workload = question.cluster, question.workload
-    job = planned_job(question.config)
+    config, cluster, workload = question.config, question.cluster, question.workload
+    given = config.ranks == len(cluster.devices)
+    # One tensor group suits any model, so what it refuses, such as --rank-weights, all would.
+    job = planned_job(config if given else replace(config, tp=len(cluster.devices)))
     if workload.length > job.context_length:
         raise BootError(
             f"a request of {workload.length:,} tokens is beyond the context of "
             f"{job.context_length:,}; lower --prompt-tokens, --output-tokens or --cached-tokens"
         )
-    given = job.config.ranks == len(cluster.devices)
     shown = predict(job, cluster, workload) if given else None
     ranking = rank_choices(job, cluster, workload)
     best = recommend(ranking)

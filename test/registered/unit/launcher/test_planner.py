@@ -248,6 +248,11 @@ def test_rank_weights_help_unequal_devices(small, plan):
     assert weighted["prefill_seconds"] < 0.8 * equal["prefill_seconds"]
 
 
+def test_rank_weights_apply_to_layouts_that_the_planner_chooses(small, plan):
+    found = plan(f"--model {small} {CORES} --devices 2 --rank-weights 2,1")
+    assert "--rank-weights 2.0,1.0" in found["best"]["command"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -256,6 +261,7 @@ def test_rank_weights_help_unequal_devices(small, plan):
         ("--card a100 --device cpu", "describes a GPU"),
         ("--card a100 --pp 2 --devices 3", "2 ranks but there are 3"),
         ("--card a100,l4 --devices 3", "2 values for 3 devices"),
+        ("--card a100 --devices 3 --rank-weights 1", "each of the 3 rank"),
         ("--card a100 --tflops nan", "not a number between"),
         ("--card a100 --streams 0", "at least 1"),
         ("--card a100 --streams 100", "--max-running-requests"),
