@@ -67,7 +67,8 @@ class Checkpoint:
             spec = spec.with_draft_head()
         spec, shapes, names = _stored_names(spec, files)
         inventory = Inventory(source, files)
-        inventory.fetch(list(names.values()))
+        inventory.refuse_other_biases(names.values())
+        inventory.fetch(names.values())
 
         tensors: dict[str, StoredTensor] = {}
         encodings = {}

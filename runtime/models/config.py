@@ -10,6 +10,7 @@ from runtime.errors import BootError
 from runtime.models.families import FAMILIES, Family, Routing
 from runtime.models.fields import RESTORE, Fields, read_json
 from runtime.models.scheme import parse_scheme
+from runtime.models.source import INDEX, SINGLE_FILE
 from runtime.models.spec import (
     AttentionSpec,
     ExpertSpec,
@@ -20,6 +21,8 @@ from runtime.models.spec import (
 )
 
 _MIXERS = {"full_attention": Axis.KV_HEAD, "linear_attention": Axis.GDN_HEAD}
+# transformers obeys these whatever the family, in its base config and in its cache.
+_NEVER_SET = "per_layer_config", "attention_chunk_size", "kv_sharing_modes"
 
 
 def read_spec(path: Path) -> ModelSpec:
@@ -36,6 +39,8 @@ def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
     outer = Fields(config, family.absent)
     text = replace(outer, values=outer.section("text_config") or config)
     parse_scheme(config)  # refuses what we cannot read before any weight is fetched
+    for fields in outer, text:
+        _check_plain(fields, family)
     _check_silu(text, "hidden_act")
 
     mixers = _mixers(text, family)
@@ -67,6 +72,27 @@ def _architecture(config: Mapping[str, Any]) -> str:
     raise BootError(f"architectures {names} is not supported; use one of {', '.join(FAMILIES)}")
 
 
+def _check_plain(fields: Fields, family: Family) -> None:
+    """Refuse the fields with which transformers would run another model than the family's."""
+    if fields.has("model_type"):  # which its Auto classes go by, and not `architectures`
+        kind = fields.read("model_type", str)
+        if kind.removesuffix("_text") != family.model_type:
+            raise BootError(
+                f"model_type {kind!r} contradicts architectures, which implies "
+                f"{family.model_type!r}; {RESTORE}"
+            )
+    if not fields.read("is_causal", bool):
+        raise BootError("is_causal false is not supported; use a model with causal attention")
+    for name in _NEVER_SET:
+        if fields.values.get(name):
+            raise BootError(f"{name} is not supported; use a model that does without it")
+    if fields.values.get("transformers_weights") not in (None, SINGLE_FILE, INDEX):
+        raise BootError(
+            f"transformers_weights is not supported; remove it, and rename the file that it names "
+            f"to {SINGLE_FILE} or {INDEX}"
+        )
+
+
 def _check_silu(text: Fields, name: str) -> None:
     if (activation := text.read(name, str)) not in ("silu", "swish"):
         raise BootError(f"{name} {activation!r} is not supported; use a model with 'silu'")
@@ -89,7 +115,7 @@ def _mixers(text: Fields, family: Family) -> tuple[Axis, ...]:
         )
     if "sliding_attention" in types or _slides(text, family, layers):
         raise BootError(
-            "a sliding window (use_sliding_window, sliding_attention) is not supported; "
+            "a sliding window (sliding_window, sliding_attention) is not supported; "
             "use a model with full attention"
         )
     for name in types:
@@ -104,12 +130,12 @@ def _mixers(text: Fields, family: Family) -> tuple[Axis, ...]:
 def _slides(text: Fields, family: Family, layers: int) -> bool:
     """Qwen configs carry a window that is seldom on. It starts at layer `max_window_layers`."""
     everywhere = family.window_everywhere
-    if (text.has("layer_types") and not everywhere) or not text.has("use_sliding_window"):
+    if (text.has("layer_types") and not everywhere) or not text.read("use_sliding_window", bool):
         return False
-    if not text.read("use_sliding_window", bool):
+    if text.values.get("sliding_window", family.absent["sliding_window"]) is None:
+        return False  # null turns the window off, whereas a missing one may have a width
+    if text.count("sliding_window") >= text.count("max_position_embeddings"):
         return False
-    if "sliding_window" in text.values and not text.has("sliding_window"):
-        return False  # null turns the window off, whereas a missing one has a width
     return everywhere or text.read("max_window_layers", int) < layers
 
 
@@ -134,14 +160,18 @@ def _attention(text: Fields, family: Family) -> AttentionSpec:
 
 def _rope(text: Fields, family: Family, head_dim: int) -> RopeSpec:
     # The precedence is transformers': rope_scaling replaces rope_parameters, whose entries
-    # override the fields beside it. mrope_section is left out: on text its three axes coincide.
+    # override all the fields beside it but one. mrope_section is left out: on text its three axes
+    # coincide.
     section = text.section("rope_scaling") or text.section("rope_parameters")
     if nested := [name for name, value in section.items() if isinstance(value, dict)]:
         raise BootError(
             f"rope_parameters per layer type ({nested[0]!r}) are not supported; "
             "use a model with one rope for all layers"
         )
-    rope = replace(text, values={**text.values, "rope_type": section.get("type"), **section})
+    values = {**text.values, "rope_type": section.get("type"), **section}
+    if text.has(original := "original_max_position_embeddings"):
+        values[original] = text.values[original]
+    rope = replace(text, values=values)
 
     share = 1.0
     if family.partial_rotary or rope.has("partial_rotary_factor"):

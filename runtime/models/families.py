@@ -13,6 +13,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class Family:
+    model_type: str
     # Every config field that may be missing or null, with what transformers then takes it to be.
     # None means that it follows from other fields. A field that is not listed here is required.
     absent: Mapping[str, object]
@@ -35,9 +36,13 @@ _EVERY_FAMILY: Mapping[str, object] = {
     "tie_word_embeddings": False,
     "rope_type": "default",
     "layer_types": None,
+    "is_causal": True,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
 }
 
 _LLAMA = Family(
+    model_type="llama",
     absent={
         **_EVERY_FAMILY,
         "num_key_value_heads": None,
@@ -45,15 +50,20 @@ _LLAMA = Family(
         "rope_theta": 10_000.0,
         "attention_bias": False,
         "mlp_bias": False,
+        # Its layers know no window, but transformers' cache obeys one, such as a Mistral's.
+        "use_sliding_window": True,
+        "sliding_window": None,
     },
     qkv_bias="attention_bias",
     out_bias="attention_bias",
     mlp_bias="mlp_bias",
+    window_everywhere=True,
 )
 
-_QWEN2 = Family(absent={**_EVERY_FAMILY, "head_dim": None}, qkv_bias=True)
+_QWEN2 = Family(model_type="qwen2", absent={**_EVERY_FAMILY, "head_dim": None}, qkv_bias=True)
 
 _QWEN3 = Family(
+    model_type="qwen3",
     absent={**_EVERY_FAMILY, "attention_bias": False},
     qkv_bias="attention_bias",
     out_bias="attention_bias",
@@ -61,6 +71,7 @@ _QWEN3 = Family(
 )
 
 _QWEN3_5 = Family(
+    model_type="qwen3_5",
     absent={**_EVERY_FAMILY, "attention_bias": False, "partial_rotary_factor": 0.25},
     qkv_bias="attention_bias",
     out_bias="attention_bias",
@@ -78,6 +89,7 @@ _ALL_SPARSE: Mapping[str, object] = {"decoder_sparse_step": 1, "mlp_only_layers"
 
 _QWEN3_MOE = replace(
     _QWEN3,
+    model_type="qwen3_moe",
     absent={**_QWEN3.absent, **_ALL_SPARSE, "head_dim": None, "norm_topk_prob": False},
     window_everywhere=True,
     routing=Routing(renormalise="norm_topk_prob", shared_expert=False, dense_layers=True),
@@ -85,6 +97,7 @@ _QWEN3_MOE = replace(
 
 _QWEN3_NEXT = replace(
     _QWEN3_5,
+    model_type="qwen3_next",
     absent={**_QWEN3_5.absent, **_ALL_SPARSE, "norm_topk_prob": True},
     prefixes=("model.",),
     interleaved_gdn=True,
@@ -92,7 +105,9 @@ _QWEN3_NEXT = replace(
 )
 
 _QWEN3_5_MOE = replace(
-    _QWEN3_5, routing=Routing(renormalise=True, shared_expert=True, dense_layers=False)
+    _QWEN3_5,
+    model_type="qwen3_5_moe",
+    routing=Routing(renormalise=True, shared_expert=True, dense_layers=False),
 )
 
 FAMILIES: Mapping[str, Family] = {

@@ -11,8 +11,10 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
+_ADAPTER = "adapter_config.json"
 _SMALL_FILES = (
     CONFIG,
+    _ADAPTER,
     INDEX,
     "generation_config.json",
     "tokenizer.json",
@@ -47,6 +49,11 @@ class Source:
             raise BootError(f"there is no folder {model!r}; {_GIVE_A_MODEL}")
         else:
             source = cls(download(model, None, _SMALL_FILES), model)
+        if (source.folder / _ADAPTER).is_file():  # transformers applies it to the weights beside it
+            raise BootError(
+                f"{model} holds an adapter, which is not supported; merge it into its base model, "
+                f"or if that is done, serve a copy without {_ADAPTER}"
+            )
         if not (source.folder / CONFIG).is_file():
             raise source.lacks(CONFIG)
         return source

@@ -1,7 +1,7 @@
 """Finds the tensors that hold one weight in a checkpoint's files, and checks them. No torch."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -21,7 +21,8 @@ FETCH_AGAIN = "download or copy the checkpoint again"
 PACKED, SCALES, OFFSETS = "_packed", "_scale", "_zero_point"
 _SCALE_NAMES = SCALES, "_scale_inv"  # despite its name, the second multiplies too
 _PER_WORD = {"int4": 8, "int8": 4}
-# These say how to round activations or the cache, which we keep as they are, or repeat a shape.
+# A bias is a tensor in its own right. The others say how to round activations or the cache,
+# which we keep as they are, or repeat a shape.
 _HARMLESS = (
     ".bias",
     ".weight_shape",
@@ -57,23 +58,22 @@ class Inventory:
         for name in files:
             self._children[name.rpartition(".")[0]].append(name)
 
-    def family(self, name: str) -> list[str]:
-        """The stored tensors that bear on the weight `name`: for `weight`, all of its module."""
-        module, _, leaf = name.rpartition(".")
-        return [
-            each
-            for each in self._children.get(module, ())
-            if (leaf == "weight" or each == name or each.startswith(f"{name}_"))
-            and (each == name or not each.endswith(_HARMLESS))
-        ]
-
     def is_quantised(self, name: str) -> bool:
         return any(name + part in self._files for part in (PACKED, *_SCALE_NAMES))
 
-    def fetch(self, names: list[str]) -> None:
-        needed = sorted({self._files[each] for name in names for each in self.family(name)})
+    def fetch(self, names: Collection[str]) -> None:
+        needed = sorted({self._files[each] for name in names for each in self._related(name)})
         self._source.fetch(needed)
         self._headers = {file: read_header(self._source.folder / file) for file in needed}
+
+    def refuse_other_biases(self, names: Collection[str]) -> None:
+        """`names` are all that will be read."""
+        biases = {name.removesuffix("weight") + "bias" for name in names}
+        if others := sorted((biases & self._files.keys()).difference(names)):
+            raise BootError(
+                f"{self._source.folder} holds the tensor {others[0]}, but {CONFIG} implies no such "
+                "bias; use the config that came with these weights"
+            )
 
     def plain(self, name: str, shape: Shape) -> StoredTensor:
         self._refuse_others(name, {name})
@@ -107,8 +107,18 @@ class Inventory:
             _check_zeros(self._find(name + OFFSETS))
         return parts
 
+    def _related(self, name: str) -> list[str]:
+        """The stored tensors that bear on the weight `name`: for `weight`, all of its module."""
+        module, _, leaf = name.rpartition(".")
+        return [
+            each
+            for each in self._children.get(module, ())
+            if (leaf == "weight" or each == name or each.startswith(f"{name}_"))
+            and (each == name or not each.endswith(_HARMLESS))
+        ]
+
     def _refuse_others(self, name: str, read: set[str | None]) -> None:
-        if others := [each for each in self.family(name) if each not in read]:
+        if others := [each for each in self._related(name) if each not in read]:
             raise unsupported(
                 f"the tensor {others[0]} in {self._source.folder}, which would change a weight in "
                 f"a way that {CONFIG} does not describe,"

@@ -118,6 +118,11 @@ def test_a_missing_tensor_is_named(copy_of, model, name):
     assert name in refusal(copy_of(model, lambda tensors: tensors.pop(name)))
 
 
+@pytest.mark.parametrize("name", ["model.layers.1.self_attn.o_proj.bias", "model.norm.bias"])
+def test_a_bias_that_the_config_does_not_call_for_is_named(copy_of, name):
+    assert name in refusal(copy_of("tiny-qwen2", lambda t: t.update({name: torch.ones(80)})))
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [
@@ -199,6 +204,13 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     (repository / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
     assert "GPT2LMHeadModel" in refusal("owner/model")
     assert not list(snapshot.glob("*.safetensors"))
+
+
+def test_weights_are_not_served_without_the_adapter_beside_them(hub):
+    repository, _ = hub
+    (repository / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    for model in repository, "owner/model":
+        assert "holds an adapter" in refusal(model)
 
 
 def test_a_cached_model_opens_offline_and_without_torch(tmp_path):

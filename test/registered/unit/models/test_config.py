@@ -81,7 +81,10 @@ def transformers_config(config):
         LLAMA | {"num_key_value_heads": None, "head_dim": None, "rope_scaling": None},
         LLAMA | {"rope_theta": 500000, "rope_scaling": {"type": "llama3", **LLAMA3}},
         LLAMA | {"rope_theta": 5.0, "rope_parameters": {"rope_theta": 7.0}},
+        LLAMA | {"is_causal": True, "sliding_window": 131072, "per_layer_config": {}},
+        LLAMA | {"use_sliding_window": False, "sliding_window": 4096},
         QWEN2,
+        without(QWEN2, "use_sliding_window"),
         QWEN2 | {"use_sliding_window": True, "max_window_layers": 8},
         QWEN2 | {"use_sliding_window": True, "sliding_window": None},
         QWEN3,
@@ -93,6 +96,7 @@ def transformers_config(config):
         NEXT,
         without(NEXT, "rope_parameters") | {"rope_theta": 1e7, "rope_scaling": None},
         HYBRID_MOE,
+        published(HYBRID_MOE, architectures=["Qwen3_5MoeForConditionalGeneration"]),
     ],
 )
 def test_a_config_means_the_same_once_transformers_has_filled_it_in(config):
@@ -156,6 +160,14 @@ def test_every_spelling_of_llama3_rope_is_read(fields):
             LLAMA | {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
             LlamaRotaryEmbedding,
         ),
+        (
+            LLAMA
+            | {
+                "rope_scaling": {"type": "llama3", **LLAMA3},
+                "original_max_position_embeddings": 64,
+            },
+            LlamaRotaryEmbedding,
+        ),
         (HYBRID, Qwen3_5TextRotaryEmbedding),
     ],
 )
@@ -185,6 +197,13 @@ def test_a_field_outside_the_familys_table_is_never_defaulted(config):
     [
         (LLAMA | {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         (LLAMA | {"architectures": "LlamaForCausalLM"}, "architectures must be a list"),
+        (LLAMA | {"model_type": "granite"}, "model_type 'granite' contradicts"),
+        (published(HYBRID | {"is_causal": False}), "is_causal"),
+        (QWEN3 | {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
+        (LLAMA | {"attention_chunk_size": 8192}, "attention_chunk_size"),
+        (published(HYBRID, transformers_weights="tuned.safetensors"), "transformers_weights"),
+        (LLAMA | {"sliding_window": 4096}, "sliding window"),
+        (without(QWEN2, "sliding_window") | {"use_sliding_window": True}, "sliding window"),
         (LLAMA | {"hidden_act": "gelu"}, "gelu"),
         (published(HYBRID | {"output_gate_type": "sigmoid"}), "output_gate_type 'sigmoid'"),
         (LLAMA | {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
