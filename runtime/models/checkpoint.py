@@ -54,6 +54,7 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # of quantised weights, by key
     quantisation: str | None = None  # as --quantization names it; "int8" is done at load
+    output_head: bool = True  # whether it is loaded
 
     @classmethod
     def open(cls, model: str, draft_head: bool = False) -> Self:
@@ -148,7 +149,7 @@ class Checkpoint:
 
     def headless(self) -> Self:
         """For a model that is run only for its attention."""
-        return replace(self, spec=replace(self.spec, output_head=False))
+        return replace(self, output_head=False)
 
     @cached_property
     def dtype(self) -> str:

@@ -63,6 +63,7 @@ class Holdings:
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         """`dtype` is that of the matrices that are not quantised."""
         self._checkpoint, self._spec, self._dtype = checkpoint, checkpoint.spec, dtype
+        self.output_head = checkpoint.output_head
 
     def of_rank(self, layout: Layout, rank: int) -> Iterator[Held]:
         spec = self._spec
@@ -78,7 +79,7 @@ class Holdings:
             embeds = first or (last and spec.draft_head)
             if embeds:
                 yield HeldMatrix(rows, spec.hidden, self._format(EMBEDDING))
-            if last and spec.output_head and not (embeds and spec.tied):
+            if last and self.output_head and not (embeds and spec.tied):
                 yield self.head(rows)
         if last and spec.draft_head:
             yield HeldMatrix(spec.hidden, 2 * spec.hidden, self._format(f"{DRAFT_HEAD}fc"))

@@ -128,7 +128,7 @@ class ShardLoader:
         layers = [
             self._layer(layout, index, partial(place, index)) for index in layout.layers(self._rank)
         ]
-        if rows and spec.output_head and stage == layout.pp - 1:
+        if rows and loader.holdings.output_head and stage == layout.pp - 1:
             tied = embedding if spec.tied else None
             head = tied or kernels.linear(loader.head(rows), partial(place, "head"))
         final_norm = kernels.norm(loader.final_norm(), spec.norm_eps)

@@ -84,7 +84,6 @@ class ModelSpec:
     attention: AttentionSpec
     gdn: GdnSpec | None  # None proves the model dense
     draft_head: bool = False  # the last of `mixers` is the draft head's layer, and not the model's
-    output_head: bool = True  # whether it is loaded; a model that gives no logits needs none
     experts: ExpertSpec | None = None
     column_group: int = GRANULE  # a multiple of every group of MLP columns that shares a scale
 
