@@ -1,15 +1,21 @@
-"""The kernels for small formats, on the shards and pools that a real server hands them."""
+"""The kernels in small formats, on the shards and pools that a real server hands them."""
 
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from devtools.draft_head import make_drafting_model
-from devtools.load import ask_together, check_answers, random_prompts
+from devtools.load import ask_together, check_answers, mean_errors, random_prompts
 from devtools.model_maker import cached_model
 from devtools.oracle import TOLERANCE, Oracle
 from devtools.quantiser import block_fp8
 from devtools.server import Server
+
+pytestmark = [
+    pytest.mark.soak,
+    pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed"),
+]
 
 FLAGS = (
     "--device cpu --dtype float32 --pp 2 --flip-policy strict --flip-weights swap "
@@ -17,8 +23,6 @@ FLAGS = (
 )
 
 
-@pytest.mark.soak
-@pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
 def test_int8_experts_and_cache_answer_as_the_reference_does_across_a_flip():
     model, prompts, answers = cached_model("tiny-hybrid-moe"), random_prompts("int8", [19]), {}
     for backend in "reference", "triton":
@@ -31,8 +35,6 @@ def test_int8_experts_and_cache_answer_as_the_reference_does_across_a_flip():
     assert answers["triton"].logprobs == pytest.approx(answers["reference"].logprobs, abs=TOLERANCE)
 
 
-@pytest.mark.soak
-@pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
 def test_stored_fp8_and_plain_experts_answer_as_transformers_does_with_a_draft_head(tmp_path):
     """Two layers' experts stay unquantised; the others' are in blocks, as is the head."""
     model = make_drafting_model(cached_model("tiny-qwen3-next"), tmp_path / "model")
@@ -46,3 +48,22 @@ def test_stored_fp8_and_plain_experts_answer_as_transformers_does_with_a_draft_h
         check_answers(Oracle(pair.widened), ask_together(server, random_prompts("fp8", [19]), 5))
         assert server.metric("flips_total") > 0
         assert server.metric("spec_draft_tokens_total") > 0
+
+
+def test_16_bit_activations_pass_through_drafts_experts_and_a_skim(tmp_path):
+    """A card runs in 16 bits, where a float32 tensor in the wrong place is no longer harmless.
+    It takes one rank, as the host's collectives add up only float32."""
+    model = make_drafting_model(cached_model("tiny-qwen3-next"), tmp_path / "model")
+    flags = (
+        "--device cpu --dtype float16 --kernel-backend triton --speculative-algorithm NEXTN "
+        "--context-length 256 --sparse-prefill-threshold 150"
+    )
+    skimmer = "--sparse-prefill-draft", str(cached_model("tiny-llama"))
+    short, long = random_prompts("half", [19, 160])
+    with Server(model, *flags.split(), *skimmer, env={"TRITON_INTERPRET": "1"}) as server:
+        answers = ask_together(server, [short], 5)
+        server.generate(long, 1)
+        assert server.metric("spec_draft_tokens_total") > 0
+        assert server.metric("skimmed_tokens_total") == len(long)
+    ours, theirs = mean_errors(answers, Oracle(model), Oracle(model, torch.bfloat16))
+    assert 0 < ours <= theirs
