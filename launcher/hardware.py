@@ -87,10 +87,10 @@ class Hardware:
                 "preparing the CPU kernels; the first boot compiles them, which takes a while"
             )
             for model in filter(None, (job, job.skimmer)):
-                checkpoint, keys = model.checkpoint, model.shapes["kv"].components[0]
+                checkpoint = model.checkpoint
                 dtype = model.config.weight_dtype(checkpoint.dtype)
                 experts = checkpoint.formats(dtype, experts=True)
-                cpu.precompile(checkpoint.formats(dtype), TORCH_DTYPES[keys.dtype], experts)
+                cpu.precompile(checkpoint.formats(dtype), experts)
 
     def kernels(self, job: Job, device: Device, threads: int) -> Kernels:
         torch.set_num_threads(1 if BACKENDS[self.backend].own_threads else threads)

@@ -4,17 +4,19 @@ Weights and caches stay in their own formats, and all arithmetic is float32. Res
 depend on the number of threads.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
 from runtime.devices import tape
-from runtime.kernels.cpu import attention, gdn, linear, norm, rope, rows, sampling, team, tiles
-from runtime.kernels.cpu import experts as mixture
+from runtime.kernels.cpu import attention, gdn, linear, norm, rope, sampling, team, tiles
+from runtime.kernels.cpu.experts import PackedExperts, expert_bytes
+from runtime.kernels.cpu.jit import Kernel
 from runtime.kernels.cpu.packing import packed_bytes
 from runtime.kernels.cpu.rows import copy_rows
-from runtime.kernels.cpu.tensors import BatchBinder, WeightMemory, element_of
+from runtime.kernels.cpu.tensors import BatchBinder
+from runtime.kernels.cpu.weight_memory import WeightMemory
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import (
     Allocate,
@@ -30,24 +32,16 @@ from runtime.kernels.interface import (
 )
 
 
-def precompile(
-    formats: Iterable[Format],
-    cache_dtype: torch.dtype,
-    experts: Iterable[Format] = (),
-) -> None:
+def precompile(formats: Iterable[Format], expert_formats: Collection[Format]) -> None:
     """Compile what a model needs whose matrices and experts have these formats, or load it from
     disk. Starts no thread, so ranks may fork after it."""
-    if cache_dtype is not torch.int8:
-        element_of(cache_dtype)  # refuses an unknown format; one kernel serves the known ones
-    expert_formats = set(experts)
+    tape.precompile()
+    team.entries()
     for format in *formats, *expert_formats:
         tiles.functions(format)
-    if expert_formats:
-        mixture.kernels()
-    tape.precompile()
-    layers = linear.kernels, norm.kernel, attention.kernels, gdn.kernel
-    for build in team.entries, *layers, rope.kernel, sampling.kernels, rows.kernel:
-        build()
+    for kernel in Kernel.defined:
+        if expert_formats or kernel.function.__module__ != PackedExperts.__module__:
+            kernel.build()
 
 
 class CpuKernels:
@@ -78,12 +72,10 @@ class CpuKernels:
         down: Matrix,
         allocate: Allocate | None = None,
     ) -> Experts:
-        return mixture.PackedExperts(
-            self._team, allocate or self._memory.take, params, gate, up, down
-        )
+        return PackedExperts(self._team, allocate or self._memory.take, params, gate, up, down)
 
     def expert_bytes(self, experts: int, columns: int, hidden: int, format: Format) -> int:
-        return mixture.expert_bytes(experts, columns, hidden, format)
+        return expert_bytes(experts, columns, hidden, format)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return norm.AddAndNorm(self._team, weight, eps)

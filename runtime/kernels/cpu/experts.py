@@ -6,21 +6,20 @@ output, and a token sums its experts in its own order, so its bits do not depend
 """
 
 import math
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import product, simd
-from runtime.kernels.cpu.jit import Record, compile_kernel, compiled, read_record
+from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
 from runtime.kernels.cpu.packing import Packed, Packer, packed_bytes
 from runtime.kernels.cpu.product import CHUNK_ROWS, RUNS_PER_THREAD
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES
 from runtime.kernels.cpu.team import Job, Team, claim, round_up
 from runtime.kernels.cpu.tensors import count_rows
-from runtime.kernels.cpu.tiles import GROUP
+from runtime.kernels.cpu.tiles import BLOCK
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import Allocate, ExpertParams, Matrix
 
@@ -87,7 +86,8 @@ class PackedExperts:
         start = self._weights.data_ptr()
         self._up = Record(_Stage(self._packed[0].address, start, stride, gathered))
         self._down = Record(_Stage(self._packed[1].address, start + first.nbytes, stride, 0))
-        self._route, self._multiply, self._combine = (kernel.address for kernel in kernels())
+        self._route, self._multiply = _route.address, _multiply.address
+        self._combine = _combine.address
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         tokens, total = count_rows(x, self._hidden), self._params.total
@@ -114,11 +114,7 @@ class PackedExperts:
         run(self._combine, plan, results.data_ptr(), out.data_ptr(), tokens, 0)
 
 
-@cache
-def kernels() -> tuple[Any, Any, Any]:
-    return compile_kernel(_route), compile_kernel(_multiply), compile_kernel(_combine)
-
-
+@Kernel
 def _route(job: int, scratch: int) -> int:
     """A counting sort, on one thread: it is thousands of times less work than the products."""
     if claim(job):
@@ -179,13 +175,14 @@ def _choose(p: _Plan, logits: Pointer, chosen: Pointer, shares: Pointer, spare: 
             shares[at] /= kept
 
 
+@Kernel
 def _multiply(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     p, stage = read_record(_Plan, call.constants), read_record(_Stage, call.extra)
     m = read_record(Packed, stage.packed)
     chunks, tokens = simd.pointer(p.chunks, "int64"), simd.pointer(p.tokens, "int64")
     wanted = -(-RUNS_PER_THREAD * call.threads // max(1, chunks[0]))
-    runs = 1 if call.threads == 1 else min(m.panels // GROUP, wanted)
+    runs = 1 if call.threads == 1 else min(m.panels // BLOCK, wanted)
     item = claim(job)
     while item < chunks[0] * runs:
         chunk = chunks + (1 + 3 * (item // runs))
@@ -202,6 +199,7 @@ def _multiply(job: int, scratch: int) -> int:
     return 0
 
 
+@Kernel
 def _combine(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     p = read_record(_Plan, call.constants)

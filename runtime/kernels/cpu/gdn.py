@@ -5,14 +5,13 @@ in the first-level cache while a chunk of tokens runs over it, one pass a token.
 """
 
 import math
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Record, compile_kernel, compiled, keep_apart, read_record
+from runtime.kernels.cpu.jit import Kernel, Record, compiled, keep_apart, read_record
 from runtime.kernels.cpu.norm import rms_norm, scale, sum_of_squares
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL
@@ -102,7 +101,7 @@ class GatedDeltaNet:
         )
         self._layer = Record(_Layer._make(fields))
         self._kept_alive = recurrent, conv, weights
-        self._team, self._batches, self._kernel = team, batches, kernel().address
+        self._team, self._batches, self._kernel = team, batches, _gdn.address
         self._in_width, self._out_width = heads * head_width, heads * group * value_dim
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
@@ -114,11 +113,7 @@ class GatedDeltaNet:
         return out
 
 
-@cache
-def kernel() -> Any:
-    return compile_kernel(_gdn)
-
-
+@Kernel
 def _gdn(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     c, batch = read_record(_Layer, call.constants), read_record(BatchFields, call.extra)

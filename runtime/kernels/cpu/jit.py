@@ -3,8 +3,9 @@
 import hashlib
 import struct
 from collections.abc import Callable
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import numba
 import numpy as np
@@ -12,9 +13,11 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from runtime.devices.compiler import compile_cached
 from runtime.devices.tape import CALL_SIGNATURE, recording
 from runtime.kernels.cpu import target
 from runtime.kernels.cpu.simd.primitive import primitive
+from runtime.kernels.interface import MOST_TENTATIVE
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -38,8 +41,23 @@ def keep_apart(b: ir.IRBuilder) -> None:
     b.function.attributes.add("noinline")
 
 
+class Kernel:
+    """Decorates a function for a `Team` to run, which is compiled when it is first needed."""
+
+    defined: ClassVar[list["Kernel"]] = []  # grows only at import
+
+    def __init__(self, function: Callable[[int, int], int]) -> None:
+        self.function = function
+        self.build = cache(partial(compile_kernel, function))
+        self.defined.append(self)
+
+    @cached_property
+    def address(self) -> int:
+        return self.build().address
+
+
 def compile_kernel(function: Callable[[int, int], int], variant: str = "") -> Any:
-    """A C function for a `Team` to run. `variant` tells closures of one function apart."""
+    """A C function of two integers. `variant` tells closures of one function apart."""
     signature = types.int64(types.int64, types.int64)
     return _cached(function, variant, numba.cfunc, signature)
 
@@ -60,15 +78,13 @@ def _cached(function: Any, variant: str, compiler: Any, signature: Any, **option
     # With a name for each build, a change to any source is seen, and processes that compile
     # for different CPUs at once never write to the same file.
     function.__qualname__ = f"{function.__name__}_{variant}_{_BUILD_ID}"
-    try:
-        return compiler(signature, cache=True, **options, **_OPTIONS)(function)
-    except (OSError, RuntimeError):  # nowhere to write: compile on every boot instead
-        return compiler(signature, **options, **_OPTIONS)(function)
+    return compile_cached(function, compiler, signature, **options, **_OPTIONS)
 
 
 def _build_id() -> str:
     cpu = numba.config.CPU_NAME or binding.get_host_cpu_name()
     digest = hashlib.sha256(f"{numba.__version__} {cpu} {target.FEATURES}".encode())
+    digest.update(f"{CALL_SIGNATURE} {MOST_TENTATIVE}".encode())  # compiled in from other folders
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -1,14 +1,11 @@
 """A matrix as an operation: its product with activations, and its rows as an embedding."""
 
-from functools import cache
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from runtime.devices.tape import recording
 from runtime.kernels.cpu import product, simd, tiles
-from runtime.kernels.cpu.jit import Record, compile_kernel, read_record
+from runtime.kernels.cpu.jit import Kernel, Record, read_record
 from runtime.kernels.cpu.packing import Packed, Packer
 from runtime.kernels.cpu.product import CHUNK_ROWS, RUNS_PER_THREAD
 from runtime.kernels.cpu.team import Job, Team, claim
@@ -25,7 +22,7 @@ class PackedLinear:
         packer.pack(self._weights, *matrices)
         self._packed = Record(packer.fields)
         self._columns, self._depth = matrices[0].shape
-        self._multiply, self._look_up = (kernel.address for kernel in kernels())
+        self._multiply, self._look_up = _multiply.address, _look_up.address
         team.reserve(product=product.scratch_floats(packer.fields))
         self._team = team
 
@@ -47,16 +44,12 @@ class PackedLinear:
         return out
 
 
-@cache
-def kernels() -> tuple[Any, Any]:
-    return compile_kernel(_multiply), compile_kernel(_look_up)
-
-
+@Kernel
 def _multiply(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     m = read_record(Packed, call.constants)
     chunks = -(-call.rows // CHUNK_ROWS)
-    runs = 1 if call.threads == 1 else min(m.panels // tiles.GROUP, RUNS_PER_THREAD * call.threads)
+    runs = 1 if call.threads == 1 else min(m.panels // tiles.BLOCK, RUNS_PER_THREAD * call.threads)
     item = claim(job)
     while item < chunks * runs:
         chunk, run = item // runs, item % runs
@@ -68,6 +61,7 @@ def _multiply(job: int, scratch: int) -> int:
     return 0
 
 
+@Kernel
 def _look_up(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     m = read_record(Packed, call.constants)

@@ -1,14 +1,13 @@
 """RMS norms: of the residual stream, and the parts that the mixers reuse."""
 
 import math
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Record, compile_kernel, compiled, read_record
+from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import PANEL
 from runtime.kernels.cpu.team import Job, Team, claim
@@ -25,7 +24,7 @@ class _Constants(NamedTuple):
 
 class AddAndNorm:
     def __init__(self, team: Team, weight: Tensor, eps: float) -> None:
-        self._team, self._kernel = team, kernel().address
+        self._team, self._kernel = team, _add_and_norm.address
         self._weight, self._width = weight.float().contiguous(), weight.numel()
         self._constants = Record(_Constants(self._weight.data_ptr(), self._width, eps))
 
@@ -39,11 +38,7 @@ class AddAndNorm:
         return out
 
 
-@cache
-def kernel() -> Any:
-    return compile_kernel(_add_and_norm)
-
-
+@Kernel
 def _add_and_norm(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     c = read_record(_Constants, call.constants)

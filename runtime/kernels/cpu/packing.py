@@ -43,11 +43,8 @@ class Packer:
     """For one matrix or the gate and up of a SwiGLU, and any others of their shape and format."""
 
     def __init__(self, *matrices: Matrix) -> None:
-        shapes = [list(matrix.shape) for matrix in matrices]
-        if shapes[0] != shapes[-1]:
-            raise ValueError(f"gate is {shapes[0]} but up is {shapes[1]}")
         self.format = format = common_format(*matrices)
-        columns, depth = shapes[0]
+        columns, depth = matrices[0].shape
         panels = round_up(len(matrices) * columns, WIDE) // PANEL
         self.nbytes = packed_bytes(panels * PANEL, depth, format)
 

@@ -6,17 +6,17 @@ from runtime.kernels.cpu.packing import Packed
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.simd.system import call_kernel
 from runtime.kernels.cpu.target import CACHE_LINE, LANES, PANEL, TILE_ROWS, WIDE
-from runtime.kernels.cpu.tiles import GROUP, Operands, span_of
+from runtime.kernels.cpu.tiles import BLOCK, Operands, span_of
 
 CHUNK_ROWS = 192  # rows that share one pass over the weights
 RUNS_PER_THREAD = 4
 _TILES_TO_WIDEN = 4  # so many are faster on one float32 copy of a panel, and give the same bits
-# How many bytes a lone tile prefetches ahead, when it reads one panel, half a group or a group.
-_LEAD_OF_ONE, _LEAD_OF_HALF, _LEAD_OF_GROUP = 6144, 1536, 512
+# How many bytes a lone tile prefetches ahead, when it reads one panel, half a block or a block.
+_LEAD_OF_ONE, _LEAD_OF_HALF, _LEAD_OF_BLOCK = 6144, 1536, 512
 # A thread's scratch: a tile's operands, its sums, a widened panel, and the inputs' group totals.
 _SUMS = 2 * CACHE_LINE
 _WIDENED = _SUMS + 4 * TILE_ROWS * WIDE
-_SUMS_STEPS = TILE_ROWS * GROUP  # of a float32 panel, that fit where the sums go
+_SUMS_STEPS = TILE_ROWS * BLOCK  # of a float32 panel, that fit where the sums go
 
 
 def scratch_floats(m: Packed) -> int:
@@ -46,11 +46,11 @@ def multiply(
     tiles, span, panel_bytes = -(-rows // TILE_ROWS), span_of(rows), m.depth * m.step_bytes
     # Several tiles each fetch a share of the next panel, which keeps memory busy throughout.
     # A lone tile fetches just ahead of itself.
-    lead = _LEAD_OF_GROUP if rows == 1 else _LEAD_OF_HALF if rows == 2 else _LEAD_OF_ONE
+    lead = _LEAD_OF_BLOCK if rows == 1 else _LEAD_OF_HALF if rows == 2 else _LEAD_OF_ONE
     lead = panel_bytes if tiles > 1 else lead
     pace, turn = -(-m.step_bytes // tiles), m.depth - lead // m.step_bytes
-    blocks = m.panels // GROUP
-    panel, stop = blocks * run // runs * GROUP, blocks * (run + 1) // runs * GROUP
+    blocks = m.panels // BLOCK
+    panel, stop = blocks * run // runs * BLOCK, blocks * (run + 1) // runs * BLOCK
     while panel < stop:
         w, factors = weights + panel * panel_bytes, _factors_of(m, weights, panel)
         kernel, ahead, row = m.multiply, w + lead, 0

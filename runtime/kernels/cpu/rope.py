@@ -1,14 +1,12 @@
 """The cosines and sines of rotary position embedding."""
 
 import math
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import compile_kernel, read_record
+from runtime.kernels.cpu.jit import Kernel, read_record
 from runtime.kernels.cpu.team import Job, Team, claim
 from runtime.kernels.cpu.tensors import address_of
 
@@ -20,15 +18,11 @@ def rotations(team: Team, positions: Tensor, frequencies: Tensor) -> tuple[Tenso
         address_of(positions, torch.int32, tokens),
     )
     out = frequencies.new_empty(2, tokens, pairs)
-    team.run(kernel().address, *inputs, out.data_ptr(), tokens, pairs)
+    team.run(_rotations.address, *inputs, out.data_ptr(), tokens, pairs)
     return out[0], out[1]
 
 
-@cache
-def kernel() -> Any:
-    return compile_kernel(_rotations)
-
-
+@Kernel
 def _rotations(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     frequencies, pairs = simd.floats(call.constants), call.extra

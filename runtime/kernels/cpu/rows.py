@@ -1,13 +1,12 @@
 """Copying rows of bytes by index, for the mover."""
 
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Record, compile_kernel, read_record
+from runtime.kernels.cpu.jit import Kernel, Record, read_record
 from runtime.kernels.cpu.team import Job, Team, claim
 from runtime.kernels.cpu.tensors import address_of
 
@@ -33,14 +32,10 @@ def copy_rows(team: Team, source: Tensor, rows: Tensor, out: Tensor, *, scatter:
     limit = indexed.shape[0]
     record = Record(_Copy(scatter, limit, width, source.stride(0), out.stride(0)))
     job = record.address, source.data_ptr(), out.data_ptr(), count, indices
-    team.run(kernel().address, *job, complaint=f"a row index lies outside the {limit} rows")
+    team.run(_copy_rows.address, *job, complaint=f"a row index lies outside the {limit} rows")
 
 
-@cache
-def kernel() -> Any:
-    return compile_kernel(_copy_rows)
-
-
+@Kernel
 def _copy_rows(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     c = read_record(_Copy, call.constants)

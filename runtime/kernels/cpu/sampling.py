@@ -2,13 +2,13 @@
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Record, compile_kernel, compiled, read_record
+from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import PANEL
 from runtime.kernels.cpu.team import Job, Team, claim
@@ -26,14 +26,14 @@ def add_noise(team: Team, scores: Tensor, keys: Tensor, weights: Tensor, first: 
     width, keys, weights = scores.shape[1], keys.contiguous(), weights.contiguous()
     rows, part = count_rows(scores, width), _part(first, width)
     source, extra = address_of(keys, torch.int32, 2, rows), address_of(weights, torch.float32, rows)
-    team.run(kernels()[2].address, part.address, source, scores.data_ptr(), rows, extra)
+    team.run(_add_noise.address, part.address, source, scores.data_ptr(), rows, extra)
 
 
 def nominate(team: Team, logits: Tensor, scores: Tensor, first: int) -> Tensor:
     width = logits.shape[1]
     rows, part = count_rows(logits, width), _part(first, width)
     ranked, out = address_of(scores, torch.float32, rows, width), logits.new_empty(rows, _FIELDS)
-    team.run(kernels()[0].address, part.address, logits.data_ptr(), out.data_ptr(), rows, ranked)
+    team.run(_nominate.address, part.address, logits.data_ptr(), out.data_ptr(), rows, ranked)
     return out
 
 
@@ -41,7 +41,7 @@ def elect(team: Team, candidates: Tensor) -> Tensor:
     members, rows, _ = candidates.shape
     source = address_of(candidates, torch.float32, members, rows, _FIELDS)
     out = candidates.new_empty(rows, 2)
-    team.run(kernels()[1].address, 0, source, out.data_ptr(), rows, members)
+    team.run(_elect.address, 0, source, out.data_ptr(), rows, members)
     return out
 
 
@@ -50,11 +50,7 @@ def _part(first: int, width: int) -> Record:
     return Record(_Part(first, width))
 
 
-@cache
-def kernels() -> tuple[Any, Any, Any]:
-    return compile_kernel(_nominate), compile_kernel(_elect), compile_kernel(_add_noise)
-
-
+@Kernel
 def _add_noise(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     first, width = read_record(_Part, call.constants)
@@ -69,6 +65,7 @@ def _add_noise(job: int, scratch: int) -> int:
     return 0
 
 
+@Kernel
 def _nominate(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     first, width = read_record(_Part, call.constants)
@@ -113,6 +110,7 @@ def _log_sum_exp(x: Pointer, count: int, peak: float) -> float:
     return peak + math.log(total)
 
 
+@Kernel
 def _elect(job: int, scratch: int) -> int:
     call = read_record(Job, job)
     members, stride = call.extra, call.rows * _FIELDS

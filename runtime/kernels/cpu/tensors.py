@@ -1,26 +1,12 @@
 """From tensors to bare addresses. Compiled code trusts them, so shapes are checked here."""
 
-import mmap
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.kernels.cpu.jit import Record
-from runtime.kernels.cpu.target import CACHE_LINE
-from runtime.kernels.cpu.team import round_up
 from runtime.kernels.interface import Batch
-
-_ELEMENTS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_HUGE_PAGE = 2 << 20
-_REGION = 256 << 20
-
-
-def element_of(dtype: torch.dtype) -> str:
-    if dtype not in _ELEMENTS:
-        raise ValueError(f"the cpu kernels hold bfloat16, float16 or float32, not {dtype}")
-    return _ELEMENTS[dtype]
 
 
 def count_rows(x: Tensor, width: int) -> int:
@@ -95,24 +81,3 @@ def _bind(batch: Batch, tokens: int) -> Record:
             tentative=0 if tentative is None else address_of(tentative, torch.int32, sequences),
         )
     )
-
-
-class WeightMemory:
-    """Zeroed bytes on huge pages. Matrices share regions, as many are smaller than one page.
-
-    A region costs only what is written, and is unmapped when its last tensor goes.
-    """
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, count: int) -> Tensor:
-        size = round_up(count, CACHE_LINE)
-        if size > len(self._free):
-            region = mmap.mmap(-1, max(size, _REGION) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # only some Linux kernels have them
-                region.madvise(mmap.MADV_HUGEPAGE)
-            memory = torch.frombuffer(region, dtype=torch.uint8)
-            self._free = memory[-memory.data_ptr() % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size:]
-        return taken[:count]

@@ -13,7 +13,7 @@ from runtime.kernels.cpu.simd import Pointer, Tile
 from runtime.kernels.cpu.target import PANEL, TILE_ROWS, WIDE
 from runtime.kernels.formats import Format
 
-GROUP = WIDE // PANEL  # panels that a single row reads at once; a matrix is padded to this
+BLOCK = WIDE // PANEL  # panels that a single row reads at once; a matrix is padded to this
 _HALF_WIDE = WIDE // 2
 
 
@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 @compiled
 def span_of(rows: int) -> int:
     """The panels that a tile of this height covers."""
-    return GROUP if rows == 1 else GROUP // 2 if rows == 2 else 1
+    return BLOCK if rows == 1 else BLOCK // 2 if rows == 2 else 1
 
 
 def functions(format: Format) -> tuple[int, int, int]:

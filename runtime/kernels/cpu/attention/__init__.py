@@ -1,8 +1,6 @@
 """Paged attention in two passes: every token is written to the cache, then every token attends."""
 
 import math
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +8,7 @@ from torch import Tensor
 from runtime.kernels.cpu import simd
 from runtime.kernels.cpu.attention.decode import attend_span, tally_floats
 from runtime.kernels.cpu.attention.pages import (
-    ELEMENTS,
-    INT8,
+    DTYPES,
     Layer,
     Pool,
     norm_and_rotate,
@@ -19,7 +16,7 @@ from runtime.kernels.cpu.attention.pages import (
 )
 from runtime.kernels.cpu.attention.prefill import attend_tokens
 from runtime.kernels.cpu.attention.sweep import QUERIES, RUN, RUN_WORDS, SPAN, TILE_SCORES
-from runtime.kernels.cpu.jit import Record, compile_kernel, compiled, read_record
+from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
 from runtime.kernels.cpu.norm import scale
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL, WIDE
@@ -29,7 +26,6 @@ from runtime.kernels.cpu.tensors import (
     BatchFields,
     address_of,
     count_rows,
-    element_of,
     pool_strides,
 )
 from runtime.kernels.interface import MOST_TENTATIVE, AttentionParams, Batch
@@ -97,7 +93,7 @@ class PagedAttention:
         )
         self._kept_alive = keys, values, key_scales, value_scales, norms, pools
         self._team, self._batches = team, batches
-        self._write, self._attend = (kernel.address for kernel in kernels())
+        self._write, self._attend = _write.address, _attend.address
         self._in_width, self._out_width = heads * head_width, heads * group * dim
         self._tally_width = heads * tally_floats(group)
 
@@ -114,25 +110,22 @@ class PagedAttention:
 
 def _pool(view: Tensor, scales: Tensor | None, like: Tensor) -> Record:
     shape = like.shape
+    if view.dtype not in DTYPES:
+        raise ValueError(f"a KV cache holds one of {DTYPES}, not {view.dtype}")
     if (view.dtype is torch.int8) != (scales is not None):
         raise ValueError("an int8 KV cache needs scales, and no other takes them")
     strides = *pool_strides(view, like.dtype, *shape), shape[3]
     page, head, row = (stride * view.itemsize for stride in strides)
-    if scales is None:
-        element, scale_fields = ELEMENTS.index(element_of(view.dtype)), (0, 0, 0)
-    else:
+    element, scale_fields = DTYPES.index(view.dtype), (0, 0, 0)
+    if scales is not None:
         scale_page, scale_head = pool_strides(scales, torch.float32, *shape[:3])
-        element, scale_fields = INT8, (scales.data_ptr(), 4 * scale_page, 4 * scale_head)
+        scale_fields = scales.data_ptr(), 4 * scale_page, 4 * scale_head
     return Record(
         Pool(view.data_ptr(), page, head, row, shape[2], shape[3], element, *scale_fields)
     )
 
 
-@cache
-def kernels() -> tuple[Any, Any]:
-    return compile_kernel(_write), compile_kernel(_attend)
-
-
+@Kernel
 def _write(job: int, scratch: int) -> int:
     """Leaves the queries in place, normed, rotated and scaled for the softmax."""
     call = read_record(Job, job)
@@ -178,6 +171,7 @@ def _fits(c: Layer, batch: BatchFields, tokens: int) -> bool:
     return True
 
 
+@Kernel
 def _attend(job: int, scratch: int) -> int:
     """An item of work is one KV head of a sequence: a span of its keys, or some of its tokens."""
     call = read_record(Job, job)

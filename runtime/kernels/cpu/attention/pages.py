@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from runtime.kernels.cpu import simd
 from runtime.kernels.cpu.attention.vectors import TOP_LEVEL, store_levels
 from runtime.kernels.cpu.jit import compiled, keep_apart
@@ -12,8 +14,8 @@ from runtime.kernels.cpu.target import LANES, PANEL, WIDE
 from runtime.kernels.cpu.tensors import BatchFields
 
 # Only a few small loops depend on the cache's format, so one kernel serves all four.
-ELEMENTS = ("bfloat16", "float16", "float32", "int8")
-BFLOAT16, FLOAT16, FLOAT32, INT8 = range(len(ELEMENTS))
+DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.int8
+BFLOAT16, FLOAT16, FLOAT32, INT8 = range(len(DTYPES))
 
 
 class Pool(NamedTuple):
@@ -25,7 +27,7 @@ class Pool(NamedTuple):
     row_stride: int
     page_size: int
     dim: int
-    element: int  # index into ELEMENTS
+    element: int  # index into DTYPES
     scales: int  # of int8: a float32 for each row
     scale_page_stride: int
     scale_head_stride: int

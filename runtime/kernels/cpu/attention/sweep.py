@@ -16,7 +16,7 @@ from runtime.kernels.cpu.attention.pages import (
     Pool,
     read_rows,
 )
-from runtime.kernels.cpu.attention.vectors import halves, load_panel, pointer_like
+from runtime.kernels.cpu.attention.vectors import halves, load_panel
 from runtime.kernels.cpu.jit import compiled, keep_apart
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL
@@ -88,7 +88,7 @@ def sweep(
 def _use(scoring: bool, rows: Pointer, operands: tuple[Any, ...]) -> None:
     keep_apart()
     address, step, count, width, tiles, vectors, stride, scores = operands
-    ahead = pointer_like(rows, address)
+    ahead = simd.pointer_like(address, rows)
     for _ in range(tiles):
         if scoring:
             for key in range(0, count, 2):

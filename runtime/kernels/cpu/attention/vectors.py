@@ -51,8 +51,3 @@ def store_levels(b: ir.IRBuilder, p: Place, x: ir.Value) -> None:
     # At this size floats are whole numbers, and the low bits of the sum are the level.
     levels = b.trunc(emit.as_bits(b, b.fadd(x, f(1.5 * 2**23))), emit.like(x, ir.IntType(8)))
     b.store(levels, b.bitcast(p.address, levels.type.as_pointer()), align=1)
-
-
-@primitive
-def pointer_like(b: ir.IRBuilder, p: Place, address: ir.Value) -> Place:
-    return Place(b.inttoptr(address, p.address.type), p.element)

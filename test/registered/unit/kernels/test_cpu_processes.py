@@ -73,7 +73,7 @@ def test_the_kernels_pass_at_every_other_vector_width():
 def test_the_disk_cache_is_reused_but_not_across_sources_or_cpus(tmp_path):
     unwanted = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "runtime", tmp_path / "runtime", ignore=unwanted)
-    script = "from runtime.kernels.cpu import rows; print(rows.kernel().cache_hits)"
+    script = "from runtime.kernels.cpu import rows; print(rows._copy_rows.build().cache_hits)"
 
     def hits(**environment):
         process = start(script, tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache"), **environment)
@@ -93,7 +93,7 @@ threads = psutil.Process().num_threads()
 from runtime.kernels.cpu import CpuKernels, precompile
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
-precompile({Format("bfloat16")}, torch.float16, {Format("int8")})
+precompile({Format("bfloat16")}, {Format("int8")})
 assert psutil.Process().num_threads() == threads
 if os.fork():
     raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
@@ -108,6 +108,8 @@ with event.install_recorder("numba:compiler_lock") as compiler:
     assert cpu.linear(Matrix(torch.ones(200, 3).bfloat16()))(torch.ones(1, 3)).sum() == 600
     byte = Matrix(one[0, 0].char(), scales=one[0, 0])
     cpu.experts(ExpertParams(1, range(1), 1, True), byte, byte, byte)
+    cpu.rotations(torch.zeros(1).int(), one[0, 0, 0])
+    cpu.elect(cpu.nominate(one[0, 0], one[0, 0], 0)[None])
 assert not compiler.buffer
 """
     finish(start(script))

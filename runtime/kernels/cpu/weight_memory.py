@@ -1,0 +1,34 @@
+"""Memory for the matrices that are given no `Allocate`."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from runtime.kernels.cpu.target import CACHE_LINE
+from runtime.kernels.cpu.team import round_up
+
+_HUGE_PAGE = 2 << 20
+_REGION = 256 << 20
+
+
+class WeightMemory:
+    """Zeroed bytes on huge pages. Matrices share regions, as many are smaller than one page.
+
+    A region costs only what is written, and is unmapped when its last tensor goes.
+    """
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, count: int) -> Tensor:
+        size = round_up(count, CACHE_LINE)
+        if size > len(self._free):
+            region = mmap.mmap(-1, max(size, _REGION) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # only some Linux kernels have them
+                region.madvise(mmap.MADV_HUGEPAGE)
+            memory = torch.frombuffer(region, dtype=torch.uint8)
+            self._free = memory[-memory.data_ptr() % _HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[size:]
+        return taken[:count]
