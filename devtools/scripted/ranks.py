@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
+from typing import Any
 
 import zmq
 
@@ -21,6 +23,13 @@ from runtime.distributed.channels import Receiver, Sender
 from runtime.protocol.plan import StepResult
 
 _POLL_MS = 200
+_FLAGS: dict[str, Any] = {
+    "device": "cpu",
+    "dtype": "float32",
+    "flip_policy": "strict",
+    "chunked_prefill_size": 32,  # two pages, so that a prompt of 100 tokens fills the pipeline
+    "max_total_tokens": 4096,
+}
 
 
 class RankSet:
@@ -86,10 +95,11 @@ class RankSet:
 
 
 @contextmanager
-def start_ranks(config: ServerConfig) -> Iterator[RankSet]:
-    """Returns at once: the ranks boot meanwhile, and the first `reset` waits for them."""
+def start_ranks(model: str | Path, **flags: Any) -> Iterator[RankSet]:
+    """Returns at once: the ranks boot meanwhile, and the first `reset` waits for them.
+    `flags` are fields of `ServerConfig`."""
     with ExitStack() as stack:
-        job = find_job(config)
+        job = find_job(ServerConfig(str(model), **_FLAGS | flags))
         os.mkdir(job.run_folder, 0o700)
         stack.callback(shutil.rmtree, job.run_folder, ignore_errors=True)
         context = zmq.Context()

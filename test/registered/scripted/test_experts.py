@@ -8,7 +8,6 @@ from devtools.oracle import Oracle
 from devtools.quantiser import Pair, block_fp8
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
-from launcher.config import ServerConfig
 from runtime.protocol.messages import FlipTo
 from runtime.protocol.plan import other
 from runtime.scheduler.settings import SpeculationSettings
@@ -20,17 +19,9 @@ QUICK = ("tiny-qwen3-next", 3), ("tiny-hybrid-moe-published", 2)
 @pytest.fixture
 def expert_engine(request):
     name, ranks = request.param
-    config = ServerConfig(
-        model=str(cached_model(name)),
-        device="cpu",
-        dtype="float32",
-        pp=ranks,
-        flip_policy="strict",
-        chunked_prefill_size=32,
-        max_total_tokens=1024,
-    )
-    with start_ranks(config) as started:
-        yield Engine(started, Oracle(config.model))
+    model = cached_model(name)
+    with start_ranks(model, pp=ranks, max_total_tokens=1024) as started:
+        yield Engine(started, Oracle(model))
 
 
 @pytest.mark.parametrize(
@@ -67,16 +58,7 @@ def test_a_head_with_experts_drafts_what_transformers_layers_do(name, fp8, flags
     model = make_drafting_model(cached_model(name), tmp_path / "model")
     spared = ["lm_head", "fc", "gate", "shared_expert_gate", "in_proj_ba"]
     pair = block_fp8(model, tmp_path, (32, 16), spared) if fp8 else Pair(model, model)
-    config = ServerConfig(
-        model=str(pair.quantised),
-        device="cpu",
-        dtype="float32",
-        flip_policy="manual",
-        chunked_prefill_size=32,
-        max_total_tokens=1024,
-        speculative_algorithm="NEXTN",
-        **flags,
-    )
+    flags = {"flip_policy": "manual", "max_total_tokens": 1024, **flags}
 
     def script(engine, head):
         first, second = engine.start(tokens(45), 40), engine.start(tokens(7, seed=1), 30)
@@ -93,7 +75,7 @@ def test_a_head_with_experts_drafts_what_transformers_layers_do(name, fp8, flags
             assert len(attempt.drafts) >= 3
             head.check(request.text, attempt.drafts)
 
-    with start_ranks(config) as started:
+    with start_ranks(pair.quantised, speculative_algorithm="NEXTN", **flags) as started:
         oracle = Oracle(pair.widened)
         engine = Engine(started, oracle)
         engine.configure(speculation=SpeculationSettings("NEXTN", most_drafts=3, balance=1000))

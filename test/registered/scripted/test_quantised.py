@@ -13,7 +13,6 @@ from devtools.quantiser import Pair, block_fp8, group, quantise
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from devtools.server import Server
-from launcher.config import ServerConfig
 from runtime.protocol.messages import FlipTo
 from runtime.protocol.plan import other
 
@@ -72,17 +71,9 @@ QUICK = ("mixed-hybrid", 3), ("fp8-experts", 2)
 def quantised_engine(request, tmp_path):
     name, ranks = request.param
     pair = MAKERS[name](tmp_path)
-    config = ServerConfig(
-        model=str(pair.quantised),
-        quantization="int8" if name.startswith("load") else None,
-        device="cpu",
-        dtype="float32",
-        pp=ranks,
-        flip_policy="manual",
-        chunked_prefill_size=32,
-        max_total_tokens=1024,
-    )
-    with start_ranks(config) as started:
+    flags = {"pp": ranks, "flip_policy": "manual", "max_total_tokens": 1024}
+    quantization = "int8" if name.startswith("load") else None
+    with start_ranks(pair.quantised, quantization=quantization, **flags) as started:
         yield Engine(started, Oracle(pair.widened))
 
 

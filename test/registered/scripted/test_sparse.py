@@ -9,7 +9,6 @@ from devtools.model_maker import cached_model
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from devtools.sparse_oracle import DraftOracle, check_sparse
-from launcher.config import ServerConfig
 from runtime.protocol.messages import Continue, FlipTo, Pause
 from runtime.protocol.plan import Sampling, Skim, StepPlan, other
 from runtime.scheduler.selection import choose
@@ -21,20 +20,15 @@ UNJUDGED = Sampling(temperature=0, seed=1)  # the engine would compare it with t
 
 @pytest.fixture(scope="module")
 def ranks(hybrid):
-    config = ServerConfig(
-        model=str(hybrid),
-        device="cpu",
-        dtype="float32",
+    with start_ranks(
+        hybrid,
         pp=2,
         tp=2,
-        flip_policy="strict",
         chunked_prefill_size=80,
         context_length=MOST,
-        max_total_tokens=4096,
         max_mamba_cache_size=24,
         sparse_prefill_draft=str(cached_model(DRAFT)),
-    )
-    with start_ranks(config) as ranks:
+    ) as ranks:
         yield ranks
 
 

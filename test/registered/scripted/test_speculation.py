@@ -13,13 +13,13 @@ from devtools.model_maker import cached_model
 from devtools.oracle import TOLERANCE, Oracle
 from devtools.scripted.engine import STEP_SECONDS, Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
-from launcher.config import ServerConfig
 from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause
 from runtime.protocol.plan import Sampling, other
 from runtime.scheduler import speculation
 from runtime.scheduler.settings import SpeculationSettings
 
 END = 258
+POOLS = {"max_total_tokens": 2048, "max_mamba_cache_size": 32}
 
 
 @pytest.fixture(scope="module")
@@ -32,24 +32,9 @@ def oracle(model):
     return Oracle(model)
 
 
-def ranks_of(model, algorithm, **flags):
-    flags = {"max_total_tokens": 2048, "max_mamba_cache_size": 32, **flags}
-    return start_ranks(
-        ServerConfig(
-            model=str(model),
-            device="cpu",
-            dtype="float32",
-            flip_policy="strict",
-            chunked_prefill_size=32,
-            speculative_algorithm=algorithm,
-            **flags,
-        )
-    )
-
-
 @pytest.fixture(scope="module")
 def ranks(model):
-    with ranks_of(model, "NEXTN", pp=3, canary=True) as ranks:
+    with start_ranks(model, speculative_algorithm="NEXTN", pp=3, canary=True, **POOLS) as ranks:
         yield ranks
 
 
@@ -131,7 +116,7 @@ def test_answers_are_exact_under_random_aborts_and_flips(engine):
 )
 def test_so_they_are_in_other_layouts(name, algorithm, flags, tmp_path):
     model = make_drafting_model(cached_model(name), tmp_path / "model")
-    with ranks_of(model, algorithm, **flags) as ranks:
+    with start_ranks(model, speculative_algorithm=algorithm, **POOLS, **flags) as ranks:
         engine = eager(Engine(ranks, Oracle(model)), algorithm)
         engine.run(churn(engine))
 
