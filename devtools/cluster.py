@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from devtools.network import Hosts
-from devtools.server import Server
+from devtools.server import Server, free_port
 from launcher.ranks import TOKEN_VARIABLE
 
 _EXIT_SECONDS = 30
@@ -39,11 +38,6 @@ class Cluster:
         self.follower = subprocess.Popen(
             self._command, stdout=self._log, stderr=self._log, env={**os.environ, **self.env}
         )
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def node_prefixes(hosts: Hosts, pin: bool) -> list[list[str]]:

@@ -12,8 +12,9 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from devtools.cluster import free_port, node_prefixes
+from devtools.cluster import node_prefixes
 from devtools.network import Hosts
+from devtools.server import free_port
 
 QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",

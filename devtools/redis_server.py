@@ -2,13 +2,14 @@
 
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from devtools.server import free_port
 
 PROGRAM = shutil.which("redis-server") or shutil.which("valkey-server")
 MISSING = "redis-server is not installed"  # the reason for a skip, if PROGRAM is None
@@ -33,7 +34,7 @@ class RedisServer:
         if PROGRAM is None:
             raise RuntimeError(MISSING)
         log = self._folder / "redis.log"
-        for port in [self.port] if self.port else (_free_port() for _ in range(_PORT_ATTEMPTS)):
+        for port in [self.port] if self.port else (free_port() for _ in range(_PORT_ATTEMPTS)):
             log.write_text("")
             self._process = process = subprocess.Popen(
                 [
@@ -81,9 +82,3 @@ def redis_server(*options: str) -> Iterator[RedisServer]:
             yield server
         finally:
             server.stop()
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]

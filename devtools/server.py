@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +37,19 @@ def wait_until(condition: Callable[[], object], what: str, every: float = 0.01) 
     while not condition():
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(every)
+
+
+def running(process: psutil.Process) -> bool:
+    """A zombie has ended, whether or not anybody reaps it."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def _body(prompt: list[int], count: int, sampling: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """llama.cpp's server as a peer. The user builds it; none of it is part of this project."""
 
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 import httpx
 
 from devtools.bench.loads import LOADS
+from devtools.server import free_port
 from runtime.models.checkpoint import Checkpoint
 
 FORMATS = "f16", "bf16"
@@ -55,8 +55,7 @@ def gguf_files(
 @contextmanager
 def llama_server(program: Path, gguf: Path, threads: int) -> Iterator[str]:
     """Yields its URL. It has a slot for each client of the largest load, and else its defaults."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, slots = f"http://127.0.0.1:{port}", max(load.clients for load in LOADS.values())
     command = [program.absolute(), "--model", gguf, "--host", "127.0.0.1", "--port", port]
     command += ["--threads", threads, "--parallel", slots, "--ctx-size", slots * _SLOT_TOKENS]

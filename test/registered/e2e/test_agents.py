@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import jsonschema
-import openai
 import pytest
 
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
@@ -30,12 +29,6 @@ PERSON = {
     "required": ["name", "age", "pets"],
     "additionalProperties": False,
 }
-
-
-@pytest.fixture
-def client(smollm):
-    with openai.OpenAI(base_url=f"{smollm.url}/v1", api_key="none", max_retries=0) as client:
-        yield client
 
 
 def test_a_streamed_call_and_its_result_through_chat_completions(client):

@@ -1,14 +1,14 @@
 """The HTTP routes of a real server, through the official client where it can send the request."""
 
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+
+from devtools.server import wait_until
 
 # The client marks `completions.create` as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -25,28 +25,11 @@ def http(smollm):
         yield client
 
 
-@pytest.fixture
-def client(smollm):
-    with openai.OpenAI(base_url=f"{smollm.url}/v1", api_key="none", max_retries=0) as client:
-        yield client
-
-
-def metric(http, name, **labels):
-    values = [
-        sample.value
-        for family in text_string_to_metric_families(http.get("/metrics").text)
-        for sample in family.samples
-        if sample.name == f"flipserve_{name}" and sample.labels.items() >= labels.items()
-    ]
-    assert values, name
-    return sum(values)
-
-
-def wait_for_requests(http, count):
-    deadline = time.monotonic() + 15
-    while metric(http, "requests_running") + metric(http, "requests_waiting") != count:
-        assert time.monotonic() < deadline, f"the server never had {count} requests"
-        time.sleep(0.02)
+def wait_for_requests(server, count):
+    wait_until(
+        lambda: server.metric("requests_running") + server.metric("requests_waiting") == count,
+        f"{count} open requests",
+    )
 
 
 @contextmanager
@@ -63,7 +46,7 @@ def complete(client, prompt=COUNTING, **options):
     return client.completions.create(model="any", prompt=prompt, **options)
 
 
-def test_the_capital_of_france_streams_across_a_flip(client, http):
+def test_the_capital_of_france_streams_across_a_flip(client, smollm, http):
     epoch = http.get("/phase").json()["epoch"]
     stream = client.chat.completions.create(
         model=client.models.list().data[0].id,
@@ -84,7 +67,7 @@ def test_the_capital_of_france_streams_across_a_flip(client, http):
     phase = http.get("/phase").json()
     assert phase["epoch"] > epoch
     assert phase["layouts"].keys() == {"pp", "tp"}
-    assert metric(http, "flips_total") == phase["epoch"]
+    assert smollm.metric("flips_total") == phase["epoch"]
 
 
 def test_chat_logprobs_spell_the_reply(client):
@@ -100,12 +83,12 @@ def test_chat_logprobs_spell_the_reply(client):
         assert entry.logprob == pytest.approx(entry.top_logprobs[0].logprob, abs=1e-5)
 
 
-def test_a_stop_string_cuts_streamed_and_plain_text_alike(client, http):
+def test_a_stop_string_cuts_streamed_and_plain_text_alike(client, smollm):
     assert complete(client).choices[0].text.startswith(" five, six, seven")
     plain = complete(client, stop="e, si", max_tokens=4000)
     assert (plain.choices[0].text, plain.choices[0].finish_reason) == (" fiv", "stop")
     assert plain.usage.completion_tokens == 3
-    assert metric(http, "requests_running") == 0
+    assert smollm.metric("requests_running") == 0
     chunks = complete(client, stop="e, si", stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == " fiv"
     held = complete(client, stop="e, si", stream=True, max_tokens=2)
@@ -142,14 +125,14 @@ def test_generate_streams_the_whole_reply_so_far(client, http):
     )
 
 
-def test_the_cache_is_hit_under_one_salt_until_it_is_flushed(client, http):
+def test_the_cache_is_hit_under_one_salt_until_it_is_flushed(client, smollm, http):
     def cached(salt):
         reply = complete(client, COUNTING * 5, max_tokens=1, extra_body={"cache_salt": salt})
         return reply.usage.prompt_tokens_details.cached_tokens
 
-    before = metric(http, "cached_tokens_total", tier="device")
+    before = smollm.metric("cached_tokens_total", tier="device")
     assert [cached("a"), cached("a"), cached("b")] == [0, 32, 0]
-    assert metric(http, "cached_tokens_total", tier="device") == before + 32
+    assert smollm.metric("cached_tokens_total", tier="device") == before + 32
     assert http.post("/flush_cache").json()["success"]
     assert cached("a") == 0
 
@@ -162,32 +145,32 @@ def test_an_overlong_prompt_is_refused_by_code(client, http):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_departed_clients_request_ends_running_or_queued(http, stream):
+def test_a_departed_clients_request_ends_running_or_queued(smollm, http, stream):
     def leave():
-        ended = metric(http, "e2e_request_latency_seconds_count")
+        ended = smollm.metric("e2e_request_latency_seconds_count")
         if stream:
             with http.stream("POST", "/generate", json=ENDLESS | {"stream": True}):
-                wait_for_requests(http, 1)
+                wait_for_requests(smollm, 1)
         else:
             with pytest.raises(httpx.ReadTimeout):
                 http.post("/generate", json=ENDLESS, timeout=0.5)
-        wait_for_requests(http, 0)
-        assert metric(http, "e2e_request_latency_seconds_count") == ended + 1
+        wait_for_requests(smollm, 0)
+        assert smollm.metric("e2e_request_latency_seconds_count") == ended + 1
 
     leave()
     with paused(http, "in_place"):
         leave()
-    assert metric(http, "pool_slots", state="active") == 0
+    assert smollm.metric("pool_slots", state="active") == 0
 
 
-def test_abort_request_ends_only_the_request_that_it_names(http):
+def test_abort_request_ends_only_the_request_that_it_names(smollm, http):
     with ThreadPoolExecutor() as pool:
         first, second = (
             pool.submit(http.post, "/generate", json=ENDLESS | {"rid": rid})
             for rid in ("r1", "r10")
         )
         try:
-            wait_for_requests(http, 2)
+            wait_for_requests(smollm, 2)
             assert http.post("/abort_request", json={"rid": "r1"}).json() == {"aborted": 1}
             assert first.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
             assert not second.done()
@@ -196,21 +179,21 @@ def test_abort_request_ends_only_the_request_that_it_names(http):
         assert second.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
 
 
-def test_a_request_waits_out_a_pause(client, http):
+def test_a_request_waits_out_a_pause(client, smollm, http):
     with ThreadPoolExecutor() as pool:
         with paused(http, "retract"):
             reply = pool.submit(complete, client, max_tokens=1)
-            wait_for_requests(http, 1)
+            wait_for_requests(smollm, 1)
             assert http.get("/phase").json()["paused"]
             assert not reply.done()
         assert reply.result().choices[0].text == " five"
 
 
-def test_server_info_lists_the_ranks(http):
+def test_server_info_lists_the_ranks(smollm, http):
     info = http.get("/server_info").json()
     assert len({rank["pid"] for rank in info["ranks"]}) == 2
     assert all(rank["host"] and rank["device"] for rank in info["ranks"])
-    assert metric(http, "memory_bytes", rank="1") > 0
+    assert smollm.metric("memory_bytes", rank="1") > 0
     assert http.get("/health").status_code == 200
     assert "/phase_flip" in http.get("/openapi.json").json()["paths"]
     assert http.get("/nowhere").json()["error"]["type"] == "invalid_request_error"

@@ -19,7 +19,7 @@ from devtools.cluster import two_nodes
 from devtools.load import ask_together, check_answers, random_prompts
 from devtools.network import two_hosts
 from devtools.ray_cluster import QUIET_RAY, two_ray_nodes
-from devtools.server import Server
+from devtools.server import Server, running
 from launcher.ranks import TOKEN_VARIABLE
 
 FLAGS = (
@@ -48,12 +48,6 @@ def eventually(condition):
 
 def ranks(server):
     return [psutil.Process(rank["pid"]) for rank in server.get("/server_info")["ranks"]]
-
-
-def running(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def opened(process, kind):

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from devtools.server import wait_until
+from devtools.server import running, wait_until
 from launcher import ApiError, BootError, Engine
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
@@ -12,15 +12,11 @@ def engine(hybrid):
     flags = {"pp": 2, "flip_policy": "strict", "dtype": "float32", "hicache_size": 0.1}
     flags |= dict.fromkeys(["port", "log_level", "config"])
     with Engine(hybrid, max_running_requests=2, max_queued_requests=1, **flags) as engine:
-        pids = [rank.pid for rank in engine._frontend.link.ready.ranks]
+        ranks = [psutil.Process(rank.pid) for rank in engine._frontend.link.ready.ranks]
         yield engine
-    assert not [pid for pid in pids if running(pid)]
+    assert not any(map(running, ranks))
     with pytest.raises(ApiError, match="shut down"):
         engine.generate("hello")
-
-
-def running(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def test_a_batch_larger_than_the_queue_is_answered_in_order(engine, hybrid_oracle, capsys):

@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import socket
 import stat
 import subprocess
 import sys
@@ -17,7 +16,7 @@ import psutil
 import pytest
 import zmq
 
-from devtools.server import Server, wait_until
+from devtools.server import Server, free_port, running, wait_until
 
 ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 8000, "ignore_eos": True, "stream": True}
 
@@ -37,13 +36,6 @@ def node(server):
 def run_folder(server):
     paths = [each.laddr for each in psutil.Process(server.process.pid).net_connections("unix")]
     return next((Path(path).parent for path in paths if path.endswith("/updates")), None)
-
-
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @contextmanager
@@ -130,8 +122,7 @@ def test_no_rank_outlives_a_launcher_that_is_killed(hybrid):
 
 
 def test_a_booting_server_holds_its_port_answers_503_and_stops_when_told(hybrid):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     with Server(hybrid, "--port", port).booting() as server:
         wait_until(lambda: run_folder(server) and node(server), "the ranks to be started")
         node(server).suspend()

@@ -21,12 +21,6 @@ STORY = (
 )
 
 
-@pytest.fixture(scope="module")
-def client(smollm):
-    with openai.OpenAI(base_url=f"{smollm.url}/v1", api_key="none", max_retries=0) as client:
-        yield client
-
-
 def complete(client, prompt=COUNTING, extra=None, **options):
     options = {"temperature": 0, "max_tokens": 6} | options
     return client.completions.create(model="any", prompt=prompt, extra_body=extra, **options)

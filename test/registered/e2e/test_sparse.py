@@ -18,7 +18,7 @@ def serving(model, *flags, **options):
     return Server(model, *FLAGS.split(), *draft, *flags, **options)
 
 
-def check_answers(oracle, answers):
+def check_sparse_answers(oracle, answers):
     """Returns the tokens skipped."""
     draft, skipped = DraftOracle(cached_model("tiny-llama")), 0
     for answer in answers:
@@ -34,7 +34,7 @@ def check_answers(oracle, answers):
 def test_a_server_skips_what_it_says_unless_the_request_opts_out(hybrid, hybrid_oracle):
     prompts = random_prompts("sparse", [400, 199, 301])
     with serving(hybrid, "--pp", "2") as server:
-        skipped = check_answers(hybrid_oracle, ask_together(server, prompts, 8))
+        skipped = check_sparse_answers(hybrid_oracle, ask_together(server, prompts, 8))
         dense = server.generate(prompts[0], 8, sparse_prefill=False)
         hybrid_oracle.check(dense.prompt, dense.tokens, dense.logprobs)
         assert server.metric("skipped_tokens_total") == skipped > 0
@@ -57,7 +57,11 @@ def test_on_the_gpu_path_skims_change_no_answer_and_cannot_deadlock(
     flags = f"--pp {pp} --tp {tp} --chunked-prefill-size 72 --max-running-requests 4".split()
     with serving(hybrid, *flags, env=env, module="devtools.emulator") as server:
         answers = ask_together(server, random_prompts("emulated", [400, 30, 301, 150, 350]), 12)
-        assert server.metric("skipped_tokens_total") == check_answers(hybrid_oracle, answers) > 0
+        assert (
+            server.metric("skipped_tokens_total")
+            == check_sparse_answers(hybrid_oracle, answers)
+            > 0
+        )
     if cards > 1:
         check_no_deadlock(read_records(tmp_path, cards))
 

@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from msgspec import structs
 
+from devtools.server import SMOLLM
 from launcher.config import ServerConfig
 from launcher.job import Job
 from launcher.placement import LeaderChannels
@@ -54,7 +55,7 @@ IDLE = Stats(
 @pytest.fixture(scope="session")
 def smollm_folder():
     patterns = ["*.json", "*.txt"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    return Path(snapshot_download(SMOLLM, allow_patterns=patterns))
 
 
 @pytest.fixture(scope="session")

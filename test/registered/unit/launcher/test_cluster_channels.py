@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import zmq
 
-from devtools.cluster import free_port
+from devtools.server import free_port
 from runtime.distributed.channels import Receiver, Sender
 from runtime.distributed.curve import Keys, Secured
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
-from devtools.cluster import free_port
+from devtools.server import free_port
 from launcher import placement
 from launcher.cli import launch_server, parse_config
 from launcher.cluster.bundles import bundle_sizes, choose_device, seat, shortage
