@@ -14,7 +14,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from devtools.bench.loads import MODELS, SMOLLM
+from devtools.bench.loads import MODELS
+from devtools.server import SMOLLM
 from launcher import Engine
 from runtime.models.source import Source
 

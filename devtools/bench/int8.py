@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from statistics import median
 
 from devtools.bench import llama
+from devtools.bench.figures import Rates, markdown, ratios, spread
 from devtools.bench.loads import LOADS, MODELS, WARM_UP, Load, open_model
-from devtools.bench.peers import Rates, markdown, ratios, spread
-from devtools.bench.timing import wait_for_quiet
+from devtools.bench.quiet import wait_for_quiet
 from devtools.server import Server
 from launcher.host import processor_name, usable_cores
 
@@ -55,4 +55,4 @@ def table(name: str, by_load: dict[str, Rates]) -> list[str]:
     for peer in loads[0]:
         if peer != INT8:
             rows[f"int8 / {peer}"] = [spread(ratios(r[INT8], r[peer]), ".2f") for r in loads]
-    return markdown([name, *by_load], rows)
+    return markdown([name, *by_load], ([title, *cells] for title, cells in rows.items()))

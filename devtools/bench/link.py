@@ -3,8 +3,7 @@
 Both servers stay up and take turns, so a ratio compares figures taken seconds apart.
 """
 
-from statistics import median
-
+from devtools.bench.figures import print_spreads, ratios
 from devtools.bench.timing import time_stream
 from devtools.cluster import two_nodes
 from devtools.load import random_prompts
@@ -39,11 +38,11 @@ def report() -> None:
                     rates[server].append(time_stream(server, prompt, TOKENS).decode_rate)
 
     near, far = rates.values()
-    print(f"One stream, 0.8B hybrid, --tp 2, on {processor_name()}; {ROUNDS} rounds")
-    print(f"{'':40}{'median':>8}{'least':>8}{'most':>8}")
-    for name, values in {
-        "decode, one host (tokens/s)": near,
-        f"decode, two hosts at {RATE} (tokens/s)": far,
-        "two hosts / one host": [two / one for one, two in zip(near, far, strict=True)],
-    }.items():
-        print(f"{name:40}{median(values):8.2f}{min(values):8.2f}{max(values):8.2f}")
+    print_spreads(
+        f"One stream, 0.8B hybrid, --tp 2, on {processor_name()}; {ROUNDS} rounds",
+        {
+            "decode, one host (tokens/s)": near,
+            f"decode, two hosts at {RATE} (tokens/s)": far,
+            "two hosts / one host": ratios(far, near),
+        },
+    )

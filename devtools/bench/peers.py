@@ -16,10 +16,11 @@ import torch
 import transformers
 
 from devtools.bench import llama
+from devtools.bench.figures import Rates, markdown, ratios, spread
 from devtools.bench.limits import Limits
 from devtools.bench.loads import LOADS, WARM_UP, Load, Timing, open_model
 from devtools.bench.machine import Bandwidth, peak_flops
-from devtools.bench.timing import wait_for_quiet
+from devtools.bench.quiet import wait_for_quiet
 from devtools.oracle import Oracle
 from devtools.server import Server
 from launcher.host import processor_name, usable_cores
@@ -29,7 +30,6 @@ OURS, LLAMA, TRANSFORMERS, LIMIT = "Flipserve", "llama.cpp", "transformers", "th
 _CONTENDER = 0.8  # of the best other peer's rate
 
 Peer = Callable[[Load, list[list[int]]], Timing]
-Rates = dict[str, list[float]]  # by peer, then by round
 
 
 def report(options: Namespace) -> None:
@@ -127,19 +127,4 @@ def _table(name: str, by_load: dict[str, Rates]) -> list[str]:
         for family in LLAMA, TRANSFORMERS:
             if best := _fastest(rates, family):
                 rows[f"{OURS} / {family}"].append(spread(ratios(rates[OURS], rates[best]), ".2f"))
-    return markdown([name, *by_load], rows)
-
-
-def markdown(header: list[str], rows: dict[str, list[str]]) -> list[str]:
-    lines = [header, ["---"] * len(header), *([k, *v] for k, v in rows.items())]
-    return [f"| {' | '.join(line)} |" for line in lines]
-
-
-def ratios(above: list[float], below: list[float]) -> list[float]:
-    """Round by round, for as long as both ran."""
-    return [a / b for a, b in zip(above, below, strict=False)]
-
-
-def spread(values: list[float], form: str) -> str:
-    ends = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
-    return f"{median(values):{form}}{ends}"
+    return markdown([name, *by_load], ([title, *cells] for title, cells in rows.items()))

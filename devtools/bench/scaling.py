@@ -1,107 +1,53 @@
-"""Ten times the context and the clients, against the arithmetic; memory; a second boot."""
+"""Ten times the context and the clients, against the arithmetic; memory; a second boot.
+
+Each large load runs between small ones, so that a steady drift of the machine cancels out.
+"""
 
 import math
-import threading
 import time
 from argparse import Namespace
-from contextlib import suppress
-from itertools import pairwise
-from pathlib import Path
-from statistics import mean
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean, median
 
-import psutil
-
+from devtools.bench.figures import markdown, ratios, spread
 from devtools.bench.limits import Limits
 from devtools.bench.loads import MODELS, WARM_UP, Load, open_model
 from devtools.bench.machine import Bandwidth, peak_flops
+from devtools.bench.memory import SampledPeak, family, recent_peak
+from devtools.bench.timing import StreamTimes, time_stream
 from devtools.server import Server
 from launcher.host import processor_name, usable_cores
 from runtime.models.checkpoint import Checkpoint
 from runtime.models.spec import ModelSpec
 
 _CONTEXTS = Load(1, 800, 66), Load(1, 8000, 66)
-_CLIENTS = Load(16, 8, 4), Load(160, 8, 4)
+_CLIENTS = Load(16, 4, 4), Load(160, 4, 4)
+_SHORT_STREAMS = 2  # on each side of the long one, which is too slow to repeat
 # Pools become resident as they are used, so large ones would leave room for any leak.
 _POOLS = "--max-total-tokens", "8192", "--max-mamba-cache-size", "176"
 _FLAGS = "--pp", "2", "--max-running-requests", "160", *_POOLS
 _PROCESS_BYTES = 400e6
-_SAMPLE_SECONDS = 0.5
 _ARITHMETIC = Limits(bandwidth=math.inf, flops=1)  # its seconds count FLOPs
-
-
-class _Stream(NamedTuple):
-    prefill: float  # seconds until the first token
-    gaps: list[float]  # between tokens
-    tp_share: float  # of the decoded tokens, that ran as a tensor group
-
-
-def _family() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
-
-
-class _SampledPeak:
-    """The most PSS that this process's descendants hold together. Reading it walks their page
-    tables, on the cores that they need, so nothing is timed meanwhile."""
-
-    def __enter__(self) -> Self:
-        self.most = 0
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch)
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def stop(self) -> None:
-        self._stop.set()
-        self._thread.join()
-
-    def _watch(self) -> None:
-        while not self._stop.wait(_SAMPLE_SECONDS):
-            with suppress(psutil.NoSuchProcess):
-                self.most = max(self.most, sum(each.memory_full_info().pss for each in _family()))
-
-
-def _recent_peak() -> int:
-    """Of PSS since the last call, at no cost in between: the present PSS, plus what each process
-    has given back since its own peak. It errs upwards, as those peaks need not coincide."""
-    total = 0
-    for each in _family():
-        folder = Path("/proc", str(each.pid))
-        status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
-        peak, now = (1024 * int(status[name].split()[0]) for name in ("VmHWM", "VmRSS"))
-        total += each.memory_full_info().pss + peak - now
-        (folder / "clear_refs").write_text("5")  # resets VmHWM
-    return total
+_COLUMNS = "small", "large", "grows by", "FLOPs grow by", "the roofline's time grows by"
 
 
 def report(options: Namespace) -> None:
     cores = len(usable_cores())
     limits = Limits(Bandwidth(cores).measure(cores), peak_flops(cores))
     print(f"Ten times the work, {' '.join(_FLAGS)}, on {cores} cores of {processor_name()}")
+    print(
+        f"Medians, with the range of each growth: over {2 * _SHORT_STREAMS} short prompts around "
+        f"one long one, and over {options.rounds} round(s) of clients.\n"
+        "On the roofline, a step takes as long as its FLOPs or its reads, whichever is longer."
+    )
     for name in options.models:
         model = open_model(name)
-        print("", *_grow(name, model, limits), sep="\n", flush=True)
+        print("", *_grow(name, model, limits, options.rounds), sep="\n", flush=True)
         if name == MODELS[0]:
             began = time.perf_counter()
             with Server(model.path, "--pp", "2"):
                 print(f"A second boot is ready in {time.perf_counter() - began:.1f} s")
-
-
-def _time_stream(server: Server, load: Load) -> _Stream:
-    def decoded_in_tp() -> float:
-        return server.metric("computed_tokens_total", phase="tp", kind="decode")
-
-    before, (prompt,) = decoded_in_tp(), load.prompts()
-    began = time.perf_counter()
-    events = [
-        (time.perf_counter(), len(it.tokens)) for it in server.stream(prompt, load.tokens_out)
-    ]
-    gaps = [(b - a) / (n - m) for (a, m), (b, n) in pairwise(events) for _ in range(n - m)]
-    server.wait_until_idle()
-    return _Stream(events[0][0] - began, gaps, (decoded_in_tp() - before) / (load.tokens_out - 1))
 
 
 def expected_growth(spec: ModelSpec, limits: Limits) -> tuple[float, float, float]:
@@ -111,48 +57,81 @@ def expected_growth(spec: ModelSpec, limits: Limits) -> tuple[float, float, floa
     return long.first / short.first, decode, many.whole / few.whole
 
 
-def _grow(name: str, model: Checkpoint, limits: Limits) -> list[str]:
-    streams, firsts, wholes, peaks = [], [], [], []
-    with _SampledPeak() as boot, Server(model.path, *_FLAGS) as server:
+def time_clients(seconds: Callable[[Load], float], rounds: int) -> tuple[list[float], list[float]]:
+    """By round: the small load's mean time, and the large one's. Both do the same work in all."""
+    few, many = _CLIENTS
+    side = [few] * (many.clients // few.clients // 2)
+    small, large = [], []
+    for _ in range(rounds):
+        times = [seconds(load) for load in (*side, many, *side)]
+        large.append(times.pop(len(side)))
+        small.append(fmean(times))
+    return small, large
+
+
+def _seconds(server: Server, load: Load) -> float:
+    return load.send(server.url, load.prompts()).whole
+
+
+def _stream(server: Server, load: Load) -> tuple[StreamTimes, float]:
+    """With the share of its decoded tokens that ran as a tensor group."""
+    decoded_in_tp = partial(server.metric, "computed_tokens_total", phase="tp", kind="decode")
+    before, (prompt,) = decoded_in_tp(), load.prompts()
+    times = time_stream(server, prompt, load.tokens_out)
+    server.wait_until_idle()
+    return times, (decoded_in_tp() - before) / (load.tokens_out - 1)
+
+
+def _row(
+    title: str, small: Sequence[float], large: Sequence[float], expected: Sequence[float] = ()
+) -> list[str]:
+    figures = f"{median(small):,.2f}", f"{median(large):,.2f}", spread(ratios(large, small), ".2f")
+    return [title, *figures, *([f"{each:.2f}" for each in expected] or ["", ""])]
+
+
+def _grow(name: str, model: Checkpoint, limits: Limits, rounds: int) -> list[str]:
+    (short, long), (few, many) = _CONTEXTS, _CLIENTS
+    with SampledPeak() as boot, Server(model.path, *_FLAGS) as server:
         WARM_UP.send(server.url, WARM_UP.prompts())
         boot.stop()
-        _recent_peak()
-        for load in _CONTEXTS:
-            streams.append(_time_stream(server, load))
-            peaks.append(_recent_peak())
-        for load in _CLIENTS:
-            # The first time also pays for the pool's pages, which become resident as they are used.
-            firsts.append(load.send(server.url, load.prompts()).whole)
-            wholes.append(load.send(server.url, load.prompts()).whole)
-            peaks.append(_recent_peak())
-        ranks, processes = server.get("/server_info")["ranks"], len(_family())
+        recent_peak()
+        streams = [_stream(server, short) for _ in range(_SHORT_STREAMS)]
+        peaks = [recent_peak()]
+        long_times, long_share = _stream(server, long)
+        peaks.append(recent_peak())
+        streams += [_stream(server, short) for _ in range(_SHORT_STREAMS)]
+        between = recent_peak()
+        _seconds(server, few)
+        peaks.append(recent_peak())
+        _seconds(server, Load(many.clients, 1, many.tokens_out))  # makes their slots resident
+        by_clients = time_clients(partial(_seconds, server), rounds)
+        peaks.append(recent_peak())
+        ranks, processes = server.get("/server_info")["ranks"], len(family())
+
+    def by_context(figure: Callable[[StreamTimes], float]) -> tuple[list[float], list[float]]:
+        return [figure(times) for times, _ in streams], [figure(long_times)] * len(streams)
 
     prefill, decode, clients = zip(
         *(expected_growth(model.spec, of) for of in (_ARITHMETIC, limits)), strict=True
     )
-    rows = {
-        "prefill of 800, 8,000 tokens (s)": ([it.prefill for it in streams], prefill),
-        "the next token, which waits for any flip (ms)": ([it.gaps[0] * 1e3 for it in streams], ()),
-        "each of the 64 after it (ms)": ([mean(it.gaps[1:]) * 1e3 for it in streams], decode),
-        "16, 160 clients of 8 in and 4 out (s)": (wholes, clients),
-        "the same, at the first use of their memory (s)": (firsts, clients),
-        "PSS, by context (MB)": ([it / 1e6 for it in peaks[:2]], ()),
-        "PSS, by clients (MB)": ([it / 1e6 for it in peaks[2:]], ()),
-    }
-    lines = [
-        f"| {name} | small | large | grows by | FLOPs grow by | the roofline's time grows by |",
-        "|---" * 6 + "|",
+    lengths = f"{short.tokens_in:,}, {long.tokens_in:,} tokens"
+    crowds = f"{few.clients}, {many.clients} clients of {few.tokens_in} in and {few.tokens_out} out"
+    first, second = by_context(lambda it: it.first), by_context(lambda it: 1e3 * it.second)
+    later, sizes = by_context(lambda it: 1e3 / it.decode_rate), [[it / 1e9] for it in peaks]
+    rows = [
+        _row(f"prefill of {lengths} (s)", *first, prefill),
+        _row("the next token, which waits for any flip (ms)", *second),
+        _row(f"each of the {short.tokens_out - 2} after it (ms)", *later, decode),
+        _row(f"{crowds} (s)", *by_clients, clients),
+        _row("PSS, by context (GB)", sizes[0], sizes[1]),
+        _row("PSS, by clients (GB)", sizes[2], sizes[3]),
     ]
-    for title, ((small, large), expected) in rows.items():
-        figures = f"{small:.1f} | {large:.1f} | {large / small:.2f}"
-        bounds = " | ".join(f"{it:.2f}" for it in expected) or "|"
-        lines.append(f"| {title} | {figures} | {bounds} |")
     weights, pools = (sum(rank[key] for rank in ranks) for key in ("weight_bytes", "pool_bytes"))
-    most, bound = max(boot.most, *peaks), weights + pools + processes * _PROCESS_BYTES
+    most, bound = max(boot.most, between, *peaks), weights + pools + processes * _PROCESS_BYTES
+    short_share = fmean(share for _, share in streams)
     return [
-        *lines,
-        "\nOn the roofline, a step takes as long as its FLOPs or its reads, whichever is longer.",
-        f"Decoded in TP: {streams[0].tp_share:.0%} and {streams[1].tp_share:.0%} of the tokens.",
+        *markdown([name, *_COLUMNS], rows),
+        f"\nDecoded in TP: {short_share:.0%} and {long_share:.0%} of the tokens.",
         f"Peak PSS from the boot on: {most / 1e6:,.0f} MB of {bound / 1e6:,.0f} allowed (weights "
         f"{weights / 1e6:,.0f}, pools {pools / 1e6:,.0f}, {processes} processes of 400)",
     ]

@@ -3,9 +3,10 @@
 import argparse
 import time
 from collections.abc import Mapping
-from statistics import mean, median
+from statistics import mean
 from typing import Any
 
+from devtools.bench.figures import print_spreads, ratios
 from devtools.bench.hidden_facts import Question, question
 from devtools.load import random_prompts
 from devtools.model_maker import cached_model
@@ -43,14 +44,12 @@ def _report_speed(name: str, length: int, rounds: int) -> None:
                 began = time.perf_counter()
                 _ask(server, prompt, 1, sparse)
                 seconds[sparse].append(time.perf_counter() - began)
-    ratios = [a / b for a, b in zip(seconds[False], seconds[True], strict=True)]
-    print(f"First token after {length:,}, {name} with SmolLM2 drafting, keep {KEEP}, --pp 2")
-    print(
-        f"on {processor_name()}; {rounds} rounds\n\n| | median | least | most |\n|---|---|---|---|"
+    dense, skimmed = seconds[False], seconds[True]
+    print_spreads(
+        f"First token after {length:,}, {name} with SmolLM2 drafting, keep {KEEP}, --pp 2\n"
+        f"on {processor_name()}; {rounds} rounds",
+        {"dense (s)": dense, "sparse (s)": skimmed, "dense / sparse": ratios(dense, skimmed)},
     )
-    rows = {"dense (s)": seconds[False], "sparse (s)": seconds[True], "dense / sparse": ratios}
-    for title, values in rows.items():
-        print(f"| {title} | {median(values):.2f} | {min(values):.2f} | {max(values):.2f} |")
 
 
 def _grade(title: str, server: Server, questions: list[Question], sparse: bool) -> None:

@@ -7,12 +7,9 @@ import json
 import time
 from statistics import geometric_mean, median
 
-import httpx
-
-from devtools.server import Server
+from devtools.server import SMOLLM, Server
 from launcher.host import processor_name
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS, TOKENS = 4, 128
 
 _CODE = """def total_price(items, tax_rate):
@@ -52,7 +49,7 @@ TASKS = {
 def _decode_rate(server: Server, prompt: str) -> tuple[float, str]:
     """From the first event that brings text, which is one token, to the end."""
     body = {
-        "model": MODEL,
+        "model": SMOLLM,
         "messages": [{"role": "user", "content": prompt}],
         "temperature": 0,
         "max_tokens": TOKENS,
@@ -60,7 +57,7 @@ def _decode_rate(server: Server, prompt: str) -> tuple[float, str]:
         "stream_options": {"include_usage": True},
     }
     first, text, count = None, "", 0
-    with httpx.stream("POST", f"{server.url}/v1/chat/completions", json=body, timeout=120) as reply:
+    with server.http.stream("POST", "/v1/chat/completions", json=body) as reply:
         for line in reply.iter_lines():
             if line.startswith("data: {"):
                 event = json.loads(line.removeprefix("data: "))
@@ -77,8 +74,8 @@ def report() -> None:
     print("| task | plain, tokens/s | NGRAM | ratio | by prompt | accepted | same text |")
     print("|---|---|---|---|---|---|---|")
     with (
-        Server(MODEL, "--pp", "2") as plain,
-        Server(MODEL, "--pp", "2", "--speculative-algorithm", "NGRAM") as drafting,
+        Server(SMOLLM, "--pp", "2") as plain,
+        Server(SMOLLM, "--pp", "2", "--speculative-algorithm", "NGRAM") as drafting,
     ):
         for task, prompts in TASKS.items():
             before = _drafts(drafting)

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
-from statistics import median
 
+from devtools.bench.figures import print_spreads, ratios
 from devtools.load import random_prompts
 from devtools.model_maker import cached_model
 from devtools.model_recipes import RECIPES
@@ -70,28 +70,26 @@ def report(name: str = "hybrid-0.8b", seconds: float = 70, parent: str | None = 
             with Server(model, *FLAGS) as plain:
                 for server in plain, storing:
                     stream_seconds(server, "warm")
-                ratios, deadline = [], time.monotonic() + seconds
+                added, deadline = [], time.monotonic() + seconds
                 written = -storing.metric("store_bytes", tier="storage")
                 for number in count():
                     order = (plain, storing) if number % 2 else (storing, plain)
                     took = {server: stream_seconds(server, number) for server in order}
-                    ratios.append(took[storing] / took[plain])
+                    added.append(100 * (took[storing] / took[plain] - 1))
                     if number % 2 and time.monotonic() > deadline:
                         break
             written += storing.metric("store_bytes", tier="storage")
 
-    print(f"The page store in a directory, {name}, --pp 2, on {processor_name()}")
-    print(f"{'':58}{'median':>8}{'least':>8}{'most':>8}")
-    for title, values in {
-        f"first token after {PREFIX:,} + {TAIL} tokens, recomputed (s)": recomputed,
-        "the same from disk, after a restart (s)": loaded,
-        "recomputed / from disk": [a / b for a, b in zip(recomputed, loaded, strict=True)],
-        f"a stream's time with writes, over without (%, {len(ratios)} rounds)": [
-            100 * (ratio - 1) for ratio in ratios
-        ],
-    }.items():
-        print(f"{title:58}{median(values):8.2f}{min(values):8.2f}{max(values):8.2f}")
-    print(f"Each round wrote {written / len(ratios) / 1e6:.1f} MB.")
+    print_spreads(
+        f"The page store in a directory, {name}, --pp 2, on {processor_name()}",
+        {
+            f"first token after {PREFIX:,} + {TAIL} tokens, recomputed (s)": recomputed,
+            "the same from disk, after a restart (s)": loaded,
+            "recomputed / from disk": ratios(recomputed, loaded),
+            f"a stream's added time with writes (%, {len(added)} rounds)": added,
+        },
+    )
+    print(f"\nEach round wrote {written / len(added) / 1e6:.1f} MB.")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ Each round measures everything once, so a ratio compares figures taken seconds a
 
 import time
 from collections import defaultdict
-from statistics import median
 
 import torch
 import transformers
 
+from devtools.bench.figures import print_spreads
 from devtools.bench.machine import Bandwidth
-from devtools.bench.timing import idle_load, time_stream
+from devtools.bench.quiet import idle_load
+from devtools.bench.timing import time_stream
 from devtools.load import random_prompts
 from devtools.model_maker import cached_model
 from devtools.oracle import Oracle
@@ -56,7 +57,7 @@ def report() -> None:
                 "decode, strict (tokens/s)": flipping,
                 "decode, off (tokens/s)": pipeline,
                 "decode, transformers at its better dtype (tokens/s)": peer,
-                "prefill of 1,024 tokens, strict (tokens/s)": after_long.prefill_rate,
+                "prefill of 1,024 tokens, strict (tokens/s)": len(long) / after_long.first,
                 "flip after 1,024 tokens (ms)": flip * 1e3,
                 "strict / transformers": flipping / peer,
                 "strict / off": flipping / pipeline,
@@ -68,7 +69,5 @@ def report() -> None:
         time.sleep(2)
         figures["idle server (% of a core)"].append(100 * idle_load(strict, 10))
 
-    print(f"One stream, 0.8B hybrid, --pp 2, on {processor_name()}; {ROUNDS} rounds")
-    print(f"{'':54}{'median':>8}{'least':>8}{'most':>8}")
-    for name, values in figures.items():
-        print(f"{name:54}{median(values):8.2f}{min(values):8.2f}{max(values):8.2f}")
+    caption = f"One stream, 0.8B hybrid, --pp 2, on {processor_name()}; {ROUNDS} rounds"
+    print_spreads(caption, figures)

@@ -4,18 +4,30 @@ import json
 import time
 from dataclasses import dataclass
 
-import psutil
-
-from devtools.server import Server, wait_until
+from devtools.server import Server
 
 
 @dataclass(frozen=True)
-class Timing:
-    prefill_rate: float  # tokens a second, up to the first token
-    decode_rate: float  # tokens a second, from the second token on, so without the flip
+class StreamTimes:
+    seconds: list[float]  # from the request to each event
+    counts: list[int]  # of the tokens so far, at each
+
+    @property
+    def first(self) -> float:
+        return self.seconds[0]
+
+    @property
+    def second(self) -> float:
+        """From the first event to the next, which waits for any flip."""
+        return self.seconds[1] - self.seconds[0]
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second, from the second event on, so without the flip."""
+        return (self.counts[-1] - self.counts[1]) / (self.seconds[-1] - self.seconds[1])
 
 
-def time_stream(server: Server, prompt: list[int], count: int) -> Timing:
+def time_stream(server: Server, prompt: list[int], count: int) -> StreamTimes:
     params = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": params, "stream": True}
     arrivals = []
@@ -26,30 +38,4 @@ def time_stream(server: Server, prompt: list[int], count: int) -> Timing:
                 arrivals.append((time.perf_counter(), line))
     counts = [json.loads(line[6:])["meta_info"]["completion_tokens"] for _, line in arrivals]
     assert counts[-1] == count
-    return Timing(
-        len(prompt) / (arrivals[0][0] - began),
-        (count - counts[1]) / (arrivals[-1][0] - arrivals[1][0]),
-    )
-
-
-def idle_load(server: Server, seconds: float) -> float:
-    """The share of one core that all of a server's processes use together."""
-    return _family_load(psutil.Process(server.process.pid), seconds)
-
-
-def wait_for_quiet() -> None:
-    """Threads spin for a while after their work, which the next peer must not pay for."""
-    wait_until(
-        lambda: _family_load(psutil.Process(), 0.2) < 0.08, "the idle peers to stop spinning"
-    )
-
-
-def _family_load(parent: psutil.Process, seconds: float) -> float:
-    processes = [parent, *parent.children(recursive=True)]
-
-    def used() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-    before = used()
-    time.sleep(seconds)
-    return (used() - before) / seconds
+    return StreamTimes([moment - began for moment, _ in arrivals], counts)

@@ -3,6 +3,7 @@
 import pytest
 
 from devtools.bench import int8, peers, scaling
+from devtools.bench.figures import ratios
 from devtools.bench.limits import Limits
 from devtools.bench.loads import LOADS, MODELS, Timing, open_model
 
@@ -21,6 +22,18 @@ def test_decode_grows_faster_in_flops_than_on_the_roofline():
     for limits, key in (scaling._ARITHMETIC, 69_120), (Limits(34e9, 180e9), 23_040):
         expected = (269e6 + 8032 * key) / (269e6 + 832 * key)
         assert scaling.expected_growth(spec, limits)[1] == pytest.approx(expected, rel=0.01)
+
+
+def test_a_steady_drift_does_not_show_as_growth_with_the_clients():
+    sent = []
+
+    def seconds(load):
+        sent.append(load.clients)
+        return load.clients * (1 + len(sent) / 10)
+
+    small, large = scaling.time_clients(seconds, rounds=3)
+    assert ratios(large, small) == pytest.approx([10, 10, 10])
+    assert sent.count(16) == 10 * sent.count(160) == 30
 
 
 def test_a_ratio_is_against_the_better_format(monkeypatch):

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import torch
 
-from devtools.bench import flip_moves
-from devtools.bench.flip_loads import WARM_UP, compare, load_for, orders
-from devtools.bench.flip_machine import Gauge, mean_machine
-from devtools.bench.flip_plot import draw
-from devtools.bench.flip_predictions import Predictions
-from devtools.bench.flip_results import FLIPS, LINKS, LOADS, ONE_HOST, LinkResults, Results, Setup
-from devtools.bench.flip_tables import tables
+from devtools.bench.flip import moves
+from devtools.bench.flip.loads import WARM_UP, compare, load_for, orders
+from devtools.bench.flip.machine import Gauge, mean_machine
+from devtools.bench.flip.plot import draw
+from devtools.bench.flip.predictions import Predictions
+from devtools.bench.flip.results import FLIPS, LINKS, LOADS, ONE_HOST, LinkResults, Results, Setup
+from devtools.bench.flip.tables import tables
 from devtools.cluster import two_nodes
 from devtools.model_maker import cached_model
 from devtools.model_recipes import RECIPES
@@ -82,10 +82,10 @@ class Bench:
     def _time_flips(self, link: str, hosts: Hosts | None, results: LinkResults) -> None:
         geometry, scale = describe_checkpoint(self._model).spec.geometry, self._setup.scale
         with (
-            self._serve(hosts, flip_moves.server_flags(self._setup.ranks, scale)) as server,
+            self._serve(hosts, moves.server_flags(self._setup.ranks, scale)) as server,
             self._measuring(link, FLIPS, results),
         ):
-            results.flips = flip_moves.time_flips(server, geometry, scale)
+            results.flips = moves.time_flips(server, geometry, scale)
 
     @contextmanager
     def _serve(self, hosts: Hosts | None, flags: list[str]) -> Iterator[Server]:

@@ -7,7 +7,7 @@ from statistics import fmean, median
 import torch
 from msgspec import structs
 
-from devtools.bench.flip_results import Machine
+from devtools.bench.flip.results import Machine
 from devtools.bench.kernels import seconds_per_call
 from devtools.bench.machine import Bandwidth
 from runtime.kernels.cpu import CpuKernels

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from devtools.bench.flip_results import Flip, Flips
+from devtools.bench.flip.results import Flip, Flips
 from devtools.load import ask_together, random_prompts
 from devtools.server import Server
 from runtime.distributed.layout import Axis, Geometry, Layout

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from devtools.bench.flip_results import FLIPS, ONE_HOST, LinkResults, Setup
+from devtools.bench.flip.results import FLIPS, ONE_HOST, LinkResults, Setup
 from devtools.network import bits_per_second
 from launcher.planner.flags import parse_question
 from launcher.planner.model import planned_job

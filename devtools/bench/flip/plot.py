@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from devtools.bench.flip_results import LINKS, LOADS, SERVERS, Results, against_static
+from devtools.bench.flip.results import LINKS, LOADS, SERVERS, Results, against_static
 
 _COLOURS = {"pp": "#c5cad1", "tp": "#7d8794", "auto": "#e4670f"}
 _BAR = 0.26  # of the space for one load

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from itertools import cycle
 
-from devtools.bench.flip_results import SERVERS, Cell
+from devtools.bench.flip.results import SERVERS, Cell
 from devtools.server import Server
 from launcher.loadgen.client import Client
 from launcher.loadgen.driver import Run, converse, drive

@@ -5,8 +5,9 @@ from statistics import fmean, median
 
 from msgspec import structs
 
-from devtools.bench.flip_predictions import Predictions
-from devtools.bench.flip_results import LINKS, LOADS, ONE_HOST, SERVERS, Results, against_static
+from devtools.bench.figures import markdown
+from devtools.bench.flip.predictions import Predictions
+from devtools.bench.flip.results import LINKS, LOADS, ONE_HOST, SERVERS, Results, against_static
 from devtools.network import bits_per_second
 
 # A move may take this many times as long as its bytes need on the link, and this much more.
@@ -53,9 +54,8 @@ def tables(results: Results, predictions: Predictions) -> str:
 
 
 def _table(caption: str, header: str, rows: Rows) -> str:
-    names, lines = header.split("|"), [f"| {' | '.join(row)} |" for row in rows]
-    top = [caption, "", f"| {' | '.join(names)} |", "|---" * len(names) + "|"]
-    return "\n".join(top + lines) if lines else ""
+    found = list(rows)
+    return "\n".join([caption, "", *markdown(header.split("|"), found)]) if found else ""
 
 
 def _slashed(values: Iterable[float], digits: int) -> str:

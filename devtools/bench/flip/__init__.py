@@ -1,0 +1,1 @@
+"""Flipping against both static layouts, over each link."""
