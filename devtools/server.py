@@ -32,8 +32,13 @@ class Answer:
     cached_tokens: int
 
 
-def wait_until(condition: Callable[[], object], what: str, every: float = 0.01) -> None:
-    deadline = time.monotonic() + _SETTLE_SECONDS
+def wait_until(
+    condition: Callable[[], object],
+    what: str,
+    every: float = 0.01,
+    seconds: float = _SETTLE_SECONDS,
+) -> None:
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(every)

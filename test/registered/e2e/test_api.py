@@ -29,6 +29,7 @@ def wait_for_requests(server, count):
     wait_until(
         lambda: server.metric("requests_running") + server.metric("requests_waiting") == count,
         f"{count} open requests",
+        seconds=15,
     )
 
 

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ from devtools.cluster import two_nodes
 from devtools.load import ask_together, check_answers, random_prompts
 from devtools.network import two_hosts
 from devtools.ray_cluster import QUIET_RAY, two_ray_nodes
-from devtools.server import Server, running
+from devtools.server import Server, running, wait_until
 from launcher.ranks import TOKEN_VARIABLE
 
 FLAGS = (
@@ -39,15 +38,12 @@ with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
 """
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+def eventually(condition, what):
+    wait_until(condition, what, every=0.02, seconds=120)
 
 
 def ranks(server):
-    return [psutil.Process(rank["pid"]) for rank in server.get("/server_info")["ranks"]]
+    return list(map(psutil.Process, server.pids()))
 
 
 def opened(process, kind):
@@ -88,7 +84,9 @@ def assert_survives(server, oracle, accident):
     decoded = server.metric("computed_tokens_total", kind="decode")
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.generate, *random_prompts(restarts, [40]), 300)
-        eventually(lambda: server.metric("computed_tokens_total", kind="decode") > decoded)
+        eventually(
+            lambda: server.metric("computed_tokens_total", kind="decode") > decoded, "a token"
+        )
         accident()
         check_answers(oracle, [answer.result()])
     assert len(answer.result().tokens) == 300
@@ -146,7 +144,7 @@ class TestTwoLaunchers:
         for visit in visits:
             command = [*hosts.prefixes[1], sys.executable, "-c", *visit]
             subprocess.run(command, env={**os.environ, **cluster.env}, check=True, timeout=60)
-        eventually(lambda: server.metric("dropped_frames_total") == len(visits) - gloo)
+        eventually(lambda: server.metric("dropped_frames_total") == len(visits) - gloo, "drops")
         assert len(server.generate([30, 40], 3).tokens) == 3
 
     def test_a_wrong_token_or_flag_is_refused_and_the_server_goes_on(self, cluster):
@@ -177,7 +175,7 @@ class TestTwoLaunchers:
             remote.suspend()  # which keeps it from seeing that its launcher is gone
             cluster.follower.kill()
             cluster.follower.wait()
-            eventually(lambda: not running(remote))
+            eventually(lambda: not running(remote), "the remote rank to end")
             cluster.start_follower()
 
         assert_survives(cluster.server, hybrid_oracle, replace_launcher)
@@ -190,8 +188,8 @@ class TestTwoLaunchers:
         def pull_the_cable():
             hosts.cut()
             try:
-                eventually(lambda: not running(remote))
-                eventually(lambda: "has left" in cluster.server.log[logged:])
+                eventually(lambda: not running(remote), "the remote rank to end")
+                eventually(lambda: "has left" in cluster.server.log[logged:], "the node to leave")
             finally:
                 hosts.restore()
 
@@ -253,4 +251,4 @@ class TestRay:
         folder = run_folder(everyone[1])
         everyone += [parent for rank in everyone for parent in rank.parents()[:2]]
         server.process.send_signal(signal.SIGKILL)
-        eventually(lambda: not any(map(running, everyone)) and not folder.exists())
+        eventually(lambda: not any(map(running, everyone)) and not folder.exists(), "all to go")
