@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runtime.distributed.layout import Axis
-from runtime.hicache.format import Draft, Entry, EntryShape, Key, anchor_key, page_keys
+from runtime.hicache.format import Entry, EntryShape, Key, Unsealed, anchor_key, page_keys
 from runtime.hicache.tiers.interface import Chain
 from runtime.hicache.work import Label
 from runtime.mem_cache.shapes import Component, PoolShape
@@ -25,10 +25,10 @@ PAGE, ANCHOR = toy_shape("kv", 32), toy_shape("state", 128)
 
 def toy_entry(key: Key, position: int, shape: EntryShape) -> Entry:
     """Its bytes follow from its key."""
-    draft = Draft(shape)
-    noise = np.random.default_rng(list(key[:8])).bytes(draft.cells.size)
-    draft.cells[0] = np.frombuffer(noise, np.uint8)
-    return draft.seal(key, Label(position, key[0]))
+    unsealed = Unsealed(shape)
+    noise = np.random.default_rng(list(key[:8])).bytes(unsealed.cells.size)
+    unsealed.cells[0] = np.frombuffer(noise, np.uint8)
+    return unsealed.seal(key, Label(position, key[0]))
 
 
 @dataclass(frozen=True)

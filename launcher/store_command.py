@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from launcher.cli import Parser
 from launcher.logs import format_bytes
 from runtime.errors import BootError
-from runtime.hicache.format import Verdict, examine, kind_of
+from runtime.hicache.format import Condition, examine, kind_of
 from runtime.hicache.tiers.interface import Storage, TierError
 from runtime.hicache.tiers.opening import shown, storage_backend
 
@@ -55,16 +55,16 @@ def _stats(storage: Storage) -> int:
 
 
 def _verify(storage: Storage) -> int:
-    counts: Counter[Verdict] = Counter()
+    counts: Counter[Condition] = Counter()
     for key, _, _ in storage.listing():
         (data,) = storage.get([key])
         if data is None:  # a server has just evicted it
             continue
-        verdict = examine(data, key)
-        counts[verdict] += 1
-        if verdict not in (Verdict.SOUND, Verdict.UNKNOWN_VERSION):
-            print(f"{key.hex()} is {verdict.value}")
-    sound, unknown = counts[Verdict.SOUND], counts[Verdict.UNKNOWN_VERSION]
+        condition = examine(data, key)
+        counts[condition] += 1
+        if condition not in (Condition.SOUND, Condition.UNKNOWN_VERSION):
+            print(f"{key.hex()} is {condition.value}")
+    sound, unknown = counts[Condition.SOUND], counts[Condition.UNKNOWN_VERSION]
     damaged = counts.total() - sound - unknown
     print(f"{sound} sound, {unknown} of an unknown version, {damaged} damaged")
     if damaged:

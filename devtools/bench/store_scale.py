@@ -14,7 +14,7 @@ from statistics import median
 from devtools import redis_server
 from devtools.toy_store import PAGE, ToyPrefix
 from launcher.host import processor_name
-from runtime.hicache.format import Draft
+from runtime.hicache.format import Unsealed
 from runtime.hicache.tiers.opening import open_storage
 from runtime.hicache.tiers.tier import Tier
 from runtime.hicache.work import Label
@@ -70,9 +70,9 @@ def _filled(location: str, size: int) -> Tier:
     for number in range(size // PAGES):
         chain, entries = _prefix(number).chain, []
         for length, key in enumerate(chain.pages, start=1):
-            draft = Draft(PAGE)
-            draft.cells[:] = 0
-            entries.append(draft.seal(key, Label(length, 0)))
+            unsealed = Unsealed(PAGE)
+            unsealed.cells[:] = 0
+            entries.append(unsealed.seal(key, Label(length, 0)))
         tier.put(chain, entries)
     return tier
 

@@ -21,7 +21,9 @@ _WAIT_MS = 500
 
 
 @dataclass
-class Parcel:
+class Staged:
+    """What one rank has of a parcel."""
+
     frames: dict[Pool, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     labels: dict[Pool, list[Label]] = field(default_factory=dict)  # none until it is whole
 
@@ -38,7 +40,7 @@ class Courier:
         stage: Callable[[memoryview], Tensor],
     ) -> None:
         """`stage` puts a frame where the device can copy from."""
-        self.parcels: dict[int, Parcel] = {}  # by ticket
+        self.parcels: dict[int, Staged] = {}  # by ticket
         self.failure: str | None = None
         self._context, self._rank = context, rank
         self._closed = False
@@ -69,9 +71,9 @@ class Courier:
     def _take(self, message: ToRank, cargo: list[memoryview]) -> None:
         match message:
             case Piece(ticket, pool):
-                self.parcels.setdefault(ticket, Parcel()).frames[pool] += map(self._stage, cargo)
+                self.parcels.setdefault(ticket, Staged()).frames[pool] += map(self._stage, cargo)
             case Seal(ticket, labels):
-                parcel = self.parcels.setdefault(ticket, Parcel())
+                parcel = self.parcels.setdefault(ticket, Staged())
                 for pool, each in labels.items():
                     if sum(map(len, parcel.frames[pool])) < len(each) * self._entry_bytes[pool]:
                         raise RuntimeError(f"parcel {ticket} was sealed before it was whole")

@@ -109,7 +109,7 @@ class Entry:
     data: memoryview  # all of it, as a tier holds it
 
 
-class Draft:
+class Unsealed:
     """An entry that is built in place: fill every row of `cells`, then seal it."""
 
     def __init__(self, shape: EntryShape) -> None:
@@ -126,7 +126,7 @@ class Draft:
         return Entry(key, label, self.cells, data.toreadonly())
 
 
-class Verdict(Enum):
+class Condition(Enum):
     SOUND = "sound"
     UNKNOWN_VERSION = "of an unknown version"
     TRUNCATED = "truncated"
@@ -134,29 +134,29 @@ class Verdict(Enum):
     FOREIGN = "foreign"  # no entry at all, or that of another key
 
 
-def examine(data: memoryview, key: Key) -> Verdict:
+def examine(data: memoryview, key: Key) -> Condition:
     """All that can be said of what a tier holds under a key, without knowing the model."""
     if len(data) < _ENVELOPE.size:
-        return Verdict.TRUNCATED
+        return Condition.TRUNCATED
     magic, checksum, version, _, _, own_key = _ENVELOPE.unpack_from(data)
     if magic != _MAGIC:
-        return Verdict.FOREIGN
+        return Condition.FOREIGN
     if version == VERSION:
         if len(data) < HEADER_BYTES:
-            return Verdict.TRUNCATED
+            return Condition.TRUNCATED
         _, cells, cell_bytes = _DETAILS.unpack_from(data, _ENVELOPE.size)
         if spare := len(data) - HEADER_BYTES - cells * cell_bytes:
-            return Verdict.TRUNCATED if spare < 0 else Verdict.ALTERED
+            return Condition.TRUNCATED if spare < 0 else Condition.ALTERED
     if checksum != xxh3_128_digest(data[_CHECKED_FROM:]):
-        return Verdict.ALTERED
+        return Condition.ALTERED
     if own_key != key:
-        return Verdict.FOREIGN
-    return Verdict.SOUND if version == VERSION else Verdict.UNKNOWN_VERSION
+        return Condition.FOREIGN
+    return Condition.SOUND if version == VERSION else Condition.UNKNOWN_VERSION
 
 
 def decode(data: memoryview, key: Key, shape: EntryShape) -> Entry | None:
     """None unless it is sound and of this shape. Nothing is copied."""
-    if examine(data, key) is not Verdict.SOUND:
+    if examine(data, key) is not Condition.SOUND:
         return None
     _, _, _, kind, position, _ = _ENVELOPE.unpack_from(data)
     digest, *sizes = _DETAILS.unpack_from(data, _ENVELOPE.size)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.hicache.format import Bytes, Draft, Entry, EntryShape, Key
+from runtime.hicache.format import Bytes, Entry, EntryShape, Key, Unsealed
 from runtime.hicache.wire import Hello, Slices, frame_cells
 from runtime.hicache.work import Label
 
@@ -37,14 +37,14 @@ def join(parts: Sequence[Slice], shape: EntryShape, key: Key, label: Label) -> E
         return None
     if sorted(cell for part in parts for cell in part.cells) != list(range(len(shape.cells))):
         return None
-    draft = Draft(shape)
+    unsealed = Unsealed(shape)
     for part in parts:
         done = 0
         for frame in part.frames:
             rows = np.frombuffer(frame, np.uint8).reshape(-1, shape.cell.cell_bytes)
-            draft.cells[part.cells[done : done + len(rows)]] = shape.pack(rows)
+            unsealed.cells[part.cells[done : done + len(rows)]] = shape.pack(rows)
             done += len(rows)
-    return draft.seal(key, label)
+    return unsealed.seal(key, label)
 
 
 def cut(entries: Sequence[Entry], shape: EntryShape, cells: list[int]) -> Iterator[Bytes]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from runtime.hicache.format import Entry, EntryShape, Key, Verdict, decode, examine
+from runtime.hicache.format import Condition, Entry, EntryShape, Key, decode, examine
 from runtime.hicache.tiers.interface import Backend, Chain, TierError
 
 logger = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ class Tier:
         bad = [
             key
             for key, data in zip(keys, self._fetch(keys), strict=True)
-            if data is not None and examine(data, key) is not Verdict.SOUND
+            if data is not None and examine(data, key) is not Condition.SOUND
         ]
         with self._lock:
             self._counters.bad_entries += len(bad)

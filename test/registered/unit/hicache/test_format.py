@@ -10,9 +10,9 @@ from xxhash import xxh3_128_digest
 from runtime.distributed.layout import Axis, Geometry
 from runtime.hicache.format import (
     HEADER_BYTES,
-    Draft,
+    Condition,
     EntryShape,
-    Verdict,
+    Unsealed,
     anchor_key,
     decode,
     depth_of,
@@ -36,9 +36,9 @@ def keys(tokens, salt="", identity=IDENTITY):
 
 
 def sealed(shape=SHAPE, position=48):
-    draft = Draft(shape)
-    draft.cells[:] = np.arange(draft.cells.size).reshape(draft.cells.shape)
-    return draft.seal(KEY, Label(position, 0xDEADBEEF))
+    unsealed = Unsealed(shape)
+    unsealed.cells[:] = np.arange(unsealed.cells.size).reshape(unsealed.cells.shape)
+    return unsealed.seal(KEY, Label(position, 0xDEADBEEF))
 
 
 def test_keys_are_as_documented():
@@ -95,7 +95,7 @@ def test_any_altered_bit_or_length_is_damage():
         broken.append(bytearray(data))
         broken[-1][bit // 8] ^= 1 << bit % 8
     for each in map(memoryview, broken):
-        assert examine(each, KEY) not in (Verdict.SOUND, Verdict.UNKNOWN_VERSION)
+        assert examine(each, KEY) not in (Condition.SOUND, Condition.UNKNOWN_VERSION)
         assert decode(each, KEY, SHAPE) is None
 
 
@@ -115,7 +115,7 @@ def test_an_unknown_version_is_a_miss_and_no_damage():
     data = bytearray(sealed().data)
     data[24] = 2
     data[8:24] = xxh3_128_digest(data[24:])
-    assert examine(memoryview(data), KEY) is Verdict.UNKNOWN_VERSION
+    assert examine(memoryview(data), KEY) is Condition.UNKNOWN_VERSION
     assert decode(memoryview(data), KEY, SHAPE) is None
 
 

@@ -11,7 +11,7 @@ from itertools import count
 import pytest
 
 from devtools.toy_store import ANCHOR, PAGE, ToyPrefix, toy_shape
-from runtime.hicache.format import Verdict, anchor_key, examine
+from runtime.hicache.format import Condition, anchor_key, examine
 from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.hicache.tiers.index import Index
 from runtime.hicache.tiers.opening import open_storage, storage_backend
@@ -34,7 +34,7 @@ def check_sound(location, cap):
     sizes = {key: size for key, size, _ in backend.listing()}
     assert sum(sizes.values()) <= cap
     for key, data in zip(sizes, backend.get(list(sizes)) if sizes else [], strict=True):
-        assert examine(data, key) is Verdict.SOUND
+        assert examine(data, key) is Condition.SOUND
     for number in range(150):
         held = [key in sizes for key in family(number).keys]
         assert held == sorted(held, reverse=True)
