@@ -19,7 +19,7 @@ from typing import TypeVar
 from runtime.hicache.format import HEADER_BYTES, KEY_BYTES, Key, depth_of
 from runtime.hicache.tiers.admission import admit
 from runtime.hicache.tiers.index import Index, is_damage
-from runtime.hicache.tiers.interface import Chain, Listed, Outcome, TierError, Usage
+from runtime.hicache.tiers.interface import Chain, Listed, Outcome, TierError
 
 T = TypeVar("T")
 
@@ -61,8 +61,7 @@ class DirectoryBackend:
                     with suppress(sqlite3.Error):  # the write's error says more
                         self._remove(index, new[done:])
                     raise
-            written = Usage(len(new), sum(kept[key] for key in new))
-            return Outcome(pages, written, len(victims), index.usage())
+            return Outcome(pages, len(new), len(victims), index.usage())
 
         return self._indexed(change)
 

@@ -39,7 +39,7 @@ class HostBackend:
             while self._bytes > self._cap:
                 self._bytes -= len(own.popitem(last=False)[1])
                 evicted += 1
-            return Outcome(pages, Usage(len(new), sum(new)), evicted, Usage(len(own), self._bytes))
+            return Outcome(pages, len(new), evicted, Usage(len(own), self._bytes))
 
     def remove(self, keys: Sequence[Key]) -> None:
         with self._lock:

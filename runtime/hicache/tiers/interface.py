@@ -38,15 +38,15 @@ class Chain:
 
 
 class Usage(NamedTuple):
-    entries: int = 0
-    bytes: int = 0
+    entries: int
+    bytes: int
 
 
 class Outcome(NamedTuple):
     """Of a `put`."""
 
     pages: int  # how many of the chain's leading pages are held now
-    written: Usage
+    written: int  # entries
     evicted: int
     usage: Usage  # of the whole tier, afterwards
 

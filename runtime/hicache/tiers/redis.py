@@ -84,13 +84,8 @@ class RedisBackend:
                 size += len(entries[key])
         with self._faults():
             answers = [self._put(spelt, batch) for batch in batches]
-        pages, written, written_bytes, evicted, count, used = zip(*answers, strict=True)
-        return Outcome(
-            pages[-1],
-            Usage(sum(written), sum(written_bytes)),
-            sum(evicted),
-            Usage(count[-1], used[-1]),
-        )
+        pages, written, evicted, count, used = zip(*answers, strict=True)
+        return Outcome(pages[-1], sum(written), sum(evicted), Usage(count[-1], used[-1]))
 
     def remove(self, keys: Sequence[Key]) -> None:
         with self._faults():

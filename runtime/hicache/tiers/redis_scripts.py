@@ -53,13 +53,13 @@ for at = 1, #ARGV[2], 65 do
 end
 
 local newest = math.max(tonumber(redis.call('ZRANGE', ORDER, -1, -1, 'WITHSCORES')[2] or 0), 0)
-local written, written_bytes, evicted = 0, 0, 0
+local written, evicted = 0, 0
 for at, link in ipairs(kept) do
     local key, size, held = unpack(link)
     record(key, size, newest + #kept + 1 - at)
     if not held then
         redis.call('RENAME', INCOMING .. key, ENTRY .. key)
-        written, written_bytes = written + 1, written_bytes + size
+        written = written + 1
     end
 end
 
@@ -72,7 +72,7 @@ while used() > cap do
     end
     evicted = evicted + drop(oldest)
 end
-return {{pages, written, written_bytes, evicted, redis.call('ZCARD', ORDER), used()}}
+return {{pages, written, evicted, redis.call('ZCARD', ORDER), used()}}
 """
 
 REMOVE = f"""{_COMMON}

@@ -25,17 +25,12 @@ class Counters:
     # These two are as of this server's last write, and include what other servers wrote.
     entries: int = 0
     used_bytes: int = 0
-    readable: bool = True  # false from a fault until a call of that kind succeeds
-    writable: bool = True
     # The rest only grow.
     read_entries: int = 0
-    read_bytes: int = 0
     written_entries: int = 0
-    written_bytes: int = 0
     evicted_entries: int = 0
     bad_entries: int = 0  # found damaged, foreign or of an unknown version
     errors: int = 0  # calls that failed
-    skipped: int = 0  # calls that were not tried, because one had just failed
 
 
 @dataclass
@@ -66,7 +61,7 @@ class Tier:
 
     def get(self, keys: Sequence[Key], shape: EntryShape) -> list[Entry | None]:
         """A bad entry is a miss, and is removed so that it can be written again. Reading does not
-        mark anything as used: `touch` does."""
+        mark anything as used: `put` does."""
         entries: list[Entry | None] = []
         bad = []
         for key, data in zip(keys, self._fetch(keys), strict=True):
@@ -74,9 +69,7 @@ class Tier:
             if data is not None and entries[-1] is None:
                 bad.append(key)
         with self._lock:
-            good = sum(entry is not None for entry in entries)
-            self._counters.read_entries += good
-            self._counters.read_bytes += good * shape.size
+            self._counters.read_entries += sum(entry is not None for entry in entries)
             first = bad and not self._counters.bad_entries
             self._counters.bad_entries += len(bad)
         if first:
@@ -103,8 +96,7 @@ class Tier:
         with self._lock:
             counters = self._counters
             counters.entries, counters.used_bytes = outcome.usage
-            counters.written_entries += outcome.written.entries
-            counters.written_bytes += outcome.written.bytes
+            counters.written_entries += outcome.written
             counters.evicted_entries += outcome.evicted
         return outcome.pages
 
@@ -129,8 +121,7 @@ class Tier:
     def counters(self) -> Counters:
         """A copy, which costs no I/O."""
         with self._lock:
-            readable, writable = not self._reads.pause, not self._writes.pause
-            return replace(self._counters, readable=readable, writable=writable)
+            return replace(self._counters)
 
     def _remove_bad(self, keys: Sequence[Key]) -> None:
         """Damage seldom comes alone, and a read stops at the first. What lies beyond it would count
@@ -152,7 +143,6 @@ class Tier:
         with self._lock:
             now = self._clock()
             if now < backoff.until:
-                self._counters.skipped += 1
                 return None
             if backoff.pause:  # while this call finds out, the others do not wait with it
                 backoff.until = now + _LONGEST_PAUSE_SECONDS

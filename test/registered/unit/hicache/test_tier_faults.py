@@ -58,7 +58,6 @@ def test_a_full_disk(tmp_path, caplog):
         for _ in range(5):
             assert write(tier, large) is None
             assert all(tier.get(OLD.keys, PAGE))
-            assert (tier.counters().readable, tier.counters().writable) == (True, False)
             clock.now += 5
             assert tier.touch(OLD.chain) == 2  # which needs no room, and is not the end of it
         assert not any(tier.has(large.keys)) and not list(tmp_path.rglob("incoming"))
@@ -101,14 +100,11 @@ def test_redis_goes_and_comes_back(own_redis, caplog):
                 assert tier.has(OLD.keys) == [False, False]
                 assert write(tier, NEW) is None
                 clock.now += 60
-            counters = tier.counters()
-            assert (counters.readable, counters.writable) == (False, False)
-            assert (counters.errors, counters.skipped) == (20 * outage, 10 * outage)
+            assert tier.counters().errors == 20 * outage  # `has` came too soon to be tried
             assert len(warnings(caplog)) == outage
             server.start()
             assert write(tier, NEW) == 2
             assert all(tier.get(NEW.keys, PAGE))
-            assert tier.counters().readable and tier.counters().writable
 
 
 def test_clearing_is_tried_during_an_outage(own_redis):
@@ -136,7 +132,7 @@ def test_a_slow_redis_is_waited_for_once(own_redis, caplog):
         with server.frozen():
             for _ in range(5):
                 assert tier.get(OLD.keys, PAGE) == [None, None]
-        assert (tier.counters().errors, tier.counters().skipped) == (1, 4)
+        assert tier.counters().errors == 1
         while not any(found := tier.get(OLD.keys[::-1], PAGE)):
             clock.now += 5
         assert [entry.key for entry in found] == OLD.keys[::-1]  # and not a late answer

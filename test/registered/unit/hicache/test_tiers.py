@@ -42,7 +42,7 @@ def test_what_is_written_is_read_and_only_under_its_salt(open_tier):
     assert tier.has(prefix.keys + other.keys) == [True] * 3 + [False] * 3
     assert tier.get(other.chain.pages, PAGE) == [None, None]
     counters, size = tier.counters(), 2 * PAGE.size + ANCHOR.size
-    assert (counters.entries, counters.used_bytes, counters.read_bytes) == (3, size, size)
+    assert (counters.entries, counters.used_bytes, counters.read_entries) == (3, size, 3)
     assert (counters.errors, counters.bad_entries) == (0, 0)
 
 
@@ -60,7 +60,7 @@ def test_large_entries_survive(open_tier):
     tier, prefix = open_tier(ROOMY), ToyPrefix.of([1, 2, 3], [1, 2, 3], shapes=(PAGE, large))
     assert write(tier, prefix) == 3
     assert all(tier.get(prefix.keys[1::2], large))
-    assert tier.counters().written_bytes == 3 * (PAGE.size + large.size)
+    assert tier.counters().used_bytes == 3 * (PAGE.size + large.size)
 
 
 def test_the_oldest_chain_goes_first_and_from_its_end(open_tier):
