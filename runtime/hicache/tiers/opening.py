@@ -1,13 +1,34 @@
-"""From flags to tiers. A new back end is added to `storage_backend`, and nowhere else."""
+"""From flags to tiers. A new back end is a `Storage`, listed in `_SCHEMES`."""
 
 import os
 import re
+from collections.abc import Callable
 
 from runtime.errors import BootError
 from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.hicache.tiers.host import HostBackend
 from runtime.hicache.tiers.interface import Chain, Storage
 from runtime.hicache.tiers.tier import Tier
+
+
+def _redis(url: str, cap: int) -> Storage:
+    try:
+        from runtime.hicache.tiers.redis import RedisBackend
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "redis":
+            raise
+        raise BootError(
+            "a page store in Redis needs the redis package; run pip install 'flipserve[redis]'"
+        ) from None
+    return RedisBackend(url, cap)
+
+
+# Each takes the URL and the cap. A location without a scheme is a directory.
+_SCHEMES: dict[str, Callable[[str, int], Storage]] = {
+    "redis": _redis,
+    "rediss": _redis,
+    "unix": _redis,
+}
 
 
 def open_host(cap: int) -> Tier:
@@ -30,20 +51,13 @@ def storage_backend(location: str, cap: int) -> Storage:
         if os.path.exists(path) and not os.path.isdir(path):
             raise BootError(f"{location} is a file; give the page store a directory")
         return DirectoryBackend(location, cap)
-    if scheme[1] in ("redis", "rediss", "unix"):
-        try:
-            from runtime.hicache.tiers.redis import RedisBackend
-        except ModuleNotFoundError as error:
-            if (error.name or "").partition(".")[0] != "redis":
-                raise
-            raise BootError(
-                "a page store in Redis needs the redis package; run pip install 'flipserve[redis]'"
-            ) from None
-        return RedisBackend(location, cap)
-    raise BootError(
-        f"a page store cannot be at {scheme[0]}; give a directory, or a URL that starts with "
-        "redis://, rediss:// or unix://"
-    )
+    if scheme[1] not in _SCHEMES:
+        *others, last = (f"{name}://" for name in _SCHEMES)
+        raise BootError(
+            f"a page store cannot be at {scheme[0]}; give a directory, or a URL that starts with "
+            f"{', '.join(others)} or {last}"
+        )
+    return _SCHEMES[scheme[1]](location, cap)
 
 
 def shown(location: str) -> str:
