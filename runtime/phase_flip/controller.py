@@ -29,9 +29,8 @@ class Controller:
         self._flipped_at = 0.0
         self._stall = self._last_stall = 0.0
         self._idle = True
-        self._pp_favour = float(
-            phase == "pp"
-        )  # a running mean over work that found the server idle
+        # A running mean over work that found the server idle.
+        self._pp_favour = float(phase == "pp")
         self._declining: str | None = None
         self._draining_since: float | None = None
 
