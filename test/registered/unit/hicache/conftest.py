@@ -1,6 +1,20 @@
+import threading
+from contextlib import ExitStack
+from types import SimpleNamespace
+
 import pytest
 
 from devtools import redis_server
+from devtools.store_rig import (
+    GEOMETRY,
+    PAGE,
+    SHAPES,
+    Generation,
+    flipping,
+)
+from runtime.hicache import reads, wire
+from runtime.hicache.format import EntryShape
+from runtime.hicache.store import Store
 from runtime.hicache.tiers.opening import open_host, open_storage
 
 
@@ -40,3 +54,44 @@ def open_tier(request, tmp_path):
         return lambda cap: tiers.setdefault(cap, open_host(cap))
     where = request.getfixturevalue("redis_url") if request.param == "redis" else tmp_path / "store"
     return lambda cap: open_storage(str(where), cap)
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Starts a `Generation`. All of a test's share one directory."""
+    monkeypatch.setattr(wire, "_FRAME_BYTES", 512)  # entries span frames, and frames entries
+    monkeypatch.setattr(reads, "_BATCH_BYTES", 3000)
+    monkeypatch.setattr(reads, "_UNSENT_BYTES", 1500)
+    monkeypatch.setattr(reads, "LEAST_SECONDS", 30)
+
+    def start(layouts=None, tiers=("storage",), pools=("kv", "state"), store=None, **options):
+        opened = {"host": open_host(10**6), "storage": open_storage(str(tmp_path), 10**6)}
+        shapes = {pool: EntryShape.of(pool, SHAPES[pool], GEOMETRY) for pool in pools}
+        store = store or Store(
+            lambda: b"model", shapes, PAGE, {tier: opened[tier] for tier in tiers}
+        )
+        return Generation(stack, store, layouts or flipping(2, 1), **options)
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def hang(monkeypatch):
+    """Makes a method wait until `release` is set."""
+    state = SimpleNamespace(entered=threading.Event(), release=threading.Event())
+
+    def hang(owner, name, when=lambda *arguments: True):
+        real = getattr(owner, name)
+
+        def hanging(*arguments):
+            if when(*arguments):
+                state.entered.set()
+                state.release.wait()
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, hanging)
+        return state
+
+    yield hang
+    state.release.set()

@@ -1,0 +1,112 @@
+"""The keeper's fetches: what hits, when it is answered, and when it is given up."""
+
+import threading
+import time
+from itertools import count
+
+import pytest
+
+from devtools.server import wait_until
+from devtools.store_rig import (
+    DEAR,
+    SHAPES,
+    flipping,
+    prefix,
+    stored,
+)
+from runtime.hicache import reads
+from runtime.hicache.courier import Courier
+from runtime.hicache.tiers.directory import DirectoryBackend
+from runtime.protocol.store import Discard, Fetched, Save, Saved
+
+
+@pytest.mark.parametrize(
+    ("pools", "pool", "length", "end"),
+    [(SHAPES, "kv", 6, 4), (SHAPES, "kv", 2, 0), (SHAPES, "state", 6, 4), (["kv"], "kv", 6, 5)],
+)
+def test_damage_shortens_the_hit(start, tmp_path, pools, pool, length, end):
+    ranks = start(pools=pools)
+    ranks.save()
+    path = stored(tmp_path, ranks, pool, length)
+    path.write_bytes(path.read_bytes()[:-1] + b"!")
+    assert ranks.fetch() == (end, end)
+    assert ranks.store.stats().tiers["storage"].damaged_entries == 1
+    wait_until(lambda: not ranks.has_parcels(), "no parcel to be left")
+
+
+def test_what_storage_gave_comes_from_the_host_next_time_also_for_new_ranks(start):
+    start().save()
+    ranks = start(tiers=("host", "storage"))
+    assert ranks.fetch(pages=3) == (2, 2)
+    assert ranks.fetch(pages=5) == (4, 2)
+    assert start(flipping(3, 1), store=ranks.store).fetch(pages=5) == (4, 0)
+
+
+def test_the_answer_waits_for_the_last_rank_and_a_discard_frees_the_parcel(start, hang):
+    ranks = start()
+    ranks.save()
+    late = hang(Courier, "_take", lambda courier, *_: courier is ranks.porters[1]._courier)
+    ranks.ask()
+    wait_until(lambda: ranks.porters[0].labels(1, "kv"), "the first rank's parcel")
+    ranks.orders.send(Save(9, prefix(), [], []))
+    assert ranks.hear() == Saved(9)
+    late.release.set()
+    assert ranks.hear() == Fetched(1, 6, 6)
+    assert all(porter.labels(1, "state") for porter in ranks.porters)
+    ranks.orders.send(Discard(1))
+    wait_until(lambda: not ranks.has_parcels(), "the parcel to go")
+
+
+def test_a_read_is_given_up_only_once_recomputing_would_have_been_quicker(start, hang, monkeypatch):
+    ranks = start()
+    ranks.save()
+    monkeypatch.setattr(reads, "LEAST_SECONDS", 0.5)
+    slow = hang(DirectoryBackend, "get", lambda _, keys: len(keys) == 1)  # the anchor
+    ranks.ask(token_seconds=DEAR)
+    slow.entered.wait()
+    began = time.monotonic()
+    ranks.ask(token_seconds=1e-9)
+    assert ranks.hear() == Fetched(2)
+    assert time.monotonic() - began >= 0.5
+    slow.release.set()
+    assert ranks.hear() == Fetched(1, 6, 6)
+    ranks.orders.send(Discard(1))
+    wait_until(lambda: not ranks.has_parcels(), "both parcels to go")
+    assert ranks.store.stats().reads_given_up == 1
+
+
+def test_a_read_that_is_given_up_leaves_the_others_their_hits(start, hang, monkeypatch):
+    ranks = start()
+    ranks.save()
+    go, real = threading.Event(), reads.Reads._send_pages
+    calls = count()
+    slow = hang(DirectoryBackend, "get", lambda *_: next(calls) == 0)
+
+    def second_waits(self, read, *rest):
+        assert read.fetch.ticket == 1 or go.wait(60)
+        return real(self, read, *rest)
+
+    monkeypatch.setattr(reads.Reads, "_send_pages", second_waits)
+    ranks.ask()
+    slow.entered.wait()
+    ranks.ask()
+    opened = ranks.keeper._reads.open
+    wait_until(lambda: 2 in opened and opened[2].seconds > DEAR, "the second look-up")
+    opened[1].seconds = 0
+    assert ranks.hear() == Fetched(1)
+    go.set()
+    assert ranks.answers.wait() is None
+    slow.release.set()
+    assert ranks.hear() == Fetched(2, 6, 6)
+
+
+def test_storage_that_hangs_in_a_look_up_leaves_the_host_its_hits(start, hang, monkeypatch):
+    ranks = start(tiers=("host", "storage"))
+    ranks.save(range(4), [4])
+    hang(DirectoryBackend, "has")
+    monkeypatch.setattr(reads, "LEAST_SECONDS", 0.2)
+    for _ in range(2):  # one for each thread
+        ranks.ask()
+    assert [ranks.hear().end, ranks.hear().end] == [0, 0]
+    monkeypatch.setattr(reads, "LEAST_SECONDS", 30)
+    assert ranks.fetch() == (4, 0)
