@@ -60,6 +60,7 @@ def make_settings(
     if hybrid and anchors:
         narrow = _shape(Axis.GDN_HEAD, -(-state_tokens // 4))
         shapes["anchor"], capacities["anchor"] = narrow, anchors
+    store = StoreSettings(0.0, write_window, read_window=write_window) if write_window else None
     return Settings(
         layouts=layouts,
         shapes=shapes,
@@ -74,7 +75,7 @@ def make_settings(
         prefix_cache=prefix_cache,
         overlap=overlap,
         costs=_costs(layouts, link) if policy == "auto" and len(layouts) > 1 else None,
-        store=StoreSettings(0.0, write_window) if write_window and prefix_cache else None,
+        store=store if prefix_cache else None,
         speculation=speculation,
         sparse=sparse,
     )

@@ -1,13 +1,15 @@
 """Reads from the page store, made for requests that wait.
 
-A request leaves the queue while its read is under way, so that it holds up nobody. What ranks hold
-for waiting requests is at most one KV pool's pages, in as many parcels as requests may run.
+A request leaves the queue while its read is under way, so that it holds up nobody. Ranks hold a
+parcel in host memory until it is loaded. All parcels together keep to a window of bytes, and those
+of waiting requests also to one KV pool's pages and to as many as requests may run.
 """
 
 from dataclasses import dataclass, replace
 from itertools import count
 
 from runtime.mem_cache.radix import Hit, Parcel
+from runtime.mem_cache.shapes import anchor_pool
 from runtime.protocol.store import Discard, Fetch, Fetched, ToKeeper
 from runtime.scheduler.anchors import resumable_pages
 from runtime.scheduler.memory import Memory
@@ -73,6 +75,9 @@ class StoreImports(Imports):
         self._cache = memory.cache
         self._to_keeper = to_keeper
         self._token_seconds = store.token_seconds
+        self._window = store.read_window
+        self._page_bytes = settings.block_bytes("kv")
+        self._anchor_bytes = settings.block_bytes(anchor_pool(settings.shapes))
         self._tickets = count()
         self._reads: dict[int, _Read] = {}  # by ticket, until the answer
         self._parcels: dict[Request, Parcel] = {}  # from the answer until the admission
@@ -85,7 +90,7 @@ class StoreImports(Imports):
             self._discard(request)
         if not self._worth_reading(request, hit, matched):
             return hit
-        while not self._read(request, hit, matched) and not self._reads:
+        while not self._read(request, hit, matched) and not (self._reads or self._loading()):
             last = max(self._parcels, key=lambda each: each.precedence)
             self._discard(last)
             last.looked_up = None
@@ -160,10 +165,22 @@ class StoreImports(Imports):
         return True
 
     def _has_room(self, pages: int) -> bool:
-        pages += sum(read.most_pages for read in self._reads.values())
-        pages += sum(max(0, parcel.end - parcel.held) for parcel in self._parcels.values())
-        parcels = len(self._reads) + len(self._parcels)
-        return pages <= self._cache.pages.capacity and parcels < self._settings.max_running
+        waiting = [pages, *(read.most_pages for read in self._reads.values())]
+        waiting += map(_pages, self._parcels.values())
+        if sum(waiting) > self._cache.pages.capacity or len(waiting) > self._settings.max_running:
+            return False
+        held = [*waiting, *map(_pages, self._loading())]
+        size = sum(held) * self._page_bytes + len(held) * self._anchor_bytes
+        return len(held) == 1 or size <= self._window
+
+    def _loading(self) -> list[Parcel]:
+        """Of admitted requests. Each goes with its first chunk, whose commit wakes the queue."""
+        hits = (attempt.hit for attempt in self._roster.prefilling if attempt.loading)
+        return [hit.parcel for hit in hits if hit.parcel is not None]
 
     def _discard(self, request: Request) -> None:
         self._to_keeper.append(Discard(self._parcels.pop(request).ticket))
+
+
+def _pages(parcel: Parcel) -> int:
+    return max(0, parcel.end - parcel.held)

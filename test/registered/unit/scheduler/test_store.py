@@ -44,6 +44,25 @@ def test_requests_that_arrive_together_load_their_prefix_once(layers):
     assert cluster.audit.seen["Load"] == 1
 
 
+@pytest.mark.parametrize(("window", "together"), [(1, False), (1 << 30, True)])
+def test_parcels_keep_to_the_read_window_until_they_are_loaded(window, together):
+    cluster = Cluster(make_settings(write_window=window, pages=128, chunk_size=4))
+    prompts = [[n, *PROMPT] for n in range(4)]
+    for prompt in prompts:
+        cluster.submit(prompt, 1)
+    cluster.run()
+    cluster.command(FlushCache())
+    cluster.run()
+    cluster.submit([9] * 60, 1)  # the others are admitted, and wait behind its prefill
+    requests = [cluster.submit(prompt, 1) for prompt in prompts]
+    store, held = cluster.world.store, []
+    while not all(request.finish for request in requests):
+        assert cluster.step()
+        held.append(len(store.parcels) + sum(isinstance(each, Fetch) for each in store.orders))
+    assert [request.cached_tokens for request in requests] == [32] * 4
+    assert (max(held) > 1) == together
+
+
 def test_a_slow_read_holds_up_nobody_else():
     cluster = stored()
     slow = cluster.submit(PROMPT, 2)
