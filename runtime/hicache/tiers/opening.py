@@ -47,6 +47,11 @@ def storage_backend(location: str, cap: int) -> Storage:
     """Neither connects nor writes, so it also serves to check a location early."""
     scheme = re.match(r"([A-Za-z][\w+.-]*)://", location)
     if scheme is None:
+        if re.fullmatch(r"[\w.-]+:\d+(/\d*)?", location):
+            raise BootError(
+                f"{location} looks like a server; write redis://{location}, "
+                f"or ./{location} for a directory of that name"
+            )
         path = os.path.expanduser(location)
         if os.path.exists(path) and not os.path.isdir(path):
             raise BootError(f"{location} is a file; give the page store a directory")

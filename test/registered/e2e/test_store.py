@@ -259,7 +259,12 @@ def test_a_cap_that_holds_no_hit_is_refused_and_a_cut_is_warned_of(tmp_path, cap
 
 
 @pytest.mark.parametrize(
-    ("location", "said"), [(__file__, "is a file"), ("s3://bucket", "cannot be at s3://")]
+    ("location", "said"),
+    [
+        (__file__, "is a file"),
+        ("s3://bucket", "cannot be at s3://"),
+        ("localhost:6379", "write redis://localhost:6379"),
+    ],
 )
 def test_a_bad_location_is_refused_before_the_model_is_opened(location, said, tmp_path):
     command = [sys.executable, "-m", "launcher", "--model", str(tmp_path), "--port", "0"]
