@@ -13,7 +13,7 @@ from runtime.scheduler import selection
 @dataclass(frozen=True)
 class StoreSettings:
     token_seconds: float  # a guess at the prefill's speed, until steps have shown it
-    write_window: int = 256 << 20  # bytes on their way to the store; one entry is always allowed
+    write_window: int  # bytes on their way to the store; one entry is always allowed
     read_window: int = 8 << 30  # bytes of the parcels on the ranks; one parcel is always allowed
 
 
