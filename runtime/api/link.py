@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Protocol, assert_never
 
 from runtime.api.backlog import Backlog
-from runtime.api.errors import STARTING, ApiError, busy, unavailable
+from runtime.api.commands import Commands
+from runtime.api.errors import STARTING, unavailable
 from runtime.api.inbox import Inbox
 from runtime.api.totals import on_top_of, without_ranks
 from runtime.distributed.channels import Receiver, Sender
@@ -16,20 +17,16 @@ from runtime.observability.store_stats import StoreStats, StoreTier
 from runtime.protocol.messages import (
     Abort,
     Action,
-    Command,
     Dropped,
     FlipTo,
     FromLeader,
     Pause,
-    Ping,
     Ready,
     Stats,
     Submit,
     ToLeader,
     Update,
 )
-
-MAX_OPEN_COMMANDS = 64
 
 
 class PageStore(Protocol):
@@ -57,10 +54,9 @@ class LeaderLink:
         self._dropped_here = dropped_here
         self._dropped_by_ranks = 0
         self._loop = asyncio.get_running_loop()
-        self._numbers = itertools.count()
+        self._keys = itertools.count()
         self._backlog = Backlog()
-        self._commands: dict[int, asyncio.Future[ApiError | Stats]] = {}
-        self._ping: int | None = None  # the ticket of the one that is unanswered
+        self._commands = Commands(self._send)
         self._sender: Sender[ToLeader] | None = None
         self._receiver: Receiver[FromLeader] | None = None
         self._heard_ready = asyncio.Event()
@@ -103,7 +99,7 @@ class LeaderLink:
         return self.store.stats() if self.store else StoreStats()
 
     def new_key(self) -> int:
-        return next(self._numbers)
+        return next(self._keys)
 
     def submit(self, submit: Submit, arrived: float) -> Inbox:
         """`arrived` is the `time.monotonic()` from which the request's latencies count."""
@@ -134,17 +130,15 @@ class LeaderLink:
     async def command(self, action: Action) -> Stats:
         """Return once the leader has carried the action out, with the stats as they were then."""
         self._check_leader()
-        if len(self._commands) >= MAX_OPEN_COMMANDS:
-            raise busy(f"{MAX_OPEN_COMMANDS} commands are waiting for the leader; retry later")
+        self._commands.check_room()
         if action == Pause("abort"):
             self.abort_named(None)  # the leader knows nothing of those that are held
-        return await self._carry_out(action)
+        return await self._commands.carry_out(action)
 
     def ping_if_idle(self) -> None:
         """A leader with work to do shows its health by doing it, and is left alone."""
-        if self._ping is None and (self.stats.paused or not self._backlog.at_leader):
-            self._ping = next(self._numbers)
-            self._send(Command(self._ping, Ping()))
+        if self.stats.paused or not self._backlog.at_leader:
+            self._commands.ping()
 
     def attach(self, sender: Sender[ToLeader], receiver: Receiver[FromLeader]) -> None:
         self._sender, self._receiver = sender, receiver
@@ -157,9 +151,9 @@ class LeaderLink:
         await self._heard_ready.wait()
         if (earlier := self._earlier) is not None:
             if earlier.paused:
-                await self._carry_out(Pause("in_place"))
+                await self._commands.carry_out(Pause("in_place"))
             if keep_phase and earlier.phase != self.ready.stats.phase:
-                await self._carry_out(FlipTo(earlier.phase))
+                await self._commands.carry_out(FlipTo(earlier.phase))
         self._outage = None
         self._publish()
         self._release()
@@ -168,7 +162,7 @@ class LeaderLink:
         """The ranks are lost. True if they served, or if a request was failed as the cause."""
         self._hang_up()
         self._outage = f"its ranks are restarting ({cause}); retry when /health answers 200"
-        self._end_commands(
+        self._commands.fail(
             f"its ranks were lost before they confirmed the command ({cause}); "
             "see /phase, and retry when /health answers 200"
         )
@@ -189,7 +183,7 @@ class LeaderLink:
         self._hang_up()
         self._closing = self._outage = reason
         self._backlog.fail(reason)
-        self._end_commands(reason)
+        self._commands.fail(reason)
 
     def _check_leader(self) -> None:
         if self._outage is not None:
@@ -204,25 +198,12 @@ class LeaderLink:
             for submit in self._backlog.release(self.ready.context_length):
                 self._send(submit)
 
-    async def _carry_out(self, action: Action) -> Stats:
-        ticket = next(self._numbers)
-        outcome = self._commands[ticket] = self._loop.create_future()
-        self._send(Command(ticket, action))
-        if isinstance(result := await asyncio.shield(outcome), ApiError):
-            raise result
-        return result
-
-    def _end_commands(self, reason: str) -> None:
-        for outcome in self._commands.values():
-            outcome.set_result(unavailable(reason))
-        self._commands.clear()
-
     def _hang_up(self) -> None:
         if self._receiver is not None:
             # Without a release: a request sent now would be blamed for a crash that came before.
             self._take_in()
             self._loop.remove_reader(self._receiver.socket.fileno())
-        self._sender = self._receiver = self._ping = None
+        self._sender = self._receiver = None
         self._heard_ready.clear()
 
     def _read(self) -> None:
@@ -264,12 +245,8 @@ class LeaderLink:
         for output in update.outputs:
             self.served |= self._backlog.deliver(output)
         for reply in update.replies:
-            refused = reply.refused
-            self.steps_seen += refused is None
-            if reply.ticket == self._ping:
-                self._ping, self.served = None, True
-            elif (outcome := self._commands.pop(reply.ticket, None)) is not None:
-                outcome.set_result(ApiError(refused, code="refused") if refused else self.stats)
+            self.steps_seen += reply.refused is None
+            self.served |= self._commands.settle(reply.ticket, reply.refused, self.stats)
 
     def _publish(self) -> None:
         """Not before `resume` is through, so that a second crash finds the same to restore."""
