@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from runtime.tokenizer_export import export_tokenizer
+from runtime.tokenizer_export.spelling import byte_level, fallback_byte
 
 MOST_CHARACTERS = 1 << 20
 
@@ -160,22 +160,14 @@ def _convert(folder: Path) -> bytes:
 def _speller(definition: _Definition) -> Callable[[str], bytes]:
     """From a token's name to the bytes that it adds to a text."""
     decoder = json.dumps(definition.decoder, ensure_ascii=False)
-    # Byte-level BPE names a visible Latin-1 byte by itself, and the others from U+0100 up.
-    hidden = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
-
-    def byte_level(name: str) -> bytes:
-        try:
-            return name.translate(hidden).encode("latin-1")
-        except UnicodeEncodeError:
-            return name.encode()
 
     def sentence_piece(name: str) -> bytes:
-        if definition.model.byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", name):
-            return bytes.fromhex(name[3:5])
+        if definition.model.byte_fallback and (data := fallback_byte(name)):
+            return data
         return name.replace("▁", " ").encode()
 
     if '"ByteLevel"' in decoder:
-        return byte_level
+        return lambda name: byte_level(name) or name.encode()
     if "▁" in decoder:
         return sentence_piece
     raise ValueError("it is neither byte-level BPE nor SentencePiece")

@@ -1,27 +1,23 @@
 """Text and chats to token ids, and token ids to bytes."""
 
 import json
-import re
-from collections import defaultdict
 from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import tokenizers
 
 from runtime.api.chat_template import TAGS, ChatTemplate, Message
 from runtime.api.errors import ApiError
+from runtime.api.seams import SEAM, first_characters, seam_tokenizer, seamed
 from runtime.api.tool_prompt import spelled_out
 from runtime.errors import BootError
 from runtime.tokenizer_export import export_tokenizer
+from runtime.tokenizer_export.spelling import byte_level, fallback_byte
 
 RECENT_BOUNDARIES = 4
 
-# Put inside a control token's text, this keeps it from matching. The normalizer, which runs after
-# control tokens are matched, takes it out again. Both ends are Unicode noncharacters.
-_SEAM = "\ufdd0seam\ufdef"
 _FIRST_WORDS = "\ufdd0first\ufdef"
 _UNTRUSTED_VARIABLES = ("tools", "documents")
 _SLICE = 1 << 16  # characters
@@ -55,12 +51,11 @@ class Tokenizer:
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
         self.added_tokens = {token["content"]: token["id"] for token in added}
         self.special_ids = frozenset(self.special_tokens.values())
-        self._backend = _backend(definition, control)
-        self._control_start = _first_characters(control.values())
-        self._marker_start = _first_characters(set(control.values()) - set(TAGS))
+        self._backend = seam_tokenizer(definition, control)
+        self._control_start = first_characters(control.values())
+        self._marker_start = first_characters(set(control.values()) - set(TAGS))
         self._byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
         self._byte_fallback = bool(definition["model"].get("byte_fallback"))
-        self._alphabet = _byte_alphabet()
         self._bytes: dict[int, bytes] = {token["id"]: token["content"].encode() for token in added}
         self.template = ChatTemplate(template, named_tokens) if template else None
         self._closers = self._find_closers(control)
@@ -117,7 +112,7 @@ class Tokenizer:
         try:
             messages = [self._defuse(each) for each in self.template.arranged(messages)]
             variables = variables | {
-                name: _seamed(variables[name], self._control_start)
+                name: seamed(variables[name], self._control_start)
                 for name in _UNTRUSTED_VARIABLES
                 if name in variables
             }
@@ -126,7 +121,7 @@ class Tokenizer:
                 messages = spelled_out(messages, variables.pop("tools", None))
             return self.template.render(messages, variables)
         except Exception as error:  # a template is a program, and may raise anything
-            cause = str(error).replace(_SEAM, "")[:300]
+            cause = str(error).replace(SEAM, "")[:300]
             raise ApiError(
                 f"the chat template refuses these messages ({cause}); "
                 "change them or chat_template_kwargs",
@@ -185,10 +180,10 @@ class Tokenizer:
         name = self._backend.id_to_token(token)
         if name is None:
             return b""
-        if self._byte_level and all(character in self._alphabet for character in name):
-            return bytes(self._alphabet[character] for character in name)
-        if self._byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", name):
-            return bytes.fromhex(name[3:5])
+        if self._byte_level and (data := byte_level(name)):
+            return data
+        if self._byte_fallback and (data := fallback_byte(name)):
+            return data
         # Decoders strip the first token's leading space, so this one goes second.
         once = self.decode([token], False)
         return self.decode([token, token], False)[len(once) :].encode()
@@ -196,11 +191,11 @@ class Tokenizer:
     def _defuse(self, message: Message) -> Message:
         if message["role"] == "system":
             return message
-        seamed: Message = _seamed(message, self._control_start)
+        defused: Message = seamed(message, self._control_start)
         if message["role"] == "assistant":
             # It may quote a user, so it cannot end a turn either. Its own tags stay tags.
-            seamed["content"] = _seamed(message["content"], self._marker_start)
-        return seamed
+            defused["content"] = seamed(message["content"], self._marker_start)
+        return defused
 
     def _find_closers(self, control: dict[int, str]) -> frozenset[int]:
         """The first control token after each message's text, in a trial chat."""
@@ -215,48 +210,6 @@ class Tokenizer:
             found = [[token for token in gap if token in control] for gap in gaps]
             return frozenset(tokens[0] for tokens in found if tokens)
         return frozenset()
-
-
-def _backend(definition: dict[str, Any], control: dict[int, str]) -> tokenizers.Tokenizer:
-    """The tokenizer that matches control tokens in the raw text only, and then drops seams."""
-    unseam = {"type": "Replace", "pattern": {"String": _SEAM}, "content": ""}
-    normalizers = [unseam, definition["normalizer"]] if definition["normalizer"] else [unseam]
-    changes = {
-        "added_tokens": [
-            token | {"normalized": False} if token["id"] in control else token
-            for token in definition["added_tokens"]
-        ],
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "truncation": None,
-        "padding": None,
-    }
-    return tokenizers.Tokenizer.from_str(json.dumps(definition | changes))
-
-
-def _seamed(value: Any, starts: re.Pattern[str]) -> Any:
-    """With a seam after every match, in all the strings and keys of a JSON value."""
-    if isinstance(value, str):
-        # A function as the replacement lets other threads run between matches.
-        return starts.sub(lambda first: first[0] + _SEAM, value)
-    if isinstance(value, dict):
-        return {_seamed(key, starts): _seamed(each, starts) for key, each in value.items()}
-    return [_seamed(each, starts) for each in value] if isinstance(value, list) else value
-
-
-def _first_characters(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of every occurrence of a word, also where they overlap."""
-    rests = defaultdict(list)
-    for word in words:
-        rests[word[0]].append(re.escape(word[1:]))
-    choices = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile("|".join(choices) or "(?!)")
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 up."""
-    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-    visible = {chr(byte): byte for byte in range(256) if byte not in hidden}
-    return visible | {chr(0x100 + index): byte for index, byte in enumerate(hidden)}
 
 
 def _read_template(path: str) -> str:
