@@ -11,6 +11,7 @@ import httpx
 import msgspec
 from msgspec import Struct
 
+from launcher.bearer import bearer
 from launcher.complaints import complaint, error_message, one_line
 from launcher.loadgen.loads import Body
 from launcher.urls import http_url
@@ -92,11 +93,9 @@ class Client:
     ) -> None:
         self.model = model
         self._url, self._defaults, self._timeout = _api_root(url), defaults, timeout
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise BootError("--api-key has characters that a header cannot hold; copy it again")
         self._http = httpx.AsyncClient(
             base_url=self._url,
-            headers={"Authorization": f"Bearer {api_key.strip()}"} if api_key else {},
+            headers=bearer("--api-key", api_key),
             timeout=timeout,
             limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS),
             verify=ssl.create_default_context(),

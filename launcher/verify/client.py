@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
+from launcher.bearer import bearer
 from launcher.complaints import complaint
 from launcher.urls import http_url
 from runtime.errors import BootError
@@ -88,8 +89,8 @@ class VerifyClient:
 
     def __init__(self, url: str, key: str | None, admin_key: str | None, timeout: float) -> None:
         self.url = http_url(url).removesuffix("/v1")
-        self._user = _bearer("--api-key", key or admin_key)
-        self._admin = _bearer("--admin-api-key", admin_key or key)
+        self._user = bearer("--api-key", key or admin_key)
+        self._admin = bearer("--admin-api-key", admin_key or key)
         self._timeout = timeout
         self._http = httpx.Client(
             base_url=self.url,
@@ -182,11 +183,3 @@ class VerifyClient:
             f"{self.url}{route} does not answer as Flipserve does ({why}); give the address of "
             "its `ready at` line"
         )
-
-
-def _bearer(flag: str, key: str | None) -> dict[str, str]:
-    if not key or not key.strip():
-        return {}
-    if not (key.isascii() and key.strip().isprintable()):
-        raise BootError(f"{flag} has characters that a header cannot hold; copy it again")
-    return {"Authorization": f"Bearer {key.strip()}"}
