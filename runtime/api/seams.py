@@ -11,6 +11,7 @@ import tokenizers
 # Put inside a control token's text, this keeps it from matching. The normalizer, which runs after
 # control tokens are matched, takes it out again. Both ends are Unicode noncharacters.
 SEAM = "\ufdd0seam\ufdef"
+_ESCAPED = ascii(SEAM)[1:-1]
 
 
 def seam_tokenizer(definition: dict[str, Any], control: dict[int, str]) -> tokenizers.Tokenizer:
@@ -37,6 +38,12 @@ def seamed(value: Any, starts: re.Pattern[str]) -> Any:
     if isinstance(value, dict):
         return {seamed(key, starts): seamed(each, starts) for key, each in value.items()}
     return [seamed(each, starts) for each in value] if isinstance(value, list) else value
+
+
+def unescaped(text: str) -> str:
+    """A template that prints a list, or JSON in ASCII, escapes the seams. The model would read
+    those as words."""
+    return text.replace(_ESCAPED, SEAM)
 
 
 def first_characters(words: Iterable[str]) -> re.Pattern[str]:

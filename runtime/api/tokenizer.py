@@ -10,7 +10,7 @@ import jinja2
 
 from runtime.api.chat_template import TAGS, ChatTemplate, Message
 from runtime.api.errors import ApiError
-from runtime.api.seams import SEAM, first_characters, seam_tokenizer, seamed
+from runtime.api.seams import SEAM, first_characters, seam_tokenizer, seamed, unescaped
 from runtime.api.tool_prompt import spelled_out
 from runtime.errors import BootError
 from runtime.tokenizer_export import export_tokenizer
@@ -119,9 +119,9 @@ class Tokenizer:
             uses_tools = variables.get("tools") or any("tool_calls" in each for each in messages)
             if uses_tools and self.template.call_form is None:
                 messages = spelled_out(messages, variables.pop("tools", None))
-            return self.template.render(messages, variables)
+            return unescaped(self.template.render(messages, variables))
         except Exception as error:  # a template is a program, and may raise anything
-            cause = str(error).replace(SEAM, "")[:300]
+            cause = unescaped(str(error)).replace(SEAM, "")[:300]
             raise ApiError(
                 f"the chat template refuses these messages ({cause}); "
                 "change them or chat_template_kwargs",
