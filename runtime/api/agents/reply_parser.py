@@ -9,11 +9,15 @@ from runtime.api.chat_template import CALL, CALL_END, THINK, THINK_END
 class ReplyParser:
     """Drops only tags and the white space around them. What is no call stays text."""
 
-    def __init__(self, thinking: Thinking, calls: CallForm | None, constrained: bool) -> None:
-        """A `constrained` text is the whole answer, so a tag inside it starts no call."""
+    def __init__(
+        self, thinking: Thinking, calls: CallForm | None, constrained: bool, parallel: bool = True
+    ) -> None:
+        """A `constrained` text is the whole answer, so a tag inside it starts no call. Unless
+        calls are `parallel`, the reply ends with its first."""
         self.reasoning_length = 0  # characters of the reply, tags included
         self._calls = calls
         self._constrained = constrained
+        self._parallel = parallel
         self._scanner = Scanner()
         self._events: list[Event] = []
         self._cut = False
@@ -93,6 +97,8 @@ class ReplyParser:
                 self._text(gap + scanner.since(start))
                 continue
             self._emit(CallEnd(whole=True))
+            if not self._parallel:
+                return
             for word in (closer, CALL_END):
                 yield from scanner.spaces()
                 if not (yield from scanner.take(word)) and scanner.exhausted:

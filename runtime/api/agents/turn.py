@@ -91,7 +91,8 @@ class Turn:
         return ChoiceReader(self._parser())
 
     def _parser(self) -> ReplyParser:
-        return ReplyParser(self._thinking, self._form, self._constraint is not None)
+        constrained, parallel = self._constraint is not None, self._toolbox.choice.parallel
+        return ReplyParser(self._thinking, self._form, constrained, parallel)
 
     def _first_call(self) -> Watcher:
         parser = self._parser()
