@@ -23,13 +23,13 @@ class Part(Struct, frozen=True):
     text: str | None = None
 
 
-class Function(Struct, frozen=True):
+class CalledFunction(Struct, frozen=True):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct, frozen=True):
-    function: Function
+    function: CalledFunction
     id: str | None = None
 
 

@@ -1,5 +1,6 @@
 """Body schemas for /openapi.json. FastAPI cannot see them, as routes parse their own bodies."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -10,20 +11,26 @@ _ROOT = "#/components/schemas/"
 
 def takes(body: type[msgspec.Struct], *nested: type[msgspec.Struct]) -> dict[str, Any]:
     """A route's `openapi_extra`. `nested` are the structs that the body names through `like`."""
-    # The prefix keeps apart the structs of different APIs that share a name.
-    prefix = f"{body.__name__}."
-    schemas, parts = msgspec.json.schema_components(
-        [body, *nested], ref_template=f"{_ROOT}{prefix}{{name}}"
-    )
+    (schema, *_), parts = msgspec.json.schema_components([body, *nested], ref_template="{name}")
+    names = {part: _public_name(body.__name__, part) for part in parts}
+    assert len(set(names.values())) == len(names), f"two structs share a name: {[*names]}"
+
+    def published(value: dict[str, Any]) -> dict[str, Any]:
+        for key in "$ref", "title":
+            if isinstance(part := value.get(key), str) and part in names:
+                value[key] = _ROOT + names[part] if key == "$ref" else part.lstrip("_")
+        return value
+
+    schema, parts = json.loads(json.dumps([schema, parts]), object_hook=published)
     return {
-        "requestBody": {"required": True, "content": {"application/json": {"schema": schemas[0]}}},
-        _PARTS: {prefix + name: part for name, part in parts.items()},
+        "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}},
+        _PARTS: {names[part]: each for part, each in parts.items()},
     }
 
 
 def like(body: str, struct: type[msgspec.Struct]) -> msgspec.Meta:
     """Annotates a dict of `body` that is converted to `struct` later."""
-    return msgspec.Meta(extra_json_schema={"$ref": f"{_ROOT}{body}.{struct.__name__}"})
+    return msgspec.Meta(extra_json_schema={"$ref": _ROOT + _public_name(body, struct.__name__)})
 
 
 def gather_schemas(document: dict[str, Any]) -> dict[str, Any]:
@@ -34,3 +41,8 @@ def gather_schemas(document: dict[str, Any]) -> dict[str, Any]:
             schemas.update(operation.pop(_PARTS, {}))
             operation["responses"].pop("422", None)  # a bad parameter is a 400 here
     return document
+
+
+def _public_name(body: str, struct: str) -> str:
+    """Generated clients name their types so. The prefix keeps the APIs' structs apart."""
+    return body if struct == body else f"{body}.{struct.lstrip('_')}"
