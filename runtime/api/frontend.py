@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 RID = re.compile(r"[A-Za-z0-9_.:/+@#-]{1,128}")  # safe in a header and in a key=value log line
 MAX_CALL_SIZE = 1 << 22  # each choice has its own copy of the prompt, at the leader or in a reply
+MAX_ALTERNATIVES = 1 << 22  # of one call's replies, which are kept until a client reads them
 _INLINE_BYTES = 4096  # about a millisecond of tokenizing
 
 
@@ -63,8 +64,9 @@ class Frontend:
                 field,
             )
         prepared, size = [], 0
+        width = sum(request.n * (request.top_logprobs or 0) for request in requests)
         for request in requests:
-            prepared.append(self._prepare(request))
+            prepared.append(self._prepare(request, width))
             alternatives = (request.top_logprobs or 0) if request.score_prompt else 0
             tokens = len(prepared[-1].prompt) * (1 + alternatives)
             size += request.n * (tokens + len(request.grammar or ""))
@@ -111,7 +113,8 @@ class Frontend:
                 field,
             )
 
-    def _prepare(self, request: GenerationRequest) -> Prepared:
+    def _prepare(self, request: GenerationRequest, width: int) -> Prepared:
+        """`width` is how many alternatives the call gains with a token of every choice."""
         if request.rid is not None and not RID.fullmatch(request.rid):
             raise ApiError("rid must be 1 to 128 letters, digits or any of _.:/+@#-", "rid")
         self.check_tokens(request.options.stop_token_ids, "stop_token_ids")
@@ -122,6 +125,8 @@ class Frontend:
         stop_tokens = self._stop_tokens(request)
         sampling = sampling_for(request, self.defaults, stop_tokens, self.facts.vocabulary)
         most = _reply_length(request, len(prompt), context)
+        if request.top_logprobs:
+            most = min(most, _length_with_alternatives(request, width))
         sparse_after = self._sparse_after(request, prompt)
         return Prepared(request, prompt, boundaries, most, sampling, stop_tokens, sparse_after)
 
@@ -188,8 +193,8 @@ class Frontend:
 def _reply_length(request: GenerationRequest, prompt: int, context: int) -> int:
     least, most, room = request.options.min_tokens, request.max_tokens, context - prompt
     field = request.prompt_field
-    for name, wanted in ((request.max_tokens_field, most), ("min_tokens", least)):
-        if wanted is not None and wanted > room:
+    for name, wanted in _given_lengths(request):
+        if wanted > room:
             raise overlong(
                 f"{field} has {prompt:,} tokens and {name} is {wanted:,}, but the context holds "
                 f"{context:,}; lower {name} to {room:,} or shorten {field}",
@@ -203,3 +208,21 @@ def _reply_length(request: GenerationRequest, prompt: int, context: int) -> int:
             "min_tokens",
         )
     return most
+
+
+def _length_with_alternatives(request: GenerationRequest, width: int) -> int:
+    room = MAX_ALTERNATIVES // width
+    for name, wanted in _given_lengths(request):
+        if wanted > room:
+            raise ApiError(
+                f"{name} is {wanted:,}, but one call's logprobs may list {MAX_ALTERNATIVES:,} "
+                f"alternatives; lower it to {room:,}, or ask for fewer alternatives or choices",
+                name,
+            )
+    return room
+
+
+def _given_lengths(request: GenerationRequest) -> list[tuple[str, int]]:
+    """By their fields. Unlike a default, these never shrink to fit."""
+    least, most = request.options.min_tokens, request.max_tokens or 0
+    return [(request.max_tokens_field, most), ("min_tokens", least)]
