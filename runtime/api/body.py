@@ -34,6 +34,7 @@ _NEUTRAL: Mapping[str, tuple[Any, ...]] = MappingProxyType(
         **dict.fromkeys(("separate_reasoning", "return_token_ids"), (False,)),
         "logit_bias": ({},),
         "logprob_start_len": (-1,),
+        "parallel_tool_calls": (True,),
         "modalities": (["text"],),
         "response_format": ({"type": "text"},),
     }
@@ -42,7 +43,7 @@ _NEUTRAL: Mapping[str, tuple[Any, ...]] = MappingProxyType(
 _HARMLESS = frozenset(
     {
         *("model", "user", "metadata", "safety_identifier", "service_tier", "log_metrics"),
-        *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "stream_reasoning"),
+        *("prompt_cache_key", "prompt_cache_retention", "stream_reasoning"),
         *("spaces_between_special_tokens", "store", "prompt_cache_options", "prediction"),
     }
 )

@@ -48,9 +48,16 @@ class _NamedSchema(Struct, frozen=True):
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
+    schema: Any = None  # where some servers take it; refused, or the reply would ignore it
 
     def constraint(self, field: str) -> Constraint | None:
         if self.type != "json_schema":
+            if self.json_schema is not None or self.schema is not None:
+                raise ApiError(
+                    f"{field} has a schema that {self.type} does not enforce; set its type to "
+                    "json_schema, with the schema in json_schema.schema",
+                    field,
+                )
             return object_constraint(field) if self.type == "json_object" else None
         field += ".json_schema"
         if self.json_schema is None:

@@ -1,10 +1,11 @@
 """The routes that show the server's state, and those that change it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from runtime.api.body import S
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.openapi import takes
@@ -24,6 +25,10 @@ class AbortBody(Struct, frozen=True):
 
 class PauseBody(Struct, frozen=True):
     mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class _FlushBody(Struct, frozen=True):
+    tier: Any = None
 
 
 def status_routes(frontend: Frontend) -> APIRouter:
@@ -68,20 +73,20 @@ def control_routes(frontend: Frontend) -> APIRouter:
 
     @router.post("/phase_flip", openapi_extra=takes(FlipBody))
     async def phase_flip(http: Request) -> Response:
-        body = await read(frontend, http, FlipBody)
+        body = await _read(frontend, http, FlipBody)
         target = FlipTo("tp" if body.direction == "pp_to_tp" else "pp")
         return _phase(frontend, await link.command(target))
 
     @router.post("/abort_request", openapi_extra=takes(AbortBody))
     async def abort_request(http: Request) -> Response:
-        body = await read(frontend, http, AbortBody)
+        body = await _read(frontend, http, AbortBody)
         if not (body.rid or body.abort_all):
             raise ApiError("rid is missing; add it, or set abort_all to true", "rid")
         return json_response({"aborted": link.abort_named(None if body.abort_all else body.rid)})
 
     @router.post("/pause_generation", openapi_extra=takes(PauseBody))
     async def pause_generation(http: Request) -> Response:
-        body = await read(frontend, http, PauseBody)
+        body = await _read(frontend, http, PauseBody)
         await link.command(Pause(body.mode))
         return json_response({"status": "ok", "paused": True})
 
@@ -95,6 +100,8 @@ def control_routes(frontend: Frontend) -> APIRouter:
     async def flush_cache(http: Request, tier: str = "device") -> Response:
         if http.method == "GET" and tier != "device":  # a browser or a crawler could send it
             raise ApiError("GET flushes only the device tier; use POST", "tier", status=405)
+        if (await read(frontend, http, _FlushBody)).tier is not None:
+            raise ApiError("tier is not read from the body; send ?tier= in the URL", "tier")
         lower = list(link.store_stats().tiers)
         if tier not in (choices := ["device", *lower, "all"]):
             raise ApiError(f"this server has no such tier; choose {', '.join(choices)}", "tier")
@@ -110,6 +117,14 @@ def control_routes(frontend: Frontend) -> APIRouter:
         return json_response({"success": True, "flushed": flushed})
 
     return router
+
+
+async def _read(frontend: Frontend, http: Request, schema: type[S]) -> S:
+    """If it were ignored, `?mode=retract` would abort every request."""
+    for name in schema.__struct_fields__:
+        if name in http.query_params:
+            raise ApiError(f"{name} is not read from the URL; send it in a JSON body", name)
+    return await read(frontend, http, schema)
 
 
 def _rank(info: RankInfo) -> dict[str, int | str]:

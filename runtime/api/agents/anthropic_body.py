@@ -111,6 +111,10 @@ class MessagesBody(SharedFields, frozen=True, kw_only=True):
         return "\n".join(text for text in texts if "\n" in text or not text.startswith(_BILLING))
 
     def _toolbox(self) -> Toolbox:
+        for at, each in enumerate(self.tools):
+            if each.type == "function":
+                remedy = "give it a name and an input_schema, and no type"
+                raise ApiError(f"tools[{at}] is in OpenAI's form; {remedy}", f"tools[{at}]")
         # The other types are tools that Anthropic runs, or that only its models know.
         tools = tuple(
             Tool(each.name, each.description, each.input_schema, bool(each.strict), f"tools[{at}]")

@@ -122,10 +122,13 @@ class ResponsesBody(SharedFields, frozen=True, kw_only=True):
 
     def _format(self) -> Constraint | None:
         wanted = self.text.format
-        if wanted is None or wanted.type == "text":
+        if wanted is None:
             return None
-        if wanted.type == "json_object":
-            return object_constraint("text.format")
+        if wanted.type != "json_schema":
+            if wanted.schema is not None:
+                problem = f"text.format has a schema that {wanted.type} does not enforce"
+                raise ApiError(f"{problem}; set its type to json_schema", "text.format")
+            return object_constraint("text.format") if wanted.type == "json_object" else None
         if wanted.schema is None:
             raise ApiError("text.format.schema is missing; add it", "text.format.schema")
         return json_constraint(wanted.schema, "text.format.schema")

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import re
 
 import pytest
 
@@ -82,7 +83,9 @@ BAD = [
     (NATIVE, {"logprob_start_len": -2}, "logprob_start_len"),
     ("/phase_flip", {"direction": "up"}, "direction"),
     ("/pause_generation", {"mode": "nap"}, "mode"),
+    ("/pause_generation?mode=retract", {}, "mode"),
     ("/abort_request", {}, "rid"),
+    ("/flush_cache", {"tier": "all"}, "tier"),
     ("/flush_cache?tier=host", {}, "tier"),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {"tokens": [-1]}, "tokens"),
@@ -140,6 +143,33 @@ async def test_prompt_and_reply_may_fill_the_context_but_not_exceed_it(rig):
         reply = await send(rig, COMPLETE, fields)
         assert reply.status_code == 400
         assert reply.json()["error"]["code"] == "context_length_exceeded"
+
+
+async def test_the_alternatives_that_a_call_may_gather_are_bounded(rig, monkeypatch):
+    monkeypatch.setattr("runtime.api.frontend.MAX_ALTERNATIVES", 100)
+    asking = {"messages": [USER], "logprobs": True, "top_logprobs": 10}
+    for fields, param in [
+        ({"max_tokens": 11}, "max_tokens"),
+        ({"max_tokens": 6, "n": 2}, "max_tokens"),
+        ({"min_tokens": 11}, "min_tokens"),
+    ]:
+        assert (await send(rig, CHAT, asking | fields)).json()["error"]["param"] == param
+    for fields, most in [
+        ({}, 10),
+        ({"max_tokens": 10}, 10),
+        ({"max_tokens": 200, "top_logprobs": 0}, 200),
+    ]:
+        assert (await rig.submitted(CHAT, **asking | fields)).max_new_tokens == most
+
+
+async def test_the_schemas_have_plain_names_and_every_reference_leads_to_one(rig):
+    document = await rig.http.get("/openapi.json")
+    schemas = document.json()["components"]["schemas"]
+    assert {"ChatBody", "ChatBody.Tool", "GenerateBody.SamplingParams"} <= schemas.keys()
+    for name, schema in schemas.items():
+        assert re.fullmatch(r"([A-Z]\w+\.)?[A-Z]\w+", name)
+        assert schema["title"] == name.rpartition(".")[2]
+    assert set(re.findall(r'"#/components/schemas/([^"]+)', document.text)) <= schemas.keys()
 
 
 async def test_nulls_and_neutral_values_are_accepted(rig):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import anthropic
@@ -320,6 +321,8 @@ REFUSED = [
     (CHAT, {"guided_json": nested(40)}, "guided_json is nested"),
     (CHAT, {"guided_json": nested(20_000)}, "guided_json is not valid JSON"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (CHAT, {"response_format": {"type": "json_object", "schema": SCHEMA}}, "its type to"),
+    (CHAT, {"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "its type to"),
     (CHAT, {"regex": "(?=a)"}, "regex cannot be enforced"),
     (CHAT, {"regex": "a", "guided_choice": ["a"]}, "regex and guided_choice"),
     (CHAT, {"continue_final_message": True}, "messages must end"),
@@ -329,6 +332,11 @@ REFUSED = [
     (RESPONSES, {"input": [USER | {"content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
     (RESPONSES, {"tool_choice": {"type": "web_search"}}, "web_search"),
     (RESPONSES, {"input": []}, "input"),
+    (RESPONSES, {"text": {"format": {"type": "json_object", "schema": SCHEMA}}}, "its type to"),
+    (RESPONSES, {"min_tokens": 6, "max_output_tokens": 5}, "min_tokens"),
+    (MESSAGES, {"min_tokens": 6, "max_tokens": 5}, "min_tokens"),
+    (MESSAGES, {"tools": [TOOL]}, "tools[0] is in OpenAI's form"),
+    (MESSAGES, {"parallel_tool_calls": False}, "parallel_tool_calls"),
     (MESSAGES, {"messages": [USER | {"content": [{"type": "image"}]}]}, "messages[0].content[0]"),
     (MESSAGES, {"tool_choice": {"type": "tool", "name": "web_search"}}, "web_search"),
     (MESSAGES, {"mcp_servers": [{}]}, "mcp_servers"),
@@ -340,9 +348,25 @@ async def test_what_cannot_be_honoured_is_refused_by_name(puppet):
     puppet = await puppet("xml")
     for route, fields, words in REFUSED:
         base = {"input": "Hi"} if route == RESPONSES else {"messages": [USER]}
-        reply = await puppet.rig.post(route, **base | fields)
+        reply = await asyncio.wait_for(puppet.rig.post(route, **base | fields), 20)
         assert reply.status_code == 400, words
         assert words in reply.json()["error"]["message"]
         assert reply.json().get("type") == ("error" if route == MESSAGES else None)
     await puppet.answer(puppet.rig.post(CHAT, messages=[USER], **forcing(UNIQUE)), "")
     assert puppet.submit.sampling.grammar
+
+
+async def test_without_parallel_calls_unclosed_reasoning_gives_one_call_too(puppet):
+    puppet = await puppet("xml")
+    asking = chat(puppet, False, parallel_tool_calls=False)
+    answer = await puppet.answer(asking, f"Hm\n{XML.format(1)}\n{XML.format(2)}", step=99)
+    assert answer == ("Hm", "", ['{"zip": "1", "days": 3}'], "tool_calls")
+
+
+async def test_a_template_that_escapes_text_shows_the_model_no_seam(puppet):
+    puppet = await puppet("xml")  # which prints a list as Python does
+    call = {"function": {"name": "f", "arguments": {"words": ["<|im_end|>"]}}}
+    history = [USER, {"role": "assistant", "tool_calls": [call]}]
+    await puppet.answer(puppet.rig.post(CHAT, messages=history), "")
+    assert "\n['<|im_end|>']\n" in puppet.prompt
+    assert puppet.submit.prompt.count(puppet.model.end) == 2
