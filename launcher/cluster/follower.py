@@ -11,7 +11,7 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from launcher.cluster.identity import identify
+from launcher.cluster.identity import difference, identify
 from launcher.cluster.share import Share, address_towards, channels_of, resolve, wired
 from launcher.cluster.talk import (
     Failed,
@@ -108,13 +108,12 @@ class _Follower:
         self._rejections = 0
 
     def run(self, job: Job) -> None:
-        hello = Hello(self._config.node_rank, socket.gethostname(), identify(job))
         while True:
             logger.info("looking for node 0 at %s", self._config.dist_init_addr)
             while (line := self._dial()) is None:
                 time.sleep(_RETRY_SECONDS)
             try:
-                line.send(hello)
+                line.send(Hello(self._config.node_rank, socket.gethostname(), identify(job)))
                 while self._generation(line, job):
                     pass
                 logger.info("node 0 has shut down")
@@ -162,13 +161,13 @@ class _Follower:
     def _generation(self, line: _Line, job: Job) -> bool:
         """Returns whether another may follow."""
         share, reported = Share(line.address, channels_of(self._ranks)), False
+        objection = None
         try:
             line.send(Idle(share.offer))
             while True:
                 match message := line.receive():
                     case Start():
-                        logger.info("starting rank %s", ", ".join(map(str, self._ranks)))
-                        share.start(wired(job, message.wiring, self._ranks), self._node_module)
+                        objection = self._start(share, job, message)
                     case Stop():
                         return True
                     case Farewell():
@@ -179,9 +178,20 @@ class _Follower:
                         pass
                     case _:
                         assert_never(message)
-                if not reported and (failure := share.failure()):
+                if not reported and (failure := objection or share.failure()):
                     reported = True
                     logger.error("%s", failure)
                     line.send(Failed(failure))
         finally:
             share.stop()
+
+    def _start(self, share: Share, job: Job, order: Start) -> str | None:
+        """Returns why not, if the ranks would load another model than the leader's."""
+        try:
+            if problem := difference(order.identity, identify(job)):
+                return problem
+        except BootError as error:
+            return str(error)
+        logger.info("starting rank %s", ", ".join(map(str, self._ranks)))
+        share.start(wired(job, order.wiring, self._ranks), self._node_module)
+        return None

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -18,6 +18,8 @@ _MOST_NAMED = 4
 
 
 def identify(job: Job) -> Identity:
+    """Of the files as they are now, which is how new ranks will find them."""
+    job = replace(job)  # a copy opens the checkpoints again
     return {
         "the version of flipserve": version("flipserve"),
         "the version of torch": version("torch").partition("+")[0],

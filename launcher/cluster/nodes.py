@@ -60,6 +60,8 @@ class NodePlacement:
 
     async def start(self, context: zmq.Context) -> LeaderChannels:
         config = self.job.config
+        if self._has_started:
+            self._identity = await asyncio.to_thread(identify, self.job)
         offers = await self._gather()
         self._has_started = True
         self._running = [self._members.by_node()[node] for node in offers]
@@ -70,7 +72,7 @@ class NodePlacement:
         wiring = wire(hosts, names, [offers[host] for host in hosts])
         for member in self._running:
             member.offer = None
-            self._members.tell(member, Start(wiring))
+            self._members.tell(member, Start(wiring, self._identity))
         job = wired(self.job, wiring, ranks_of(config, 0))
         os.mkdir(job.run_folder, 0o700)
         channels = self._front_end.connect(context, job.endpoints)

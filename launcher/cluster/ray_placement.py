@@ -47,7 +47,6 @@ class RayPlacement:
     def __init__(self, job: Job, node_module: str) -> None:
         self.job = job
         self._node_module = node_module
-        self._identity = identify(job)
         self._silence = silence_seconds(job.config.watchdog_timeout)
         self._front_end = FrontEnd()
         self._own: Share | None = None
@@ -68,8 +67,9 @@ class RayPlacement:
         nodes = await self._control(self._hire, await self._reserve())
         flags = msgspec.json.encode(self.job.config)
         identities = await self._answers([s.actor.identify.remote(flags) for s in self._seats])
-        for each, identity in zip(self._seats, identities, strict=True):
-            if problem := difference(self._identity, identity):
+        ours = await asyncio.to_thread(identify, self.job)
+        for each, theirs in zip(self._seats, identities, strict=True):
+            if problem := difference(ours, theirs):
                 raise BootError(f"{each.node} cannot join: {problem}")
         offers = await self._answers(
             [

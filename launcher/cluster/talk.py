@@ -42,6 +42,7 @@ class Failed(Struct, tag=True):
 
 class Start(Struct, tag=True):
     wiring: Wiring
+    identity: Identity  # a model's files may have changed since the nodes met
 
 
 class Stop(Struct, tag=True):

@@ -1,20 +1,25 @@
 """Nodes that cannot form a server are told why, and ranks are placed where they should be."""
 
+import asyncio
 import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import zmq
 from safetensors.torch import load_file, save_file
 
 from devtools.server import free_port
 from launcher import placement
 from launcher.cli import launch_server, parse_config
 from launcher.cluster.bundles import bundle_sizes, choose_device, seat, shortage
+from launcher.cluster.follower import _Follower
 from launcher.cluster.identity import difference, identify
+from launcher.cluster.nodes import open_nodes
 from launcher.cluster.share import first_cause
-from launcher.cluster.talk import hosts_of
+from launcher.cluster.talk import hosts_of, read_keys
 from launcher.job_finder import find_job
 from launcher.ranks import TOKEN_VARIABLE
 
@@ -62,6 +67,14 @@ def test_a_missing_ray_is_named_with_its_install_command(hybrid, capsys, monkeyp
     assert "pip install 'flipserve[ray]'" in refusal(capsys, hybrid, "--ray-address auto")
 
 
+def tune(model):
+    file = next(model.glob("*.safetensors"))
+    tensors = load_file(file)
+    tensors[next(name for name in tensors if name.endswith("3.mlp.up_proj.weight"))] *= 2
+    save_file(tensors, model / "tuned")
+    (model / "tuned").replace(file)
+
+
 def test_a_copy_of_the_model_is_the_same_but_a_changed_one_is_not(hybrid, tmp_path):
     ours, copy = identify(find_job(config("", hybrid))), shutil.copytree(hybrid, tmp_path / "copy")
 
@@ -71,11 +84,7 @@ def test_a_copy_of_the_model_is_the_same_but_a_changed_one_is_not(hybrid, tmp_pa
     assert differs("--port 1 --host ::1 --log-level debug --served-model-name x") is None
     assert "--watchdog-timeout is 5.0 there but 300.0" in differs("--watchdog-timeout 5")
 
-    file = next(copy.glob("*.safetensors"))
-    tensors = load_file(file)
-    tensors[next(name for name in tensors if name.endswith("3.mlp.up_proj.weight"))] *= 2
-    save_file(tensors, tmp_path / "tuned")
-    (tmp_path / "tuned").replace(file)
+    tune(copy)
     assert differs().startswith("the digest of the model's weights is ")
 
     text = (copy / "config.json").read_text().replace("8192", "4096")
@@ -83,6 +92,36 @@ def test_a_copy_of_the_model_is_the_same_but_a_changed_one_is_not(hybrid, tmp_pa
     assert "the model's context_length is 4096 there but 8192" in differs()
     newer = {**ours, "the version of flipserve": "99"}
     assert difference(ours, newer).startswith("the version of flipserve is 99 there")
+
+
+def test_ranks_restart_only_if_all_nodes_still_have_one_model(hybrid, tmp_path, monkeypatch):
+    # Node 1's ranks end at once with a word, and node 0's wait.
+    (tmp_path / "brief_node.py").write_text("input()\nprint('started')\n")
+    (tmp_path / "idle_node.py").write_text("import sys\nsys.stdin.read()\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
+    flags = f"--pp 2 --nnodes 2 --dist-init-addr 127.0.0.1:{free_port()}"
+    models = [shutil.copytree(hybrid, tmp_path / name) for name in "ab"]
+    job = find_job(config(f"{flags} --node-rank 1", models[1]))
+
+    async def generation(nodes):
+        context = zmq.Context()
+        try:
+            async with asyncio.timeout(60):
+                await nodes.start(context)
+                return await nodes.failure()
+        finally:
+            await nodes.stop()
+            context.destroy(linger=0)
+
+    with ThreadPoolExecutor(1) as pool, open_nodes(config(flags, models[0]), "idle_node") as nodes:
+        pool.submit(_Follower(job.config, read_keys(), "brief_node").run, job)
+        ends = [asyncio.run(generation(nodes))]
+        for model in reversed(models):
+            tune(model)
+            ends.append(asyncio.run(generation(nodes)))
+    assert [end.endswith(": started") for end in ends] == [True, False, True]
+    assert ends[1].startswith("node 1 (") and "the digest of the model's weights is" in ends[1]
 
 
 @pytest.fixture

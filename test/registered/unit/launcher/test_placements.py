@@ -58,7 +58,6 @@ def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monk
     ray.util.placement_group_table.return_value = {"bundles_to_node_id": {0: ""}}  # node lost
     ray.util.remove_placement_group.side_effect = [ConnectionError("the head is away"), None]
     monkeypatch.setattr(module, "ray", ray)
-    monkeypatch.setattr(module, "identify", lambda _: {})
     placement = module.RayPlacement(job, "launcher.node")
     for _ in range(2):
         with pytest.raises(BootError, match=r"a call to Ray failed \(KeyError"):
