@@ -25,8 +25,9 @@ def default_rank_weights(job: Job, hardware: Hardware, world: World) -> tuple[fl
     at = local.index(world.rank)
     device, threads = hardware.device(at), share_cores(usable_cores(), len(local), at).threads
     name = torch.cuda.get_device_name(device.target) if hardware.gpus else processor_name()
-    sharers = len(local[at % hardware.gpus :: hardware.gpus]) if hardware.gpus else len(local)
-    memory = device.memory()[1] // sharers
+    # By identity and not by the count of GPUs, of which Ray shows each rank only its own.
+    identities = share(everyone, device.identity, str)
+    memory = device.memory()[1] // [identities[rank] for rank in local].count(device.identity)
     kind = f"{name} {memory >> 30} GiB" if hardware.gpus else f"{name} x{threads}"
     if len(set(share(everyone, kind, str))) == 1:
         return None

@@ -1,11 +1,16 @@
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from devtools.cluster import free_port
 from devtools.forks import run_processes
 from launcher import balance
 from launcher.balance import default_rank_weights, weigh
 from launcher.cli import parse_config
 from launcher.hardware import Hardware
 from launcher.job import Job
+from runtime.distributed.network import Network
 from runtime.distributed.world import World
 
 
@@ -27,3 +32,19 @@ def test_only_devices_of_different_kinds_are_weighed(second, weights, hybrid, tm
         assert default_rank_weights(job, Hardware(0, "cpu"), World(number, 2, tmp_path)) == weights
 
     run_processes(2, rank)
+
+
+@pytest.mark.parametrize(("cards", "equal"), [("abc", True), ("aac", False)])
+def test_equal_cards_count_as_equal_unless_some_are_shared(cards, equal, hybrid, tmp_path):
+    job = Job(parse_config(["--model", "m", "--pp", "3"]), str(hybrid), str(tmp_path))
+    network = Network((0, 0, 1), "127.0.0.1", "127.0.0.1", free_port(), "float32")
+
+    def rank(number):
+        card = SimpleNamespace(identity=cards[number], target=None, memory=lambda: (0, 24 << 30))
+        hardware = SimpleNamespace(gpus=1, device=lambda _: card)  # as Ray shows it
+        torch.cuda.get_device_name = lambda _: "a card"
+        balance._speed = lambda *_: 1.0
+        weights = default_rank_weights(job, hardware, World(number, 3, tmp_path, network))
+        assert (weights is None) == equal
+
+    run_processes(3, rank)
