@@ -28,6 +28,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise BootError(
             f"cannot listen on {host}:{port} ({error.strerror}); choose another --port or --host"
         ) from None
+    except UnicodeError:
+        raise BootError(f"--host {host} is not a host's name; give one, or an IP") from None
     return listener
 
 

@@ -99,6 +99,11 @@ class Supervisor:
                 f"a node was still away after {self._boot_limit:.0f} s; "
                 "check the nodes and the network, and restart"
             )
+        except OSError as error:
+            return (
+                f"the ranks could not be started ({error}); check this host's memory, its limits "
+                "on processes and files, and its temporary folder"
+            )
         return await first(self._placement.failure(), self._boot_and_watch(), self._keep_store())
 
     async def _keep_store(self) -> str:

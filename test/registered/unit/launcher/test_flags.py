@@ -26,6 +26,7 @@ def refusal(capsys, *arguments):
     [
         ("--enable-lora", "unknown flag --enable-lora"),
         ("--flip-policy sometimes", "choose from auto, strict, manual, off"),
+        ("--host 127.0..1", "--host 127.0..1 is not"),
         ("--pp 0", "--pp is 0"),
         ("--pp two", "--pp"),
         ("--max-decode-stall nan", "--max-decode-stall is nan"),

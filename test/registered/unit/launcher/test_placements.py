@@ -12,6 +12,8 @@ from launcher.config import ServerConfig
 from launcher.job import Job
 from launcher.placement import LocalPlacement
 from launcher.ranks import LocalRanks
+from launcher.supervisor import Supervisor
+from runtime.api.link import LeaderLink
 from runtime.errors import BootError
 
 
@@ -44,6 +46,20 @@ def test_a_process_that_outlives_sigkill_is_named_and_blocks_nothing(local, monk
     [record] = caplog.records
     assert f"pid {pid} " in record.message
     assert record.thread != threading.get_ident()
+
+
+def test_a_host_that_cannot_start_ranks_fails_the_boot_with_a_line(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("launcher.placement.name_run_folder", lambda: str(tmp_path / "gone/run"))
+
+    async def supervise():
+        supervisor = Supervisor(LocalPlacement(job, "idle_node"), LeaderLink(lambda: 0))
+        try:
+            await supervisor.run()
+        finally:
+            await supervisor.stop()
+
+    with pytest.raises(BootError, match=r"could not be started \(.*No such file.*\); check"):
+        asyncio.run(supervise())
 
 
 def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monkeypatch):
