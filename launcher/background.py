@@ -4,11 +4,12 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
-from launcher.page_store import flush_store
-from launcher.placement import Placement
+from launcher.config import ServerConfig
+from launcher.page_store import flush_store, open_store
+from launcher.placement import Placement, open_placement
 from launcher.readiness import when_ready
 from launcher.supervisor import Supervisor, first
 from runtime.api.errors import unavailable
@@ -22,23 +23,35 @@ _SHUT_DOWN = "the engine has been shut down; make a new one"
 
 
 class Background:
-    """Returns when the ranks are ready, or raises why they are not."""
+    """Returns when the ranks are ready, or raises why they are not.
 
-    def __init__(self, placement: Placement, store: Store | None) -> None:
-        self._loop = asyncio.new_event_loop()
+    Its thread keeps it alive, and with it the placement, which the garbage collector would else
+    close under the running ranks.
+    """
+
+    def __init__(self, config: ServerConfig) -> None:
         self._stop = asyncio.Event()
         self._lock = threading.Lock()  # no call is handed over once the end has been asked for
         self._closed = False
+        self._frontend: Frontend | None = None
         ready: Future[Frontend] = Future()
-        self._thread = threading.Thread(
-            target=self._main, args=(placement, store, ready), name="flipserve", daemon=True
-        )
-        self._thread.start()
-        try:
-            self.frontend = ready.result()
-        except BaseException:
-            self.close()
-            raise
+        with ExitStack() as stack:
+            placement = stack.enter_context(open_placement(config))
+            arguments = placement, open_store(placement.job), ready
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(
+                target=self._main, args=arguments, name="flipserve", daemon=True
+            )
+            self._thread.start()
+            stack.callback(self._end_thread)
+            self._frontend = ready.result()
+            self._resources = stack.pop_all()
+
+    @property
+    def frontend(self) -> Frontend:
+        if (frontend := self._frontend) is None:
+            raise unavailable(_SHUT_DOWN)
+        return frontend
 
     def call(self, work: Awaitable[T]) -> T:
         """From any other thread. Ctrl-C cancels the work."""
@@ -63,11 +76,14 @@ class Background:
             self._loop.call_soon_threadsafe(callback)
 
     def close(self) -> None:
+        self._resources.close()
+
+    def _end_thread(self) -> None:
         with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._loop.call_soon_threadsafe(self._stop.set)
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
+        self._frontend = None  # it holds the store's host tier, and the process for grammars
 
     def _main(self, placement: Placement, store: Store | None, ready: Future[Frontend]) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

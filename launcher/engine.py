@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -12,15 +12,14 @@ import msgspec
 from tqdm.auto import tqdm
 
 from launcher.background import Background
-from launcher.config_file import config_from
+from launcher.config_file import config_from, spelling
 from launcher.logs import configure_logging
-from launcher.page_store import open_store
-from launcher.placement import open_placement
 from runtime.api.agents.chat_body import ChatBody
 from runtime.api.agents.turn import ChatCall
 from runtime.api.body import parse
 from runtime.api.errors import ApiError
 from runtime.api.exchange import Exchange, begin
+from runtime.api.frontend import Frontend
 from runtime.api.native_api import GenerateBody
 from runtime.api.wording import Call
 from runtime.errors import BootError
@@ -29,7 +28,7 @@ from runtime.protocol.messages import FlushCache
 T = TypeVar("T")
 Reader = Callable[[bytes], Call]
 
-_HTTP_ONLY = ("host", "port", "api_key", "admin_api_key", "drain_timeout")
+_HTTP_ONLY = ("--host", "--port", "--api-key", "--admin-api-key", "--drain-timeout")
 _RETRY_SECONDS = 0.02
 
 
@@ -44,23 +43,19 @@ class Engine:
 
     def __init__(self, model: Any = None, **flags: Any) -> None:
         config = config_from(flags if model is None else {"model": model, **flags})
-        for name in _HTTP_ONLY:
-            if flags.get(name) is not None:
-                raise BootError(f"an Engine serves no HTTP; leave {name} out")
+        given = {spelling(key): key for key, value in flags.items() if value is not None}
+        for flag in _HTTP_ONLY:
+            if flag in given:
+                raise BootError(f"an Engine serves no HTTP; leave {given[flag]} out")
         if config.node_rank:
             raise BootError(
                 f"an Engine is node 0; start launch_server --node-rank {config.node_rank} instead"
             )
-        if any(flags.get(name) is not None for name in ("log_level", "config")):
+        if "--log-level" in given or "--config" in given:
             configure_logging(config.log_level)
         else:
             config = replace(config, log_level="warning")
-        with ExitStack() as stack:
-            placement = stack.enter_context(open_placement(config))
-            self._background = Background(placement, open_store(placement.job))
-            stack.callback(self._background.close)
-            self._resources = stack.pop_all()
-        self._frontend = self._background.frontend
+        self._background = Background(config)
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +65,7 @@ class Engine:
 
     def shutdown(self) -> None:
         """Write out the page store, end what is open, and stop the ranks."""
-        self._resources.close()
+        self._background.close()
 
     def generate(
         self,
@@ -121,6 +116,10 @@ class Engine:
     def flush_cache(self) -> None:
         """Empty the device tier, as `POST /flush_cache` does."""
         self._background.call(self._frontend.link.command(FlushCache()))
+
+    @property
+    def _frontend(self) -> Frontend:
+        return self._background.frontend
 
     def _one(self, reader: Reader, body: dict[str, Any], stream: bool) -> Any:
         data = _encode({**body, "stream": stream})

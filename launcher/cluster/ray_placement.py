@@ -241,7 +241,9 @@ def _connect(config: ServerConfig) -> None:
             "address, and launch on one of its nodes"
         ) from None
     finally:
-        signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a drain
+        # Ray's own would exit without a drain. Only the main thread can set one.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _nodes(dead_too: bool = False) -> dict[str, dict[str, Any]]:

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import psutil
 import pytest
 
@@ -13,8 +16,11 @@ def engine(hybrid):
     flags |= dict.fromkeys(["port", "log_level", "config"])
     with Engine(hybrid, max_running_requests=2, max_queued_requests=1, **flags) as engine:
         ranks = [psutil.Process(rank.pid) for rank in engine._frontend.link.ready.ranks]
+        store = weakref.ref(engine._frontend.link.store)
         yield engine
     assert not any(map(running, ranks))
+    gc.collect()
+    assert store() is None, "the host tier's memory outlives the shutdown"
     with pytest.raises(ApiError, match="shut down"):
         engine.generate("hello")
 
@@ -97,7 +103,12 @@ def test_a_bad_prompt_is_named_before_any_is_run(engine):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [({"pp": 99}, "more stages"), ({"port": 1}, "no HTTP"), ({"page_sise": 8}, "page.size")],
+    [
+        ({"pp": 99}, "more stages"),
+        ({"port": 1}, "no HTTP"),
+        ({"api-key": "k"}, "no HTTP"),
+        ({"page_sise": 8}, "page.size"),
+    ],
 )
 def test_a_bad_flag_is_named(hybrid, flags, cause):
     with pytest.raises(BootError, match=cause):

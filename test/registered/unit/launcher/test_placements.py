@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partialmethod
 from unittest.mock import Mock
 
@@ -83,6 +84,14 @@ def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monk
     assert ray.util.remove_placement_group.call_count == 2, "a failed removal is tried again"
     assert threads
     assert threading.get_ident() not in threads
+
+
+def test_any_thread_can_join_ray(monkeypatch):
+    module = pytest.importorskip("launcher.cluster.ray_placement")
+    monkeypatch.setattr(module, "ray", ray := Mock())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(module._connect, ServerConfig("model", ray_address="auto")).result()
+    ray.init.assert_called_once()
 
 
 @pytest.mark.parametrize("draft", ["small", "owner/on-the-hub", None])
