@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from launcher.idle_flags import idle_flags
 from launcher.job import Job
 from launcher.layouts import choose_layouts
 from launcher.summary import boot_summary, describe_layout
@@ -20,6 +21,8 @@ async def when_ready(
     job: Job, supervisor: Supervisor, link: LeaderLink
 ) -> tuple[Tokenizer, ServerFacts]:
     config, checkpoint = job.config, job.checkpoint
+    for warning in idle_flags(job):
+        logger.warning("%s", warning)
     tokenizer = await asyncio.to_thread(Tokenizer.load, checkpoint.path, config.chat_template)
     await supervisor.booted.wait()
     for line in boot_summary(job.weighted(link.ready.rank_weights), link.ready):

@@ -11,6 +11,8 @@ from devtools.model_maker import cached_model
 from launcher.cli import launch_server, parse_config
 from launcher.config import ServerConfig
 from launcher.host import share_cores
+from launcher.idle_flags import idle_flags
+from launcher.job import Job
 from runtime.api.agents import dialect
 from runtime.kernels.interface import MOST_TENTATIVE
 
@@ -48,6 +50,27 @@ def refusal(capsys, *arguments):
 )
 def test_a_bad_flag_is_named(flags, said, hybrid, capsys):
     assert said in refusal(capsys, "--model", hybrid, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("model", "flag", "acts_with", "idles_with"),
+    [
+        ("tiny-hybrid", "--dist-init-addr head:1", "--pp 2 --nnodes 2", "--pp 2"),
+        ("tiny-hybrid", "--flip-policy strict", "--pp 2", "--tp 2"),
+        ("tiny-hybrid", "--flip-weights swap", "--pp 2", "--pp 2 --flip-policy off"),
+        ("tiny-hybrid", "--anchor-dtype int8", "", "--disable-radix-cache"),
+        ("tiny-hybrid", "--rank-weights 2,1", "--tp 2", "--rank-weights 2"),
+        ("tiny-llama", "--anchor-dtype int8", None, ""),
+        ("tiny-llama", "--max-mamba-cache-size 8", None, ""),
+    ],
+)
+def test_a_flag_with_nothing_to_act_on_gets_a_warning(model, flag, acts_with, idles_with):
+    def warned(more):
+        config = parse_config(f"--model m {flag} {more}".split())
+        return [line.split()[0] for line in idle_flags(Job(config, str(cached_model(model)), ""))]
+
+    assert warned(idles_with) == flag.split()[:1]
+    assert acts_with is None or warned(acts_with) == []
 
 
 def test_a_last_stage_that_cannot_hold_the_draft_heads_hidden_state_is_named(capsys):
