@@ -60,9 +60,10 @@ class NodePlacement:
 
     async def start(self, context: zmq.Context) -> LeaderChannels:
         config = self.job.config
-        if self._has_started:
+        if self._has_started:  # a node may return with files that have changed here too
             self._identity = await asyncio.to_thread(identify, self.job)
         offers = await self._gather()
+        self._identity = await asyncio.to_thread(identify, self.job)  # that wait can be long
         self._has_started = True
         self._running = [self._members.by_node()[node] for node in offers]
         self._share = Share(self._address, [*channels_of(ranks_of(config, 0)), *LAUNCHER_CHANNELS])
