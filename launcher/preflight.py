@@ -1,22 +1,19 @@
 """What the ranks of a cluster check before any of them loads a weight."""
 
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-
-import torch
 
 from launcher.hardware import Hardware
 from launcher.job import Job, Wiring
 from launcher.sizing import DeviceMemory, check_weights_fit
 from runtime.devices.cpu import CpuDevice
+from runtime.distributed.deadline import within
+from runtime.distributed.facts import share
 from runtime.distributed.world import World
 from runtime.errors import BootError
 from runtime.scheduler.loop import FollowerLoop, LeaderLoop
 
 _ROLL_SECONDS = 600  # on its first boot, a node compiles the kernels before it answers
 _COLLECTIVE_SECONDS = 60
-_FACT_BYTES = 64
 _OPEN_PORTS = "let the nodes reach each other on all TCP ports"
 
 
@@ -41,32 +38,18 @@ def preflight(
             f"{_nodes(wiring, absent)} did not answer the leader in {_ROLL_SECONDS} s; "
             f"{_OPEN_PORTS}"
         )
-    outcome: Future[World] = Future()
-
-    def meet() -> None:
-        try:
-            outcome.set_result(_compare(wiring, hardware, join()))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=meet, daemon=True).start()
-    try:
-        outcome.exception(_COLLECTIVE_SECONDS)
-    except TimeoutError:
-        raise BootError(
-            f"a small collective among {_nodes(wiring, range(job.config.ranks))} did not end in "
-            f"{_COLLECTIVE_SECONDS} s; {_OPEN_PORTS}"
-        ) from None
-    return outcome.result()
+    overdue = (
+        f"a small collective among {_nodes(wiring, range(job.config.ranks))} did not end in "
+        f"{_COLLECTIVE_SECONDS} s; {_OPEN_PORTS}"
+    )
+    return within(_COLLECTIVE_SECONDS, lambda: _compare(wiring, hardware, join()), overdue)
 
 
 def _compare(wiring: Wiring, hardware: Hardware, world: World) -> World:
     """The small collective. `auto` flags are equal on all nodes, but what they find may not be."""
     own = f"{hardware.backend} kernels on {'a GPU' if hardware.gpus else 'the CPU'}"
-    frame = torch.frombuffer(bytearray(own.encode().ljust(_FACT_BYTES)), dtype=torch.uint8)
-    frames = world.group(range(world.size)).all_gather(frame)
-    for rank, each in enumerate(frames if world.rank == 0 else []):
-        if (found := each.numpy().tobytes().decode(errors="replace").strip()) != own:
+    for rank, found in enumerate(share(world.group(range(world.size)), own, str)):
+        if world.rank == 0 and found != own:
             raise BootError(
                 f"{_nodes(wiring, [rank])} would run {found} but the leader {own}; check its "
                 "GPUs, or give --device"

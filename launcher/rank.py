@@ -15,8 +15,8 @@ from launcher.job import Job
 from launcher.planner.warning import layout_warning
 from launcher.preflight import preflight
 from launcher.probe import measure_costs
-from runtime.distributed import world as host_transport
 from runtime.distributed.world import World
+from runtime.distributed.world import precompile as precompile_collectives
 from runtime.hicache.porter import WRITE_WINDOW
 from runtime.models.tensors import shard_parameters
 from runtime.observability.markers import Markers
@@ -34,14 +34,12 @@ _CPU_FLOPS, _GPU_FLOPS = 5e10, 2e13
 def precompile(job: Job, hardware: Hardware) -> None:
     """Done once, before the ranks are forked."""
     if job.config.ranks > 1:
-        host_transport.precompile(across_hosts=job.wiring is not None)
+        precompile_collectives(across_hosts=job.wiring is not None)
     hardware.precompile(job)
 
 
 def join_world(job: Job, rank: int) -> World:
-    if (network := job.network(rank)) is None:
-        return World(rank, job.config.ranks, Path(job.run_folder))
-    return World(rank, job.config.ranks, Path(job.run_folder), network)
+    return World(rank, job.config.ranks, Path(job.run_folder), job.network(rank))
 
 
 def run_rank(job: Job, hardware: Hardware, rank: int) -> NoReturn:

@@ -1,6 +1,5 @@
 """Point-to-point messages over gloo, whose own thread moves them while the rank computes."""
 
-import socket
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -114,9 +113,3 @@ class GatheredStore(Store):
     def wait(self, keys: list[str], timeout: timedelta = _FOREVER) -> None:
         if missing := [key for key in keys if key not in self._values]:
             raise KeyError(f"gloo waits for {missing}, which no rank has set")
-
-
-def hang_up(stream: socket.socket) -> None:
-    """End the connection for both sides and every thread, but keep its file descriptor."""
-    with suppress(OSError):
-        stream.shutdown(socket.SHUT_RDWR)

@@ -1,12 +1,11 @@
 """Proves at boot that NCCL carries known values, since a broken path hangs without a word."""
 
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 import torch
 from torch import Tensor
 
+from runtime.distributed.deadline import within
 from runtime.distributed.layout import Layout
 from runtime.distributed.transport import Transport
 from runtime.errors import BootError
@@ -24,29 +23,21 @@ def check_nccl(
     target: torch.device,
     seconds: float = 60,
 ) -> None:
-    """All ranks call this together. Connecting blocks its thread beyond any interruption, so the
-    calls get a thread of their own, and this one keeps the time."""
-    outcome: Future[None] = Future()
+    """All ranks call this together."""
+    check = f"rank {transport.rank}'s first exchange over NCCL"
 
     def exchange() -> None:
         try:
             if target.type == "cuda":
                 torch.cuda.set_device(target)  # each thread has its own current device
             _exchange(transport, layouts, size, target)
-            outcome.set_result(None)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
-            outcome.set_exception(error)
+            cause = " ".join(str(error).split())
+            raise BootError(f"{check} failed ({cause}); {_REMEDY}") from error
 
-    threading.Thread(target=exchange, daemon=True).start()
-    check = f"rank {transport.rank}'s first exchange over NCCL"
-    try:
-        error = outcome.exception(seconds)
-    except TimeoutError:
-        raise BootError(f"{check} did not end in {seconds:g} s; {_REMEDY}") from None
-    if isinstance(error, torch.OutOfMemoryError):
-        raise error
-    if error is not None:
-        raise BootError(f"{check} failed ({' '.join(str(error).split())}); {_REMEDY}") from error
+    within(seconds, exchange, f"{check} did not end in {seconds:g} s; {_REMEDY}")
 
 
 def _exchange(

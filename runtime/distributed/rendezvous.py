@@ -6,7 +6,7 @@ before it, and admits those after it.
 
 import hashlib
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import msgspec
 
@@ -52,6 +52,12 @@ def connect_hosts(rank: int, network: Network) -> dict[int, socket.socket]:
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         stream.setblocking(False)
     return streams
+
+
+def hang_up(stream: socket.socket) -> None:
+    """End the connection for both sides and every thread, but keep its file descriptor."""
+    with suppress(OSError):
+        stream.shutdown(socket.SHUT_RDWR)
 
 
 def _meet(rank: int, network: Network, key: bytes) -> list[socket.socket]:

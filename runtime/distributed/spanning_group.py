@@ -12,7 +12,7 @@ from runtime.distributed import crossing
 from runtime.distributed.checks import check_counts, check_on_cpu, check_summable
 from runtime.distributed.exchange import Seat
 from runtime.distributed.host_group import HostGroup
-from runtime.distributed.links import hang_up
+from runtime.distributed.rendezvous import hang_up
 from runtime.distributed.streams import IN_AT, IN_LEFT, OUT_AT, OUT_LEFT, advance, new_streams, wait
 
 _ALONE = (0, 0, 1, 0)  # the seat of a host's only member

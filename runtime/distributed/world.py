@@ -11,7 +11,7 @@ from torch.distributed import FileStore, Store, TCPStore
 from runtime.distributed import crossing, exchange, rendezvous
 from runtime.distributed.group import Group, SoloGroup
 from runtime.distributed.host_group import HostGroup
-from runtime.distributed.links import GatheredStore, GlooLinks, hang_up
+from runtime.distributed.links import GatheredStore, GlooLinks
 from runtime.distributed.network import Network
 from runtime.distributed.spanning_group import SpanningGroup
 
@@ -142,7 +142,7 @@ class World:
             self._links.close()
         # Groups still know these by number, so they are freed only with the last of the groups.
         for stream in self._remote.values():
-            hang_up(stream)
+            rendezvous.hang_up(stream)
         self._links, self._remote, self._groups, self._store = None, {}, {}, None
 
     def _join(self, members: range) -> HostGroup | SpanningGroup:
