@@ -12,9 +12,9 @@ import zmq
 
 from launcher.cluster.nodes import open_nodes
 from launcher.config import ServerConfig
-from launcher.front_end import FrontEnd, LeaderChannels
 from launcher.job import Job
 from launcher.job_finder import find_job, name_run_folder
+from launcher.leader_sockets import LeaderChannels, LeaderSockets
 from launcher.ranks import LocalRanks
 from runtime.distributed.channels import Endpoints
 from runtime.errors import BootError
@@ -52,22 +52,22 @@ class LocalPlacement:
     def __init__(self, job: Job, node_module: str) -> None:
         self.job = job
         self._node_module = node_module
-        self._front_end = FrontEnd()
+        self._sockets = LeaderSockets()
         self._ranks: LocalRanks | None = None
 
     @property
     def dropped(self) -> int:
-        return self._front_end.dropped
+        return self._sockets.dropped
 
     @property
     def endpoints(self) -> Endpoints:
-        return self._front_end.endpoints
+        return self._sockets.endpoints
 
     async def start(self, context: zmq.Context) -> LeaderChannels:
         job = replace(self.job, run_folder=name_run_folder())
         os.mkdir(job.run_folder, 0o700)
         self._ranks = LocalRanks(job, self._node_module)
-        return self._front_end.connect(context, job.endpoints)
+        return self._sockets.connect(context, job.endpoints)
 
     async def failure(self) -> str:
         assert self._ranks is not None

@@ -25,9 +25,9 @@ from launcher.cluster.share import (
 )
 from launcher.cluster.talk import Start, Stop, hosts_of, ranks_of, read_keys
 from launcher.config import ServerConfig, split_address
-from launcher.front_end import FrontEnd, LeaderChannels
 from launcher.job import Job
 from launcher.job_finder import find_job
+from launcher.leader_sockets import LeaderChannels, LeaderSockets
 from runtime.distributed.channels import Endpoints
 from runtime.distributed.curve import Secured, tcp_url
 from runtime.errors import BootError
@@ -45,18 +45,18 @@ class NodePlacement:
         self._node_module, self._address, self._members = node_module, address, members
         self._identity = identify(job)
         self._name = f"node 0 ({socket.gethostname()})"
-        self._front_end = FrontEnd()
+        self._sockets = LeaderSockets()
         self._share: Share | None = None
         self._running: list[Member] = []
         self._has_started = False
 
     @property
     def dropped(self) -> int:
-        return self._members.dropped + self._front_end.dropped
+        return self._members.dropped + self._sockets.dropped
 
     @property
     def endpoints(self) -> Endpoints:
-        return self._front_end.endpoints
+        return self._sockets.endpoints
 
     async def start(self, context: zmq.Context) -> LeaderChannels:
         config = self.job.config
@@ -76,7 +76,7 @@ class NodePlacement:
             self._members.tell(member, Start(wiring, self._identity))
         job = wired(self.job, wiring, ranks_of(config, 0))
         os.mkdir(job.run_folder, 0o700)
-        channels = self._front_end.connect(context, job.endpoints)
+        channels = self._sockets.connect(context, job.endpoints)
         self._share.start(job, self._node_module)
         return channels
 

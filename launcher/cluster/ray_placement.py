@@ -22,9 +22,9 @@ from launcher.cluster.identity import difference, identify
 from launcher.cluster.ray_actor import RankActor
 from launcher.cluster.share import LAUNCHER_CHANNELS, Share, first_cause, silence_seconds, wire
 from launcher.config import ServerConfig, split_address
-from launcher.front_end import FrontEnd, LeaderChannels
 from launcher.job import Job
 from launcher.job_finder import find_job
+from launcher.leader_sockets import LeaderChannels, LeaderSockets
 from runtime.distributed.channels import Endpoints
 from runtime.errors import BootError
 
@@ -48,7 +48,7 @@ class RayPlacement:
         self.job = job
         self._node_module = node_module
         self._silence = silence_seconds(job.config.watchdog_timeout)
-        self._front_end = FrontEnd()
+        self._sockets = LeaderSockets()
         self._own: Share | None = None
         self._group: Any = None
         self._seats: list[_Seat] = []  # by rank
@@ -57,11 +57,11 @@ class RayPlacement:
 
     @property
     def dropped(self) -> int:
-        return self._front_end.dropped
+        return self._sockets.dropped
 
     @property
     def endpoints(self) -> Endpoints:
-        return self._front_end.endpoints
+        return self._sockets.endpoints
 
     async def start(self, context: zmq.Context) -> LeaderChannels:
         nodes = await self._control(self._hire, await self._reserve())
@@ -81,14 +81,14 @@ class RayPlacement:
         hosts = [names.index(each.node) for each in self._seats]
         self._own = Share(await self._control(ray.util.get_node_ip_address), LAUNCHER_CHANNELS)
         wiring = wire(hosts, names, offers, front_end=self._own.offer)
-        channels = self._front_end.connect(context, replace(self.job, wiring=wiring).endpoints)
+        channels = self._sockets.connect(context, replace(self.job, wiring=wiring).endpoints)
         await self._answers([s.actor.start.remote(wiring, self._node_module) for s in self._seats])
         self._has_started = True
         return channels
 
     async def failure(self) -> str:
         while not await self._failures():
-            if (loss := self._front_end.loss) is not None:
+            if (loss := self._sockets.loss) is not None:
                 return loss
             await asyncio.sleep(_TICK_SECONDS)
         await asyncio.sleep(_TICK_SECONDS)  # for the failure that caused the first one heard
@@ -107,7 +107,7 @@ class RayPlacement:
             self._own.stop()
 
     def close(self) -> None:
-        self._front_end.close()
+        self._sockets.close()
 
     async def _control(self, call: Callable[..., T], *arguments: Any) -> T:
         """Ray's control calls block, and raise errors of any type while a node is being lost."""

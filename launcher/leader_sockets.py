@@ -13,7 +13,7 @@ class LeaderChannels(NamedTuple):
     receiver: Receiver[FromLeader]
 
 
-class FrontEnd:
+class LeaderSockets:
     endpoints: Endpoints  # from `connect` on
 
     def __init__(self) -> None:
