@@ -1,23 +1,24 @@
 """The tensor transport between hosts, which are groups of real processes on loopback."""
 
-import os
 import random
 import socket
-import struct
-import sys
-import tempfile
 import threading
 import time
-from contextlib import ExitStack
 from functools import partial
 from itertools import combinations
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
-from devtools.forks import FORK, run_processes
+from devtools.collective_checks import (
+    LOOPBACK,
+    check_all_gather,
+    check_all_reduce,
+    check_all_to_all,
+    noise,
+    run_hosts,
+    terms,
+)
 from runtime.devices.cpu import CpuDevice
 from runtime.distributed.crossing import SPLIT_FLOATS, STEP_FLOATS, TRAY_FLOATS
 from runtime.distributed.network import Network
@@ -25,40 +26,6 @@ from runtime.distributed.world import World
 from runtime.errors import BootError
 
 PAIR, LOPSIDED, THREE = (0, 1), (0, 0, 1), (0, 0, 1, 1, 2)
-LOOPBACK = "127.0.0.1"
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's sockets")
-
-
-def run_hosts(hosts, dtype, body, address=lambda host: LOOPBACK):
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
-    done = FORK.Barrier(len(hosts))
-
-    def main(rank):
-        network = Network(hosts, address(hosts[rank]), address(0), port, dtype, "secret")
-        world = World(rank, len(hosts), Path(folders[hosts[rank]]), network)
-        body(world)
-        done.wait()
-        world.close()
-
-    with ExitStack() as stack:
-        folders = {host: stack.enter_context(tempfile.TemporaryDirectory()) for host in set(hosts)}
-        run_processes(len(hosts), main)
-
-
-def terms(seed, members, count):
-    """[members, count], of magnitudes so mixed that the order of addition shows in the bits."""
-    # Repeating is cheaper than drawing, and with a prime period a misplaced piece still shows.
-    values = torch.randn(members, 4099, generator=torch.Generator().manual_seed(seed))
-    return (values * (values * 4).exp()).repeat(1, count // 4099 + 1)[:, :count]
-
-
-def noise(seed, nbytes):
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(1 << 62, (nbytes // 8 + 1,), generator=generator).view(torch.uint8)[
-        :nbytes
-    ]
 
 
 def on_the_wire(x, dtype):
@@ -76,48 +43,9 @@ def expected_sum(rows, hosts, dtype):
     return total if len(sums) == 2 else on_the_wire(total, dtype)
 
 
-def check_all_reduce(world, members, hosts, dtype, seed, count):
-    rows, guard = terms(seed, len(members), count), torch.ones(1)
-    padded = torch.cat([guard, rows[members.index(world.rank)], guard])
-    world.group(members).all_reduce(padded[1:-1])
-    total = expected_sum(rows, hosts[members.start : members.stop], dtype)
-    assert torch.equal(padded, torch.cat([guard, total, guard]))
-
-
-def check_all_gather(world, members, seed, nbytes):
-    rows = noise(seed, len(members) * nbytes).view(len(members), nbytes)
-    assert torch.equal(world.group(members).all_gather(rows[members.index(world.rank)]), rows)
-
-
-def check_all_to_all(world, seed, choices):
-    me, ranks, draw = world.rank, range(world.size), random.Random(seed)
-    counts = [[draw.choice(choices) for _ in ranks] for _ in ranks]
-
-    def part(sender, receiver):
-        return noise(hash((seed, sender, receiver)), counts[sender][receiver])
-
-    spare = torch.zeros(64, dtype=torch.uint8)
-    send = torch.cat([*(part(me, peer) for peer in ranks), spare + 1])
-    expected = torch.cat([*(part(peer, me) for peer in ranks), spare])
-    receive = torch.zeros_like(expected)
-    world.all_to_all(send, counts[me], receive, [row[me] for row in counts])
-    assert torch.equal(receive, expected)
-
-
-def connections():
-    return psutil.Process().net_connections("tcp")
-
-
-def own_connections(inherited):
-    known = {(link.laddr, link.raddr) for link in inherited}
-    return [link for link in connections() if (link.laddr, link.raddr) not in known]
-
-
-def bytes_received(link):
-    """By the kernel's count: `tcpi_bytes_received`."""
-    with socket.socket(fileno=os.dup(link.fd)) as stream:
-        info = stream.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-    return struct.unpack_from("Q", info, 128)[0]
+def check_sum(world, members, hosts, dtype, seed, count):
+    add_up = partial(expected_sum, hosts=hosts[members.start : members.stop], dtype=dtype)
+    check_all_reduce(world, members, seed, count, add_up)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -127,7 +55,7 @@ def test_collectives_are_exact_on_both_sides_of_every_boundary(hosts, dtype):
         everyone = range(world.size)
         for edge in (1, SPLIT_FLOATS, STEP_FLOATS, TRAY_FLOATS):
             for count in (edge - 1, edge, edge + 1):
-                check_all_reduce(world, everyone, hosts, dtype, count, count)
+                check_sum(world, everyone, hosts, dtype, count, count)
         for nbytes in (0, 1, 300_001):
             check_all_gather(world, everyone, nbytes, nbytes)
         for seed in range(6):
@@ -148,7 +76,7 @@ def test_every_run_of_ranks_is_a_group_and_groups_mix_under_a_straggler():
             if kind < 0.1:
                 check_all_to_all(world, step, [0, count])
             elif world.rank in members and kind < 0.7:
-                check_all_reduce(world, members, THREE, "bfloat16", step, count)
+                check_sum(world, members, THREE, "bfloat16", step, count)
             elif world.rank in members:
                 check_all_gather(world, members, step, count)
 
@@ -167,40 +95,6 @@ def test_more_than_the_sockets_hold_goes_both_ways_at_once():
             assert torch.equal(out, noise(2 * seed + other, nbytes))
 
     run_hosts(PAIR, "bfloat16", body)
-
-
-@linux_only
-@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("bfloat16", 2), ("float16", 2)])
-def test_data_crosses_once_per_host_and_activations_in_the_models_width(dtype, width):
-    inherited, together, total = connections(), FORK.Barrier(len(THREE)), FORK.Value("q")
-
-    def body(world):
-        links = own_connections(inherited)
-
-        def crossing(members, call):
-            start, before = total.value, sum(map(bytes_received, links))
-            together.wait()
-            if world.rank in members:
-                call(world.group(members))
-            together.wait()
-            with total.get_lock():
-                total.value += sum(map(bytes_received, links)) - before
-            together.wait()
-            return total.value - start
-
-        def send(_):
-            x = torch.ones(1000)
-            world.send(x, 2) if world.rank == 1 else world.receive(x, 1)
-
-        small, large = torch.ones(1000), torch.ones(30_000)
-        assert crossing(range(2), lambda group: group.all_reduce(small)) == 0
-        assert crossing(range(4), lambda group: group.all_reduce(large)) == 2 * 30_000 * width
-        assert crossing(range(5), lambda group: group.all_reduce(small)) == 6 * 1000 * width
-        assert crossing(range(5), lambda group: group.all_reduce(large)) == 4 * 30_000 * width
-        assert crossing(range(5), lambda group: group.all_gather(small)) == 5 * 2 * small.nbytes
-        assert 0 < crossing(range(1, 3), send) - 1000 * width < 500  # the rest is gloo's framing
-
-    run_hosts(THREE, dtype, body)
 
 
 def test_sixteen_bits_round_to_nearest_keep_their_range_and_reach_near_and_far_alike():
@@ -269,54 +163,6 @@ def test_a_rank_that_lost_a_peer_does_not_wake_its_neighbour_with_other_data():
             for group in (everyone, world.group(neighbours)):
                 with pytest.raises(ConnectionError, match="lost the connection"):
                     group.all_reduce(torch.ones(4))
-
-    run_hosts(LOPSIDED, "float32", body)
-
-
-@linux_only
-def test_only_gloo_keeps_listening_and_only_on_the_hosts_address():
-    inherited = connections()
-
-    def body(world):
-        own = f"127.0.0.{THREE[world.rank] + 2}"
-        assert world.local_ranks == [range(2), range(2, 4), range(4, 5)][THREE[world.rank]]
-        assert world.interface == "lo"
-        links = own_connections(inherited)
-        assert [link.laddr.ip for link in links if not link.raddr] == [own]
-        # The kernel chooses the source address of the calls that gloo makes.
-        sources = [link.laddr.ip for link in links if link.raddr]
-        remote = world.size - len(world.local_ranks)
-        assert len(sources) == remote + world.size - 1
-        assert sources.count(own) >= remote
-
-    run_hosts(THREE, "float32", body, address=lambda host: f"127.0.0.{host + 2}")
-
-
-@pytest.mark.parametrize("hosts", [(0, 0), PAIR])
-def test_junk_at_gloos_port_after_boot_leaves_messages_intact(hosts):
-    inherited = connections()
-
-    def body(world):
-        (port,) = [link.laddr for link in own_connections(inherited) if not link.raddr]
-        other = 1 - world.rank
-        for seed, junk in enumerate([b"", b"\x01", bytes(64), b"GET / HTTP/1.1\r\n\r\n" * 10]):
-            with socket.create_connection(port) as stranger:
-                stranger.sendall(junk)
-            world.send(noise(2 * seed + world.rank, 4096), other)
-            world.receive(out := torch.empty(4096, dtype=torch.uint8), other)
-            assert torch.equal(out, noise(2 * seed + other, 4096))
-
-    run_hosts(hosts, "float32", body)
-
-
-def test_the_store_is_shared_by_all_hosts_and_listens_on_the_leaders_address_alone():
-    inherited = connections()
-
-    def body(world):
-        world.store().set(str(world.rank), "here")
-        assert [world.store().get(str(rank)) for rank in range(3)] == [b"here"] * 3
-        listening = [link.laddr.ip for link in own_connections(inherited) if not link.raddr]
-        assert listening == [LOOPBACK] * (1 + (world.rank == 0))  # one is gloo's
 
     run_hosts(LOPSIDED, "float32", body)
 
