@@ -38,6 +38,7 @@ class Job:
     wiring: Wiring | None = None  # None on one host
     only: tuple[int, ...] = ()  # in a cluster, the ranks to start; they are of one host
     skimmer_folder: str | None = None  # of sparse prefill's draft model
+    headless: bool = False  # the job of such a model, which gives no logits
 
     def check(self) -> None:
         """Raise what can be known to be wrong without starting a rank."""
@@ -56,6 +57,7 @@ class Job:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         stored = Checkpoint.open(self.model_folder, self.config.has_draft_head)
+        stored = stored.headless() if self.headless else stored
         return stored.quantised(self.config.quantization)
 
     @cached_property
@@ -73,7 +75,7 @@ class Job:
             rank_weights=self.config.rank_weights,
             flip_policy="off",
         )
-        return Job(config, self.skimmer_folder, self.run_folder)
+        return Job(config, self.skimmer_folder, self.run_folder, headless=True)
 
     @property
     def most_skimmed(self) -> int:
