@@ -1,14 +1,17 @@
 """A placement that is slow or broken neither blocks the event loop nor ends the launcher."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partialmethod
 from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from launcher import Engine, background
 from launcher.config import ServerConfig
 from launcher.job import Job
 from launcher.placement import LocalPlacement
@@ -61,6 +64,31 @@ def test_a_host_that_cannot_start_ranks_fails_the_boot_with_a_line(job, tmp_path
 
     with pytest.raises(BootError, match=r"could not be started \(.*No such file.*\); check"):
         asyncio.run(supervise())
+
+
+def test_a_dropped_engine_is_not_closed_under_its_running_ranks(monkeypatch):
+    running, closed = [], []
+
+    @contextmanager
+    def open_placement(_):
+        try:
+            yield Mock()
+        finally:
+            closed.append(True)
+
+    async def run(self, placement, store, ready):
+        running.append(self)
+        ready.set_result(Mock())
+        await self._stop.wait()
+
+    monkeypatch.setattr(background, "open_placement", open_placement)
+    monkeypatch.setattr(background, "open_store", lambda _: None)
+    monkeypatch.setattr(background.Background, "_run", run)
+    Engine("model")
+    gc.collect()
+    assert not closed
+    running[0].close()
+    assert closed
 
 
 def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monkeypatch):
