@@ -7,6 +7,7 @@ from typing import Any
 
 from numba import cfunc, njit
 
+from runtime.devices.compiler import compile_cached
 from runtime.devices.tape import CALL_SIGNATURE
 
 # The files whose code ends up inside functions of other files.
@@ -15,12 +16,12 @@ _DIGEST = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for na
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    return njit(nogil=True, cache=True, error_model="numpy")(_renamed(function))
+    return compile_cached(_renamed(function), njit, nogil=True, error_model="numpy")
 
 
 def compile_call(function: Callable[..., int]) -> Any:
     """A C function that a tape can replay."""
-    return cfunc(CALL_SIGNATURE, cache=True, error_model="numpy")(_renamed(function))
+    return compile_cached(_renamed(function), cfunc, CALL_SIGNATURE, error_model="numpy")
 
 
 def _renamed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from numba.core import caching
 
 from devtools.collective_checks import (
     check_all_gather,
@@ -19,6 +20,7 @@ from devtools.collective_checks import (
 )
 from devtools.forks import FORK, run_processes
 from runtime.distributed import exchange
+from runtime.distributed.compiler import compile_call, compiled
 from runtime.distributed.exchange import PIECE_BYTES
 from runtime.distributed.world import World, precompile
 from runtime.errors import BootError
@@ -111,6 +113,15 @@ def test_importing_and_precompiling_start_no_thread():
         "assert psutil.Process().num_threads() == before"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[4])
+
+
+def test_compiling_needs_no_writable_folder(monkeypatch):
+    def refuse(locator):
+        raise PermissionError("read-only file system")
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    assert compiled(lambda x: x + 1)(1) == 2
+    assert compile_call(lambda a, b, c, d, e, f, g: a + g).ctypes(*range(7)) == 6
 
 
 @pytest.mark.soak
