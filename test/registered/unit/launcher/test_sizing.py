@@ -151,4 +151,4 @@ def test_the_flags_of_speculation_and_sparse_prefill_reach_the_leader(job, hybri
     settings = make_settings(replace(job(flags), skimmer_folder=str(hybrid)), plenty)
     assert (settings.speculation.algorithm, settings.speculation.most_drafts) == ("NGRAM", 3)
     assert settings.sparse == SparseSettings(0.5, 99, 512)
-    assert not replace(job(flags), skimmer_folder=str(hybrid)).skimmer.checkpoint.spec.output_head
+    assert not replace(job(flags), skimmer_folder=str(hybrid)).skimmer.checkpoint.output_head
