@@ -30,7 +30,7 @@ from devtools.scripted.orders import Activity, Delay, Fault, Plant
 from devtools.scripted.ranks import RankSet
 from devtools.scripted.trace import Request, Trace
 from runtime.observability.markers import Markers
-from runtime.protocol.messages import Abort, Action, Command, Reply, Stats, Submit
+from runtime.protocol.messages import Abort, Action, Command, Receipt, Stats, Submit
 from runtime.protocol.plan import Open, Pool, Sampling, Stamp, StepPlan
 from runtime.scheduler.leader import Leader
 
@@ -67,7 +67,7 @@ class Engine:
         self._oracle = oracle
         self._now = 0.0
         self._tickets = count()
-        self._replies: dict[int, Reply] = {}
+        self._receipts: dict[int, Receipt] = {}
         self._healthy = True
         self._forgery: Stamp | None = None
         self._log = BufferingHandler(maxsize)
@@ -145,8 +145,8 @@ class Engine:
         """Waits for the reply, and returns why the action was refused, if it was."""
         ticket = next(self._tickets)
         self._leader.receive(Command(ticket, action))
-        yield from self.until(lambda: ticket in self._replies)
-        return self._replies[ticket].refused
+        yield from self.until(lambda: ticket in self._receipts)
+        return self._receipts[ticket].refused
 
     def run(self, script: Iterator[None]) -> None:
         """Step through a script, let the engine come to rest, and check all that must then hold."""
@@ -181,7 +181,7 @@ class Engine:
         if update := leader.update():
             for output in update.outputs:
                 self.trace.note_output(output)
-            self._replies |= {reply.ticket: reply for reply in update.replies}
+            self._receipts |= {receipt.ticket: receipt for receipt in update.receipts}
 
     def _forged(self, plan: StepPlan) -> StepPlan:
         operations = list(plan.operations)

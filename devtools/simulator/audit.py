@@ -11,7 +11,7 @@ from runtime.protocol.messages import (
     Finish,
     Output,
     Pause,
-    Reply,
+    Receipt,
     Stats,
     Submit,
     ToLeader,
@@ -66,7 +66,7 @@ class Audit:
         self.records: dict[str, Record] = {}  # by rid
         self.open: dict[int, Record] = {}  # by key, until the last output
         self.commands: dict[int, Command] = {}  # by ticket, until the reply
-        self.replies: dict[int, Reply] = {}
+        self.receipts: dict[int, Receipt] = {}
         self.stats = stats  # the latest
         self.seen: Counter[str] = Counter()  # what the plans and updates exercised
         self.corrupted = False  # refusals are violations until a fault has been planted
@@ -121,9 +121,9 @@ class Audit:
         require(self.corrupted or not self.stats.refusals, f"refusals: {self.stats.refusals}")
         for output in update.outputs:
             self._output(output)
-        for reply in update.replies:
-            require(self.commands.pop(reply.ticket, None), f"a second reply: {reply}")
-            self.replies[reply.ticket] = reply
+        for receipt in update.receipts:
+            require(self.commands.pop(receipt.ticket, None), f"a second receipt: {receipt}")
+            self.receipts[receipt.ticket] = receipt
             self._silent_steps = 0
         for flip in update.flips:
             require(flip.requests or flip.reason == "requested", f"a flip for nothing: {flip}")

@@ -244,9 +244,9 @@ class LeaderLink:
             self._backlog.admit(key)
         for output in update.outputs:
             self.served |= self._backlog.deliver(output)
-        for reply in update.replies:
-            self.steps_seen += reply.refused is None
-            self.served |= self._commands.settle(reply.ticket, reply.refused, self.stats)
+        for receipt in update.receipts:
+            self.steps_seen += receipt.refused is None
+            self.served |= self._commands.settle(receipt.ticket, receipt.refused, self.stats)
 
     def _publish(self) -> None:
         """Not before `resume` is through, so that a second crash finds the same to restore."""

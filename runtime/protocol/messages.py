@@ -58,7 +58,7 @@ Action = FlipTo | Pause | Continue | FlushCache | Ping
 
 
 class Command(Value, frozen=True, tag=True):
-    """An operator's action. It runs once nothing is in flight, and gets one `Reply`."""
+    """An operator's action. It runs once nothing is in flight, and gets one `Receipt`."""
 
     ticket: int
     action: Action
@@ -79,7 +79,7 @@ class Output(Value, frozen=True):
     skipped_tokens: int = 0  # of the prompt, by sparse prefill
 
 
-class Reply(Value, frozen=True):
+class Receipt(Value, frozen=True):
     ticket: int
     refused: str | None = None  # why the action was not carried out, and what to do
 
@@ -130,7 +130,7 @@ class Update(Value, frozen=True, tag=True):
     """All that happened since the last update. `stats` already counts it."""
 
     outputs: list[Output]
-    replies: list[Reply]
+    receipts: list[Receipt]
     flips: list[FlipRecord]
     stats: Stats
     admitted: list[int] = field(default_factory=list)  # keys, told before their first step runs

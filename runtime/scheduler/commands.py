@@ -12,7 +12,7 @@ from runtime.protocol.messages import (
     FlushCache,
     Pause,
     Ping,
-    Reply,
+    Receipt,
 )
 from runtime.scheduler.agenda import Agenda
 from runtime.scheduler.exports import Exports
@@ -54,7 +54,7 @@ class Commands:
                 break
             self.pending.popleft()
             if refused := self._carry_out(command.action, agenda, now):
-                self._report.replies.append(Reply(command.ticket, refused))
+                self._report.receipts.append(Receipt(command.ticket, refused))
             else:
                 agenda.tickets.append(command.ticket)
         return True

@@ -59,8 +59,8 @@ class Leader:
         return self.settings.layouts[self._controller.phase].pp
 
     @property
-    def has_replies(self) -> bool:
-        return bool(self._report.replies)
+    def has_receipts(self) -> bool:
+        return bool(self._report.receipts)
 
     def receive(self, message: ToLeader) -> None:
         match message:
@@ -108,11 +108,11 @@ class Leader:
     def update(self) -> Update | None:
         """What the front end has not been told yet, if anything."""
         report, stats = self._report, self.stats()
-        news = report.outputs or report.replies or report.flips or report.admitted
+        news = report.outputs or report.receipts or report.flips or report.admitted
         if not news and stats == self._told:
             return None
-        update = Update(report.outputs, report.replies, report.flips, stats, report.admitted)
-        report.outputs, report.replies, report.flips, report.admitted = [], [], [], []
+        update = Update(report.outputs, report.receipts, report.flips, stats, report.admitted)
+        report.outputs, report.receipts, report.flips, report.admitted = [], [], [], []
         self._told = stats
         return update
 

@@ -117,7 +117,7 @@ class LeaderLoop:
                 leader.receive(message)
             for result in self._results.drain():
                 self._hear(leader, result)
-            if leader.has_replies:  # with the phase that was asked for, before the policy undoes it
+            if leader.has_receipts:  # with the phase asked for, before the policy undoes it
                 self._tell(leader)
             while plan := leader.plan(time.monotonic()):
                 self._plans.send(plan)

@@ -6,7 +6,7 @@ from typing import get_args
 
 from runtime.mem_cache.radix import Parcel
 from runtime.phase_flip.routes import crossing_cells
-from runtime.protocol.messages import FlipRecord, Output, Reply
+from runtime.protocol.messages import FlipRecord, Output, Receipt
 from runtime.protocol.plan import POOLS, Pool
 from runtime.protocol.store import Tier
 from runtime.scheduler.settings import Settings
@@ -26,7 +26,7 @@ def crossing_bytes(settings: Settings) -> dict[Pool, int]:
 class Report:
     crossing_bytes: dict[Pool, int]
     outputs: list[Output] = field(default_factory=list)
-    replies: list[Reply] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)
     flips: list[FlipRecord] = field(default_factory=list)
     computed_tokens: dict[str, dict[str, int]] = field(
@@ -86,4 +86,4 @@ class Report:
                     flip.phase, flip.epoch, agenda.requests, kv, gdn, weights, seconds, flip.reason
                 )
             )
-        self.replies += [Reply(ticket) for ticket in agenda.tickets]
+        self.receipts += [Receipt(ticket) for ticket in agenda.tickets]

@@ -169,9 +169,9 @@ class Rig:
                 self.unread += self.requests.drain()
         return self.unread.pop(0)
 
-    def tell(self, outputs=(), replies=(), flips=(), admitted=(), **stats):
+    def tell(self, outputs=(), receipts=(), flips=(), admitted=(), **stats):
         keys, now = [submit.key for submit in admitted], structs.replace(IDLE, **stats)
-        self.updates.send(Update([*outputs], [*replies], [*flips], now, keys))
+        self.updates.send(Update([*outputs], [*receipts], [*flips], now, keys))
 
     def emit(self, submit, tokens, finish=None, error=None, **stats):
         top = [[(token, -0.5), (49199, -2.0)][: submit.sampling.top_logprobs] for token in tokens]

@@ -6,7 +6,7 @@ import logging
 import pytest
 from msgspec import structs
 
-from runtime.protocol.messages import Abort, Dropped, FlipRecord, FlipTo, Output, Pause, Reply
+from runtime.protocol.messages import Abort, Dropped, FlipRecord, FlipTo, Output, Pause, Receipt
 from runtime.protocol.plan import Sample
 
 pytestmark = pytest.mark.anyio
@@ -30,7 +30,7 @@ async def hear_all(rig):
     messages = []
     while not hasattr(message := await rig.hear(), "ticket"):
         messages.append(message)
-    rig.tell(replies=[Reply(message.ticket)])
+    rig.tell(receipts=[Receipt(message.ticket)])
     await command
     return messages
 
@@ -110,12 +110,12 @@ async def test_a_pause_and_a_manual_phase_are_restored_before_any_replay(rig):
         await restart(rig)
         pause = await rig.hear()
         assert pause.action == Pause("in_place")
-        rig.tell(replies=[Reply(pause.ticket)], paused=True)
+        rig.tell(receipts=[Receipt(pause.ticket)], paused=True)
         flip = await rig.hear()
         assert flip.action == FlipTo("tp")
         assert await rig.health() == 503
         assert (await rig.http.get("/phase")).json().items() >= {"phase": "tp"}.items()
-    rig.tell(replies=[Reply(flip.ticket)], paused=True, phase="tp", epoch=1)
+    rig.tell(receipts=[Receipt(flip.ticket)], paused=True, phase="tp", epoch=1)
     rig.emit(await rig.hear(), [100], "stop")
     assert (await reply).status_code == await rig.health() == 200
 
@@ -269,7 +269,7 @@ async def test_crashes_during_a_pause_are_held_against_nobody(rig):
     rig.tell(paused=True)
     for _ in range(4):
         await restart(rig)
-        rig.tell(replies=[Reply((await rig.hear()).ticket)], paused=True)
+        rig.tell(receipts=[Receipt((await rig.hear()).ticket)], paused=True)
         assert await rig.hear() == submit
     rig.emit(submit, [100], "stop")
     assert (await reply).status_code == 200

@@ -124,7 +124,7 @@ def test_a_flush_waits_for_the_writes():
         cluster.step()
     ticket = cluster.command(FlushCache())
     cluster.run()
-    assert cluster.audit.replies[ticket].refused is None
+    assert cluster.audit.receipts[ticket].refused is None
     assert sorted(pool for pool, *_ in cluster.world.store.entries) == ["kv"] * 8 + ["state"]
 
 
