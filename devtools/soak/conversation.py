@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from devtools.oracle import TOLERANCE, Oracle
+from devtools.oracle import Oracle
 from devtools.server import Answer
+
+# A hundredth of the usual. One wrong page among 2,000 moves a logprob by only 1e-4.
+_TOLERANCE = 2e-5
 
 # For each token of a reply, the ids of which it must be the best. None is the whole vocabulary.
 Masks = Sequence[Sequence[int]] | None
@@ -23,6 +26,7 @@ class Conversation:
     tokens: list[int]
     salt: str = ""
     ends: list[int] = field(default_factory=list)  # of its turns
+    largest_error: float = 0.0  # of the logprobs judged so far
     _unjudged: list[_Reply] = field(default_factory=list)
 
     def add(self, rid: str, answer: Answer, masks: Masks = None) -> None:
@@ -54,11 +58,12 @@ class Conversation:
                 allowed = range(len(row)) if reply.masks is None else reply.masks[at]
                 best = max(row[each] for each in allowed)
                 assert token in allowed, f"{where} breaks its grammar"
-                assert best - row[token] <= TOLERANCE, (
-                    f"{where} has logprob {row[token]:.5f}, but the best has {best:.5f}"
+                assert best - row[token] <= _TOLERANCE, (
+                    f"{where} has logprob {row[token]:.6f}, but the best has {best:.6f}"
                 )
-                assert abs(logprob - row[token]) <= TOLERANCE, (
-                    f"{where} came with logprob {logprob:.5f}, not {row[token]:.5f}"
+                assert abs(logprob - row[token]) <= _TOLERANCE, (
+                    f"{where} came with logprob {logprob:.6f}, not {row[token]:.6f}"
                 )
+                self.largest_error = max(self.largest_error, abs(logprob - row[token]))
             seen.update({"answers judged": 1, "tokens judged": len(answer.tokens)})
         return seen

@@ -7,6 +7,7 @@ import statistics
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
@@ -58,17 +59,17 @@ class Operator:
         return found
 
     def _measure(self, share: float) -> None:
-        pids = {f"rank {rank}": pid for rank, pid in enumerate(self._server.pids())}
-        for name, pid in ({"launcher": self._server.process.pid} | pids).items():
-            process = psutil.Process(pid)
-            connections = len(process.net_connections("tcp"))
-            for measure, value in (
-                ("MiB", process.memory_info().rss / 2**20),
-                ("connections", connections),
-                ("other descriptors", process.num_fds() - connections),
-                ("threads", process.num_threads()),
-            ):
-                self._samples[name, measure].append((share, value))
+        """The launcher's other children, which fork ranks and try grammars, count as one."""
+        launcher = psutil.Process(self._server.process.pid)
+        names = {pid: f"rank {rank}" for rank, pid in enumerate(self._server.pids())}
+        names[launcher.pid] = "launcher"
+        totals: dict[tuple[str, str], float] = defaultdict(float)
+        for process in launcher, *launcher.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                for measure, value in _measures(process).items():
+                    totals[names.get(process.pid, "helpers"), measure] += value
+        for key, value in totals.items():
+            self._samples[key].append((share, value))
 
     def _count_pages(self) -> None:
         """Before the restart makes new pools."""
@@ -93,6 +94,16 @@ class Operator:
             "the restart",
             every=0.2,
         )
+
+
+def _measures(process: psutil.Process) -> dict[str, float]:
+    connections = len(process.net_connections("tcp"))
+    return {
+        "MiB": process.memory_info().rss / 2**20,
+        "connections": connections,
+        "other descriptors": process.num_fds() - connections,
+        "threads": process.num_threads(),
+    }
 
 
 def assert_no_leak(server: Server) -> None:

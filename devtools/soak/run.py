@@ -51,12 +51,14 @@ _METRICS: dict[str, tuple[str, dict[str, str]]] = {
 class Outcome:
     seconds: float
     counts: Counter[str]
+    largest_error: float  # of a logprob
     growths: list[Growth]
     log: str
 
     def __str__(self) -> str:
         lines = [f"{self.seconds:12,.0f} seconds"]
         lines += [f"{number:12,} {name}" for name, number in self.counts.items()]
+        lines += [f"{self.largest_error:12.1e} largest error of a logprob"]
         lines += [
             f"{each.early:5,.0f} to {each.late:3,.0f} {each.measure}, {each.process}"
             for each in self.growths
@@ -105,7 +107,8 @@ def _drive(server: SabotagedServer, oracle: Oracle, seconds: float) -> Outcome:
     counts = Counter({"real flips": len(_REAL_FLIP.findall(log))})
     for counted in _metrics(server), operator.seen, heavy.seen, *(each.seen for each in chatters):
         counts.update(counted)
-    return Outcome(time.monotonic() - began, counts, operator.growths(), log)
+    error = max(each.largest_error for each in (heavy, *chatters))
+    return Outcome(time.monotonic() - began, counts, error, operator.growths(), log)
 
 
 def _metrics(server: Server) -> dict[str, int]:

@@ -32,12 +32,14 @@ _LONG_TURNS = 5
 _CROWD, _CROWD_REPLY = 8, 160
 _LIGHT_SECONDS = 30.0  # of short turns alone, before the first heavy round
 # Far more than a client waits for, so that the reply is cut off under way.
-_UNWANTED_REPLY = 300
+_UNWANTED_REPLY = 20_000
 
 
 class Client:
     def __init__(self, server: Server, oracle: Oracle, name: str, over: threading.Event) -> None:
         self.seen: Counter[str] = Counter()
+        self.largest_error = 0.0
+        self._departed: list[tuple[str, str]] = []  # (rid, how it is counted)
         self._server, self._oracle, self._over = server, oracle, over
         self._rng = random.Random(name)
         self._rids = (f"{name}-{number}" for number in count())
@@ -62,7 +64,9 @@ class Client:
             at = at if rng.random() < 0.6 else rng.randrange(_OPEN_CHATS)
             chat = chats[at]
             (turn,) = rng.choices(list(kinds), list(kinds.values()))
+            departed, self._departed = self._departed, []
             turn(chat, chat.tokens + self._text(rng.randint(1, 40)))
+            self._confirm(departed)
             if len(chat.ends) == _TURNS:
                 self._judge(chat)
                 edited = rng.random() < 0.3
@@ -83,8 +87,9 @@ class Client:
     def _long_chat(self) -> None:
         chat = self._new_chat()
         for turn in range(1, _LONG_TURNS + 1):
-            length = LONGEST_PROMPT * turn // _LONG_TURNS
-            self._streamed(chat, chat.tokens + self._text(length - len(chat.tokens)))
+            length, history = LONGEST_PROMPT * turn // _LONG_TURNS, len(chat.tokens)
+            answer = self._streamed(chat, chat.tokens + self._text(length - history))
+            self.seen["long turns that resumed"] += turn > 1 and answer.cached_tokens > history / 2
         self._judge(chat)
         self.seen[f"chats of {LONGEST_PROMPT:,} tokens"] += 1
 
@@ -102,11 +107,12 @@ class Client:
         rid = next(self._rids)
         chat.add(rid, self._whole(rid, prompt, self._rng.randint(1, 24), chat.salt))
 
-    def _streamed(self, chat: Conversation, prompt: list[int]) -> None:
+    def _streamed(self, chat: Conversation, prompt: list[int]) -> Answer:
         rid, length = next(self._rids), self._rng.randint(2, 40)
         *_, answer = self._server.stream(prompt, length, **_dense(rid, chat.salt))
         assert len(answer.tokens) == length, f"rid={rid} was cut short"
         chat.add(rid, answer)
+        return answer
 
     def _constrained(self, chat: Conversation, prompt: list[int]) -> None:
         """Each token is one character, so its mask is known without a grammar's engine."""
@@ -138,18 +144,25 @@ class Client:
         events = self._server.stream(prompt, _UNWANTED_REPLY, **_dense(rid, chat.salt))
         with closing(events):
             chat.add(rid, next(each for each in events if len(each.tokens) >= wanted))
-        self.seen["disconnects in a reply"] += 1
+        self._departed.append((rid, "disconnects in a reply"))
 
     def _left_at_once(self, chat: Conversation, prompt: list[int]) -> None:
         """Mostly in the queue, a read from the store or the prefill. Then it is sent again."""
         sampling = {"max_new_tokens": _UNWANTED_REPLY, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling}
+        rid = next(self._rids)
+        body = {"input_ids": prompt, "sampling_params": sampling, **_dense(rid, chat.salt)}
         patience = httpx.Timeout(None, read=self._rng.uniform(0.002, 0.03))
         with suppress(httpx.ReadTimeout):
-            body |= _dense(next(self._rids), chat.salt)
             self._server.http.post("/generate", json=body, timeout=patience).raise_for_status()
-        self.seen["early disconnects"] += 1
+        self._departed.append((rid, "early disconnects"))
         self._plain(chat, prompt)
+
+    def _confirm(self, departed: list[tuple[str, str]]) -> None:
+        """A turn later, the server must have ended them: they are too long to end by themselves."""
+        for rid, kind in departed:
+            left = self._server.post("/abort_request", rid=rid)["aborted"]
+            assert not left, f"rid={rid} went on after its client had left"
+            self.seen[kind] += 1
 
     def _sparse_and_then_dense(self, chat: Conversation, prompt: list[int]) -> None:
         """A sparse answer has no oracle, but what it leaves in the cache must harm no other."""
@@ -178,6 +191,7 @@ class Client:
 
     def _judge(self, chat: Conversation) -> None:
         self.seen.update(chat.judge(self._oracle))
+        self.largest_error = max(self.largest_error, chat.largest_error)
 
 
 def _dense(rid: str, salt: str) -> dict[str, Any]:

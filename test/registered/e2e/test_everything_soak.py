@@ -11,6 +11,7 @@ FEATURES = [
     *("tokens from the device", "tokens from the host", "tokens from storage", "preemptions"),
     *("drafts accepted", "tokens skipped", "constrained answers", "sampled answers"),
     *("chats of 32,000 tokens", "aborts", "disconnects in a reply", "early disconnects", "kills"),
+    "long turns that resumed",
 ]
 # The longest prefix is 32 MiB, and any read or write of it may set a new high-water mark.
 MOST_GROWTH = {"MiB": 32, "connections": 12, "other descriptors": 2, "threads": 2}
@@ -34,5 +35,6 @@ def test_every_feature_at_once(pytestconfig, tmp_path):
     assert counts["drafts accepted"] < counts["tokens drafted"]
     assert counts["real flips"] >= FLIPS_A_MINUTE * minutes
     if minutes >= MINUTES_TO_SETTLE:
-        assert {each.process for each in outcome.growths} == {"launcher", "rank 0", "rank 1"}
+        measured = {each.process for each in outcome.growths}
+        assert measured == {"launcher", "helpers", "rank 0", "rank 1"}
         assert [it for it in outcome.growths if it.late > it.early + MOST_GROWTH[it.measure]] == []

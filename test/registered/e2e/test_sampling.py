@@ -120,12 +120,16 @@ def test_a_requests_fields_change_its_own_reply_and_no_other(client, smollm, smo
     assert len(shaped) == 4 and shaped.isupper()
 
 
-def test_a_huge_n_is_refused_while_a_stream_goes_on(client):
-    stream = complete(client, stream=True)
-    with pytest.raises(openai.BadRequestError) as caught:
-        complete(client, n=10**9)
-    assert caught.value.param == "n"
-    assert "".join(chunk.choices[0].text for chunk in stream) == " five, six, seven,"
+def test_a_huge_n_is_refused_while_a_stream_goes_on(client, smollm):
+    with complete(client, stream=True, max_tokens=4000, extra={"ignore_eos": True}) as stream:
+        text = next(stream).choices[0].text
+        with pytest.raises(openai.BadRequestError) as caught:
+            complete(client, n=10**9)
+        assert caught.value.param == "n"
+        assert smollm.metric("requests_running") == 1
+        text += "".join(next(stream).choices[0].text for _ in range(8))
+    assert text.startswith(" five, six, seven,")
+    smollm.wait_until_idle()
 
 
 def test_a_departed_clients_choices_all_end(client, smollm):
