@@ -45,6 +45,7 @@ _HARMLESS = frozenset(
         *("model", "user", "metadata", "safety_identifier", "service_tier", "log_metrics"),
         *("prompt_cache_key", "prompt_cache_retention", "stream_reasoning"),
         *("spaces_between_special_tokens", "store", "prompt_cache_options", "prediction"),
+        "verbosity",  # a hint that only OpenAI's own models are trained on
     }
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -48,9 +48,11 @@ class _NamedSchema(Struct, frozen=True):
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
-    schema: Any = None  # where some servers take it; refused, or the reply would ignore it
+    schema: dict[str, Any] | None = None  # llama.cpp's clients send it beside json_object
 
     def constraint(self, field: str) -> Constraint | None:
+        if self.type == "json_object" and self.schema is not None and self.json_schema is None:
+            return json_constraint(self.schema, f"{field}.schema")
         if self.type != "json_schema":
             if self.json_schema is not None or self.schema is not None:
                 raise ApiError(

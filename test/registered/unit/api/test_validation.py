@@ -181,6 +181,7 @@ async def test_nulls_and_neutral_values_are_accepted(rig):
 
 async def test_what_openai_allows_is_accepted_from_a_file_with_a_bom(rig):
     hints = {"prediction": {"type": "content", "content": "Hi"}, "prompt_cache_options": {}}
+    hints["verbosity"] = "low"
     body = {"messages": [USER], "top_p": 0, "max_tokens": 7.0} | hints
     reply = asyncio.create_task(rig.http.post(CHAT, content=json.dumps(body).encode("utf-8-sig")))
     submit = await rig.hear()

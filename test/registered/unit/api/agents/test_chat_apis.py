@@ -321,7 +321,7 @@ REFUSED = [
     (CHAT, {"guided_json": nested(40)}, "guided_json is nested"),
     (CHAT, {"guided_json": nested(20_000)}, "guided_json is not valid JSON"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-    (CHAT, {"response_format": {"type": "json_object", "schema": SCHEMA}}, "its type to"),
+    (CHAT, {"response_format": {"type": "text", "schema": SCHEMA}}, "its type to"),
     (CHAT, {"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "its type to"),
     (CHAT, {"regex": "(?=a)"}, "regex cannot be enforced"),
     (CHAT, {"regex": "a", "guided_choice": ["a"]}, "regex and guided_choice"),

@@ -169,6 +169,7 @@ def test_a_forced_xml_call_is_written_as_the_template_writes_one(model):
     ("fields", "good", "bad"),
     [
         ({"response_format": {"type": "json_object"}}, '{"a": 1, "b":[]}', '{"a":  1}'),
+        ({"response_format": {"type": "json_object", "schema": {"const": {}}}}, "{}", '{"a":1}'),
         ({"guided_json": '{"type": "array", "x-guidance": {"lenient": true}}'}, "[1]", "[\n1]"),
         ({"json_schema": '{"type": "boolean"}'}, "true", "1"),
         ({"guided_regex": "a/b|c\n"}, "c\n", "a"),
