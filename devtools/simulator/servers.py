@@ -6,6 +6,7 @@ from devtools.simulator.model import VOCABULARY
 from runtime.distributed.layout import Axis, Geometry, Layout
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.phase_flip.policies import POLICIES
 from runtime.protocol.plan import Phase, Pool
 from runtime.scheduler.drafters import DRAFTERS
 from runtime.scheduler.selection import BLOCK, choose
@@ -74,7 +75,7 @@ def make_settings(
         max_decode_stall=max_decode_stall,
         prefix_cache=prefix_cache,
         overlap=overlap,
-        costs=_costs(layouts, link) if policy == "auto" and len(layouts) > 1 else None,
+        costs=_costs(layouts, link) if POLICIES[policy].weighs_costs and len(layouts) > 1 else None,
         store=store if prefix_cache else None,
         speculation=speculation,
         sparse=sparse,
@@ -111,7 +112,7 @@ def draw_settings(rng: Random) -> Settings:
         chunk_size=rng.choice([1, 3, 4, 8, 16, 128]),
         min_chunk=rng.choice([1, 4, 32]),
         max_running=rng.choice([1, 2, 4, 8, 8]),
-        policy=rng.choice(["strict", "strict", "strict", "auto", "manual", "off"]),
+        policy=rng.choice(["strict", "strict", *POLICIES]),
         max_decode_stall=rng.choice([0.0, 0.02, 0.2, 10.0]),
         prefix_cache=rng.random() < 0.9,
         overlap=rng.random() < 0.7,

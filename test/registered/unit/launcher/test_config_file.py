@@ -105,7 +105,7 @@ def test_a_value_is_read_as_its_flag_and_not_as_yaml_would(read, line, name, val
         ("canary: maybe", "give true or false"),
         ("rank-weights: []", "give numbers"),
         ("rank-weights: [[1]]", "line 1: rank-weights is nested"),
-        ("flip-policy: false", "choose from auto, strict, manual, off"),
+        ("flip-policy: false", "choose from auto, strict"),
         ("api-key:", "line 1: api-key has no value"),
         ("api-key: ${KEY}", "not expanded"),
         ("api-key: !sesame", "put it in quotes"),
