@@ -41,10 +41,16 @@ class Cluster:
 
 
 def node_prefixes(hosts: Hosts, pin: bool) -> list[list[str]]:
-    """`pin` gives each node one core, and needs taskset."""
+    """`pin` gives each node one core."""
     cpus = sorted(os.sched_getaffinity(0))
-    pins = [["taskset", "-c", str(cpu)] if pin else [] for cpu in (cpus[0], cpus[-1])]
-    return [[*prefix, *taskset] for prefix, taskset in zip(hosts.prefixes, pins, strict=True)]
+    pins = [_on_core(cpu) if pin else [] for cpu in (cpus[0], cpus[-1])]
+    return [[*prefix, *core] for prefix, core in zip(hosts.prefixes, pins, strict=True)]
+
+
+def _on_core(cpu: int) -> list[str]:
+    """As taskset, which a machine may lack."""
+    code = f"import os, sys; os.sched_setaffinity(0, [{cpu}]); os.execvp(sys.argv[1], sys.argv[1:])"
+    return [sys.executable, "-S", "-c", code]
 
 
 @contextmanager

@@ -102,7 +102,7 @@ def hosts():
 
 @pytest.fixture(scope="class")
 def cluster(hybrid, hosts):
-    with two_nodes(hybrid, *FLAGS, hosts=hosts, pin=bool(shutil.which("taskset"))) as cluster:
+    with two_nodes(hybrid, *FLAGS, hosts=hosts, pin=True) as cluster:
         yield cluster
 
 
