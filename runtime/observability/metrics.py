@@ -24,6 +24,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _PHASES: tuple[Phase, ...] = get_args(Phase)
 _CAUSES = ("flip", "hit")
+_FINISH_REASONS = ("stop", "length", "abort", "error")
 _SECONDS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5),
     *(1.0, 2.0, 3.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0),
@@ -67,6 +68,7 @@ class Metrics(Collector):
         self._launcher_stats = launcher_stats
         self._flips = {direction(phase): Durations() for phase in _PHASES}
         self._flip_bytes = {"kv": 0, "gdn": 0, "weights": 0}
+        self._finished = dict.fromkeys(_FINISH_REASONS, 0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -75,6 +77,10 @@ class Metrics(Collector):
         self._flip_bytes["kv"] += flip.kv_bytes
         self._flip_bytes["gdn"] += flip.gdn_bytes
         self._flip_bytes["weights"] += flip.weight_bytes
+
+    def count_finish(self, reason: str) -> None:
+        """Count a request that ended. `reason` is stop, length, abort or error."""
+        self._finished[reason] += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -185,6 +191,9 @@ class Metrics(Collector):
         for prefix in ("flipserve_requests", "vllm:num_requests"):
             yield GaugeMetricFamily(f"{prefix}_running", "Requests admitted.", stats.running)
             yield GaugeMetricFamily(f"{prefix}_waiting", "Requests in the queue.", waiting)
+        yield _counter(
+            "flipserve_requests_finished", "Requests that ended.", "reason", self._finished
+        )
         yield CounterMetricFamily(
             "flipserve_preemptions", "Requests sent back to the queue.", stats.preemptions
         )
