@@ -1,15 +1,14 @@
-"""The cores that this process may use, also inside a container."""
+"""The cores that this process may use, also under a container, systemd or Slurm."""
 
 import os
 import platform
-from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+from runtime.devices.cgroup import cpu_quota
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,8 @@ def usable_cores() -> list[frozenset[int]]:
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), set()).add(cpu)
-    with suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        if ceil(quota / period) < len(cores):
-            return [frozenset()] * ceil(quota / period)
+    if (quota := cpu_quota()) is not None and ceil(quota) < len(cores):
+        return [frozenset()] * ceil(quota)
     return [frozenset(cpus) for cpus in cores.values()]
 
 

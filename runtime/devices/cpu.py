@@ -5,16 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
+from runtime.devices.cgroup import memory_headroom
 from runtime.devices.interface import Event
 from runtime.devices.tape import Graph, Workspace
-
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Moment:
@@ -44,10 +42,8 @@ class CpuDevice:
     def memory(self) -> tuple[int, int]:
         """Other programs live here too, so only what they leave is ours to take a share of."""
         free = psutil.virtual_memory().available
-        with suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
-            stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-            used = int(stat["anon"]) + int(stat["shmem"])  # the page cache gives way
-            free = min(free, int((_CGROUP / "memory.max").read_text()) - used)
+        if (headroom := memory_headroom()) is not None:
+            free = min(free, headroom)
         return free, free
 
     def reserve(self, size: int) -> Tensor:
