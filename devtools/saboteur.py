@@ -20,6 +20,8 @@ from runtime.distributed.layout import Axis
 from runtime.protocol.plan import Flip, Forward, Open, Phase, Pool, StepPlan
 
 POISON = "poison"  # a request with this rid kills the last rank, every time
+LATE_POISON = "late-poison"  # and this one once it has had LATE_STEPS steps from those ranks
+LATE_STEPS = 5
 LATE_TOKEN = 20
 
 # "decode" is before a reply's token LATE_TOKEN. "flip" is after a flip has moved the KV pages,
@@ -91,6 +93,7 @@ def _be_node() -> NoReturn:
 
     def run(job: Job, hardware: Hardware, rank: int) -> None:
         flipping = False
+        late_steps: dict[int, int] = {}  # by sequence
 
         def launch_or_die(executor: Executor, plan: StepPlan) -> None:
             nonlocal flipping
@@ -99,8 +102,15 @@ def _be_node() -> NoReturn:
                 match operation:
                     case Open(rid=rid) if rid == POISON and rank == job.config.ranks - 1:
                         signal.raise_signal(signal.SIGKILL)
-                    case Forward(rows) if any(row.output_index == LATE_TOKEN for row in rows):
-                        _obey(rank, "decode")
+                    case Open(rid=rid) if rid == LATE_POISON and rank == job.config.ranks - 1:
+                        late_steps[operation.sequence] = 0
+                    case Forward(rows):
+                        for sequence in late_steps.keys() & {row.sequence for row in rows}:
+                            late_steps[sequence] += 1
+                            if late_steps[sequence] > LATE_STEPS:
+                                signal.raise_signal(signal.SIGKILL)
+                        if any(row.output_index == LATE_TOKEN for row in rows):
+                            _obey(rank, "decode")
             launch(executor, plan)
 
         def move_and_die(

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
-# More than the four crashes that it takes to find a request guilty of them.
+# More than the four crashes without progress that it takes to find a request guilty of them.
 MOST_FRUITLESS_RESTARTS = 5
 # A boot reports no progress, so it gets the watchdog's time beyond this many first boots.
 _BOOT_SLACK = 3

@@ -1,8 +1,6 @@
 """The open requests: which of them the leader has, and which are to be sent or replayed next.
 
-A request that is charged with two crashes, with no progress in between, is a suspect. While there
-are any, they are put on trial one at a time: each runs alone until it makes progress, which clears
-it. So a request is failed only by crashes that nothing else can have caused.
+After a crash, `Suspects` may give one request a turn alone, while all others wait.
 """
 
 import asyncio
@@ -11,14 +9,10 @@ import logging
 from msgspec import structs
 
 from runtime.api.inbox import Inbox
+from runtime.api.suspects import TOKENS_OF_PROGRESS, Suspects
 from runtime.protocol.messages import Finish, Output, Submit
 
 logger = logging.getLogger(__name__)
-
-CRASHES_TO_SUSPECT = 2
-CRASHES_ALONE = 2
-# From one leader. The first comes from the prefill, and does not show that a request can decode.
-TOKENS_OF_PROGRESS = 2
 
 
 class Backlog:
@@ -31,7 +25,9 @@ class Backlog:
         self.empty.set()
         self._sent_with: dict[int, int] = {}  # the others, and the reply's length when sent
         self._admitted: set[int] = set()  # those of them that the leader has given memory
-        self._on_trial: Inbox | None = None
+        self._suspects = Suspects()
+        self._on_trial: Inbox | None = None  # the one that has a turn alone
+        self._explained = False  # a request that may have caused the last crashes is gone
 
     @property
     def at_leader(self) -> int:
@@ -48,10 +44,11 @@ class Backlog:
         ready = [
             inbox for _, inbox in sorted(self.held.items()) if self._fits(inbox, context_length)
         ]
-        self._on_trial = next((each for each in ready if each.crashes >= CRASHES_TO_SUSPECT), None)
-        if self._on_trial is not None:
-            ready = [self._on_trial]
-        return [self._hand_over(inbox, context_length) for inbox in ready]
+        if (turn := self._suspects.next_turn()) is None:
+            return [self._hand_over(inbox, context_length, _tokens_left(inbox)) for inbox in ready]
+        key, tokens = turn
+        self._on_trial = self.held[key]
+        return [self._hand_over(self._on_trial, context_length, tokens)]
 
     def admit(self, key: int) -> None:
         if key in self._sent_with:
@@ -65,8 +62,6 @@ class Backlog:
         tokens = len(output.sample.tokens) if output.sample else 0
         gained = len(inbox.reply) + tokens - self._sent_with[output.key]
         progress = tokens > 0 and (gained >= TOKENS_OF_PROGRESS or output.finish is not None)
-        if progress:
-            inbox.crashes = 0
         if output.finish is None:
             inbox.put(output)
             return progress
@@ -75,6 +70,7 @@ class Backlog:
         tried, self._on_trial = inbox is self._on_trial, None
         if tried and output.finish == "length" and _tokens_left(inbox) > tokens:
             inbox.put(structs.replace(output, finish=None))
+            self._suspects.pass_turn(output.key)
             self._hold(inbox)
         else:
             self._close(inbox, output)
@@ -85,29 +81,35 @@ class Backlog:
         self._close(inbox, Output(inbox.submit.key, None, inbox.cached_tokens, finish, error))
 
     def take_back(self, cause: str, were_running: bool) -> bool:
-        """The ranks are lost. True if that is settled as a request's fault, and it is failed."""
+        """The ranks are lost. True if a request that may have caused it, or the loss before, is
+        gone: it was failed for it, or its client has left."""
         charged = self._possible_causes() if were_running else set()
+        alone = self._on_trial is not None
         sent_with, self._sent_with, self._on_trial = self._sent_with, {}, None
         self._admitted.clear()
-        settled = False
         for key, length in sent_with.items():
             inbox = self.open[key]
-            inbox.crashes += key in charged and len(inbox.reply) - length < TOKENS_OF_PROGRESS
-            if inbox.crashes < CRASHES_TO_SUSPECT + CRASHES_ALONE:
+            if key in charged and self._suspects.charge(key, len(inbox.reply) - length, alone):
+                self._fail_culprit(inbox, cause)
+            else:
                 self._hold(inbox)
-                continue
-            settled = True
-            blame = f"crashed the ranks {CRASHES_ALONE} times while it ran alone ({cause})"
-            logger.error("failing request rid=%s, which %s", inbox.submit.rid, blame)
-            self.end(inbox, "error", f"this request {blame}; change it before you retry")
-        return settled
+        explained, self._explained = self._explained, False
+        return explained
 
     def fail(self, reason: str) -> None:
         for inbox in self.open.values():
             inbox.fail(reason)
         self.open, self.held, self._sent_with, self._on_trial = {}, {}, {}, None
         self._admitted.clear()
+        self._suspects.clear()
         self.empty.set()
+
+    def _fail_culprit(self, inbox: Inbox, cause: str) -> None:
+        blame = f"kept crashing the ranks while it ran alone ({cause})"
+        logger.error("failing request rid=%s, which %s", inbox.submit.rid, blame)
+        self.end(inbox, "error", f"this request {blame}; change it before you retry")
+        self._suspects.clear()  # the others only shared its crashes
+        self._explained = True
 
     def _possible_causes(self) -> set[int]:
         """Those that were admitted, and one that waited, in case admitting it was the crash."""
@@ -131,13 +133,12 @@ class Backlog:
             self.end(inbox, "error", error)
         return False
 
-    def _hand_over(self, inbox: Inbox, context_length: int) -> Submit:
+    def _hand_over(self, inbox: Inbox, context_length: int, tokens: int) -> Submit:
+        """`tokens` is the most that the request may add to its reply."""
         submit, reply = inbox.submit, inbox.reply
         del self.held[submit.key]
         self._sent_with[submit.key] = len(reply)
-        most = context_length - len(submit.prompt)
-        if inbox is self._on_trial:
-            most = min(most, len(reply) + TOKENS_OF_PROGRESS)
+        most = min(context_length - len(submit.prompt), len(reply) + tokens)
         return structs.replace(
             submit, reply=tuple(reply), max_new_tokens=min(submit.max_new_tokens, most)
         )
@@ -153,6 +154,8 @@ class Backlog:
     def _close(self, inbox: Inbox, last: Output) -> None:
         del self.open[last.key]
         self.held.pop(last.key, None)
+        # Or a client that hangs up after each crash, and tries again, would end the server.
+        self._explained |= self._suspects.forget(last.key) and last.finish == "abort"
         inbox.put(last)
         if not self.open:
             self.empty.set()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from devtools.load import check_answers, random_prompts
-from devtools.saboteur import LATE_TOKEN, POISON, SabotagedServer
+from devtools.saboteur import LATE_POISON, LATE_TOKEN, POISON, SabotagedServer
 from devtools.server import Server, wait_until
 
 TOKENS = 2 * LATE_TOKEN
@@ -88,6 +88,21 @@ def test_a_request_that_crashes_the_ranks_is_failed_and_the_others_finish(server
     assert "while it ran alone" in poison.result().text
     assert server.metric("restarts_total") >= restarts + 4
     assert server.health() == 200
+
+
+@pytest.mark.soak
+def test_a_request_that_crashes_the_ranks_late_in_each_replay_is_failed(server, hybrid_oracle):
+    restarts = server.metric("restarts_total")
+    params = {"max_new_tokens": 80, "ignore_eos": True}
+    body = {"text": "x", "rid": LATE_POISON, "sampling_params": params}
+    with ThreadPoolExecutor() as pool:
+        poison = pool.submit(server.http.post, "/generate", json=body)
+        wait_until(lambda: server.health() == 503, "the first crash")
+        prompts = random_prompts("late bystanders", [9, 50])
+        check_answers(hybrid_oracle, pool.map(lambda prompt: streamed(server, prompt), prompts))
+    assert poison.result().status_code == 500
+    assert "while it ran alone" in poison.result().text
+    assert server.metric("restarts_total") <= restarts + 8
 
 
 def test_an_idle_hang_is_noticed_and_a_manual_phase_and_a_pause_survive_it(hybrid, hybrid_oracle):

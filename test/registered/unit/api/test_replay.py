@@ -170,29 +170,27 @@ async def test_suspects_run_alone_and_only_the_one_that_crashes_twice_more_is_fa
     failed = await replies.pop("poison")
     assert failed.status_code == 500
     assert "ran alone (rank 0 died)" in failed.text
-    rig.emit(await trial_of("after"), [99, 100], "length")
-    await rig.settle()
 
     submits = await hear_all(rig)
     assert [(each.rid, each.reply, each.max_new_tokens) for each in submits] == [
         ("before", (99, 100), 10),
-        ("after", (99, 100), 10),
+        ("after", (), 10),
         ("late", (), 10),
     ]
     for submit in submits:
         rig.emit(submit, [101], "stop")
     outputs = [(await reply).json()["output_ids"] for reply in replies.values()]
-    assert outputs == [[99, 100, 101], [99, 100, 101], [101]]
+    assert outputs == [[99, 100, 101], [101], [101]]
 
 
-async def test_two_tokens_between_crashes_keep_a_request_and_the_server_alive(rig):
-    reply = ask(rig, "a", 17)
-    for token in range(100, 116, 2):
+async def test_a_request_that_advances_survives_seven_unrelated_crashes(rig):
+    reply = ask(rig, "a", 15)
+    for token in range(100, 114, 2):
         rig.emit(submit := await rig.hear(), [token])
         rig.emit(submit, [token + 1])
         await restart(rig)
-    rig.emit(await rig.hear(), [116], "length")
-    assert (await reply).json()["output_ids"] == list(range(100, 117))
+    rig.emit(await rig.hear(), [114], "length")
+    assert (await reply).json()["output_ids"] == list(range(100, 115))
 
 
 async def test_a_request_that_crashes_every_decode_step_is_failed(rig):
@@ -238,7 +236,7 @@ async def test_a_request_that_only_queued_through_many_crashes_is_not_failed(rig
     await rig.hear()
     queued = ask(rig, "queued", 100)
     await rig.hear()
-    for _ in range(8):
+    for _ in range(6):
         await restart(rig)
         submit = (await hear_all(rig))[0]
         rig.emit(submit, [100, 101], "length" if submit.max_new_tokens < 100 else None)

@@ -50,6 +50,17 @@ async def test_the_first_token_of_a_replay_does_not_renew_the_count(rig):
         await rig.supervising
 
 
+async def test_a_client_that_hangs_up_after_each_crash_cannot_end_the_server(rig):
+    for _ in range(2 * MOST_FRUITLESS_RESTARTS):
+        reply = rig.post("/generate", text="Hi", rid="poison")
+        rig.tell(admitted=[await rig.hear()])
+        await rig.crash()
+        assert not rig.supervising.done()
+        await rig.post("/abort_request", rid="poison")
+        await reply
+        await rig.announce()
+
+
 async def test_ranks_that_cannot_be_started_are_tried_again(rig):
     rig.start_error = BootError("a GPU is missing; add one")
     await rig.crash()
