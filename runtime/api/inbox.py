@@ -21,7 +21,6 @@ class Inbox:
         self.begun = False  # it has its first token, or will never have one
         self.news = asyncio.Event()  # its reader may put one here that other inboxes share
         self.aborted = False
-        self.crashes = 0  # that it was charged with since it last made progress
         self.ever_admitted = False
         self._arrived = self._last_token_at = arrived
         self._metrics = metrics
