@@ -159,7 +159,7 @@ class LeaderLink:
         self._release()
 
     def detach(self, cause: str) -> bool:
-        """The ranks are lost. True if they served, or if a request that may be the cause is gone."""
+        """The ranks are lost. True if they served, or if a suspected request is gone."""
         self._hang_up()
         self._outage = f"its ranks are restarting ({cause}); retry when /health answers 200"
         self._commands.fail(

@@ -43,7 +43,7 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 def _folders(controller: str, root: Path) -> list[Path]:
     """This process's group and its ancestors, in the hierarchy that has the controller."""
-    groups = {}  # by v1 controller, and "" for v2
+    groups: dict[str, PurePosixPath] = {}  # by v1 controller, and "" for v2
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, names, path = line.split(":", 2)
         groups |= dict.fromkeys(names.split(","), PurePosixPath(path))
