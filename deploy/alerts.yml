@@ -28,6 +28,27 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused a page or slot ({{ $labels.reason }})"
 
+      # Probes, scrapes and the dashboard's polls succeed on a server that rejects all real work,
+      # so only the routes that generate count. A 499 is a client that left.
+      - alert: FlipserveRequestsRejected
+        expr: |
+          sum without (route, status) (rate(flipserve_http_requests_total{route=~"/generate|/v1/(completions|chat/completions|responses|messages)", status!~"2..|499"}[5m]))
+          / sum without (route, status) (rate(flipserve_http_requests_total{route=~"/generate|/v1/(completions|chat/completions|responses|messages)", status!="499"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} answers {{ $value | humanizePercentage }} of requests with an error"
+
+      # A stream that fails has already had its 200.
+      - alert: FlipserveRequestsFail
+        expr: |
+          sum without (reason) (rate(flipserve_requests_finished_total{reason="error"}[5m]))
+          / sum without (reason) (rate(flipserve_requests_finished_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests that {{ $labels.instance }} accepts end in an error"
+
       # Flips may be frequent by design, so this looks at their share of the time.
       - alert: FlipserveFlipStorm
         expr: sum without (direction) (rate(flipserve_flip_seconds_sum[5m])) > 0.25

@@ -171,3 +171,37 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, tier: host}
             exp_annotations: {summary: "The host tier of a fails, or holds damaged entries"}
+
+  - name: all work rejected while probes succeed; a few rejected; clients that leave; one burst
+    interval: 1m
+    input_series:
+      - {series: 'flipserve_http_requests_total{instance="a", route="/v1/chat/completions", status="401"}', values: 0+6x20}
+      - {series: 'flipserve_http_requests_total{instance="a", route="/v1/messages", status="503"}', values: 0+6x20}
+      - {series: 'flipserve_http_requests_total{instance="a", route="/health", status="200"}', values: 0+600x20}
+      - {series: 'flipserve_http_requests_total{instance="b", route="/generate", status="200"}', values: 0+95x20}
+      - {series: 'flipserve_http_requests_total{instance="b", route="/generate", status="400"}', values: 0+5x20}
+      - {series: 'flipserve_http_requests_total{instance="b", route="/generate", status="499"}', values: 0+500x20}
+      - {series: 'flipserve_http_requests_total{instance="b", route="other", status="404"}', values: 0+500x20}
+      - {series: 'flipserve_http_requests_total{instance="c", route="/generate", status="429"}', values: 0 0 900x18}
+    alert_rule_test:
+      - {alertname: FlipserveRequestsRejected, eval_time: 5m}
+      - alertname: FlipserveRequestsRejected
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a answers 100% of requests with an error}
+
+  - name: requests that fail after their 200, and requests that are aborted
+    interval: 1m
+    input_series:
+      - {series: 'flipserve_requests_finished_total{instance="a", reason="stop"}', values: 0+30x20}
+      - {series: 'flipserve_requests_finished_total{instance="a", reason="error"}', values: 0+10x20}
+      - {series: 'flipserve_requests_finished_total{instance="b", reason="abort"}', values: 0+99x20}
+      - {series: 'flipserve_requests_finished_total{instance="b", reason="error"}', values: 0+1x20}
+    alert_rule_test:
+      - {alertname: FlipserveRequestsFail, eval_time: 5m}
+      - alertname: FlipserveRequestsFail
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: 25% of the requests that a accepts end in an error}

@@ -65,8 +65,8 @@ def parse_config(arguments: Sequence[str], program: str = "launch_server") -> Se
 
 def placeholder(field: Field) -> str:
     """What stands for a flag's value in the help. A switch has none."""
-    shown = {bool: "", str: "TEXT", int: "N", float: "N"}.get(value_type(field), "N,N")
-    return "|".join(field.metadata["flag"].choices) or shown
+    shown = {bool: "", str: "TEXT", int: "N", float: "N", tuple[str, ...]: "TEXT,TEXT"}
+    return "|".join(field.metadata["flag"].choices) or shown.get(value_type(field), "N,N")
 
 
 def shown_default(field: Field) -> str:

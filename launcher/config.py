@@ -192,6 +192,12 @@ class ServerConfig:
     served_model_name: str | None = _flag(None, _HTTP, "by default, --model")
     api_key: str | None = _flag(None, _HTTP, "clients must send this key")
     admin_api_key: str | None = _flag(None, _HTTP, "routes that change the server need this one")
+    allowed_origins: tuple[str, ...] | None = _flag(
+        None, _HTTP, "origins of web pages that may call the server, with CORS; * for all"
+    )
+    allowed_hosts: tuple[str, ...] | None = _flag(
+        None, _HTTP, "further Host names for a loopback listener without --api-key; * for all"
+    )
     watchdog_timeout: float = _flag(
         300.0, _HTTP, "seconds without progress after which the ranks are restarted", least=1
     )

@@ -1,5 +1,6 @@
 """Makes a `ServerConfig` of flags by name: from the command line, a YAML file or a program."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import yaml
 
+from launcher.allowed_names import canonical_host, canonical_origin
 from launcher.config import ServerConfig, flag_name
 from launcher.foreign_flags import ADVICE, DTYPES
 from runtime.errors import BootError
@@ -27,6 +29,7 @@ FIELDS: Mapping[str, Field] = {
 _MOST_BYTES = 1 << 20
 _SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True)
 _SWITCH |= dict.fromkeys(("false", "no", "off", "0"), False)
+_CANONICAL = {"allowed_origins": canonical_origin, "allowed_hosts": canonical_host}
 _WANTED = {
     bool: "true or false",
     int: "a whole number",
@@ -34,6 +37,7 @@ _WANTED = {
     str: "a string",
     tuple[int, ...]: "whole numbers, such as 14,16",
     tuple[float, ...]: "numbers, such as 2,1,1",
+    tuple[str, ...]: 'a comma list, or a JSON list such as ["a", "b"]',
 }
 
 
@@ -89,16 +93,24 @@ def _typed(entries: Iterable[_Entry]) -> dict[str, Any]:
         kind = value_type(field)
         try:
             values[field.name] = _convert(value, kind)
-        except (ValueError, OverflowError):
+        except (ValueError, OverflowError, RecursionError):
             shown = "is not text" if field.name.endswith("_key") else f"is {value!r}"
             raise BootError(f"{place}{flag} {shown}; give {_WANTED[kind]}") from None
         if kind is str:
             values[field.name] = _as_meant(field, values[field.name])
+        elif field.name in _CANONICAL:
+            values[field.name] = tuple(map(_CANONICAL[field.name], values[field.name]))
     return values
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    if get_origin(kind) is tuple:
+    if kind == tuple[str, ...]:
+        if isinstance(value, str):
+            is_json = re.match(r"\s*\[(?![0-9a-fA-F]*:)", value)  # [::1] is an address
+            value = json.loads(value) if is_json else value.split(",")
+        if isinstance(value, list | tuple):
+            return tuple(filter(None, (_convert(part, str).strip() for part in value)))
+    elif get_origin(kind) is tuple:
         parts = value.split(",") if isinstance(value, str) else value
         parts = parts if isinstance(parts, list | tuple) else [parts]
         if parts:

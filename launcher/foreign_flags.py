@@ -56,6 +56,9 @@ FOREIGN: Mapping[str, str] = {
     ),
     "set HF_HUB_CACHE": "--download-dir",
     "set CUDA_VISIBLE_DEVICES": "--base-gpu-id --gpu-id-step",
+    "use --allowed-origins, whose pages may send any method and header, but no cookies": (
+        "--allowed-methods --allowed-headers --allow-credentials"
+    ),
     "put a proxy in front for TLS": "--ssl-keyfile --ssl-certfile --ssl-ca-certs",
     "LoRA is out of scope: merge the adapter into the weights": (
         "--enable-lora --lora-modules --lora-paths --max-loras --max-lora-rank "

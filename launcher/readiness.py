@@ -2,9 +2,13 @@
 
 import asyncio
 import logging
+import socket
 from dataclasses import replace
+from functools import lru_cache
+from ipaddress import ip_address
 from typing import Any
 
+from launcher.config import ServerConfig
 from launcher.idle_flags import idle_flags
 from launcher.job import Job
 from launcher.layouts import choose_layouts
@@ -35,8 +39,9 @@ async def when_ready(
             job.context_length,
         )
 
-    def layouts() -> dict[str, dict[str, Any]]:
-        weighted = replace(config, rank_weights=link.ready.rank_weights)
+    @lru_cache(maxsize=1)  # every dashboard polls /phase
+    def layouts(rank_weights: tuple[float, ...] | None) -> dict[str, dict[str, Any]]:
+        weighted = replace(config, rank_weights=rank_weights)
         found = choose_layouts(weighted, checkpoint.spec.geometry)
         return {phase: describe_layout(each) for phase, each in found.items()}
 
@@ -48,11 +53,25 @@ async def when_ready(
         max_queued_requests=config.max_queued_requests,
         max_running_requests=config.running_limit,
         config=config.public() | in_use,
-        layouts=layouts,
+        layouts=lambda: layouts(link.ready.rank_weights),
         model_folder=checkpoint.path,
         api_key=config.api_key,
         admin_api_key=config.admin_api_key,
+        allowed_origins=config.allowed_origins or (),
+        allowed_hosts=await _allowed_hosts(config),
         tool_call_parser=config.tool_call_parser,
         reasoning_parser=config.reasoning_parser,
         sparse_threshold=config.sparse_prefill_threshold if config.sparse_prefill_draft else None,
     )
+
+
+async def _allowed_hosts(config: ServerConfig) -> tuple[str, ...]:
+    """Return the `Host` names to serve. They are limited only where loopback is the only guard."""
+    loop = asyncio.get_running_loop()
+    (*_, address), *_ = await loop.getaddrinfo(config.host, None, type=socket.SOCK_STREAM)
+    if config.api_key is None and ip_address(address[0]).is_loopback:
+        return config.host.lower(), *(config.allowed_hosts or ())
+    if config.allowed_hosts:
+        cause = "--api-key is set" if config.api_key else "--host is not loopback"
+        logger.warning("--allowed-hosts does nothing: %s, so every name is served", cause)
+    return ("*",)

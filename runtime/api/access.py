@@ -7,9 +7,10 @@ from starlette.requests import Request
 
 from runtime.api.errors import ApiError
 from runtime.api.facts import ServerFacts
+from runtime.api.origins import PROBE_PATHS
 
 # Probes and scrapers have no key, and the dashboard's page is where a person types one.
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/metrics", "/dashboard"})
+OPEN_PATHS = PROBE_PATHS | {"/dashboard"}
 
 
 class Access:

@@ -1,11 +1,14 @@
 """Puts the routes together."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime.api import dashboard
@@ -17,29 +20,34 @@ from runtime.api.facts import ServerFacts
 from runtime.api.frontend import Frontend
 from runtime.api.link import LeaderLink
 from runtime.api.native_api import GenerateBody, SamplingParams
-from runtime.api.openapi import gather_schemas
+from runtime.api.openapi import schema_routes
 from runtime.api.operator_routes import control_routes, status_routes
+from runtime.api.origins import OriginPolicy
+from runtime.api.response_log import ResponseLog
 from runtime.api.token_routes import token_routes
 from runtime.api.tokenizer import Tokenizer
 from runtime.api.transport import add_generation_route, json_response
 
 
-class _App(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        return gather_schemas(super().openapi())
-
-
-def create_app(link: LeaderLink, tokenizer: Tokenizer, info: ServerFacts) -> ASGIApp:
+def create_app(link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> ASGIApp:
     """Serve the result on the loop that `link` was created in."""
-    frontend, access = Frontend(link, tokenizer, info), Access(info)
-    app = _App(title="Flipserve", docs_url=None, redoc_url=None)
-    for routes in (_model_routes, agents.routes, token_routes, status_routes):
-        app.include_router(routes(frontend))
-    app.include_router(dashboard.routes())
-    app.include_router(control_routes(frontend), dependencies=[Depends(access.check_admin)])
+    frontend, access, origins = Frontend(link, tokenizer, facts), Access(facts), OriginPolicy(facts)
+    app = FastAPI(title="Flipserve", openapi_url=None)
+    routers = [
+        *(make(frontend) for make in (_model_routes, agents.routes, token_routes, status_routes)),
+        dashboard.routes(),
+        schema_routes(app),
+    ]
+    for router in routers:
+        app.include_router(router)
+    control = control_routes(frontend)
+    app.include_router(
+        control, dependencies=[Depends(origins.check_control), Depends(access.check_admin)]
+    )
 
     @app.exception_handler(ApiError)
     async def refuse(http: Request, error: ApiError) -> Response:
+        http.scope["flipserve.error"] = error
         body = agents.error_body(http.scope["path"], error)
         return json_response(body, error.status, error.headers)
 
@@ -60,12 +68,30 @@ def create_app(link: LeaderLink, tokenizer: Tokenizer, info: ServerFacts) -> ASG
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope)
         try:
+            if overload := scope.get("flipserve.refusal"):  # from the limit on connections
+                raise overload
+            origins.check(http)
             access.check(http)
         except ApiError as error:
             return await (await refuse(http, error))(scope, receive, send)
         await app(scope, receive, send)
 
-    return guarded
+    # It sees only allowed origins, so that any other's preflight is refused like its request.
+    with_cors = CORSMiddleware(
+        guarded,
+        allow_origin_regex=".*",
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After", "X-Request-Id"],
+    )
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        allowed = origins.allows(Headers(scope=scope).get("origin"))
+        await (with_cors if allowed else guarded)(scope, receive, send)
+
+    routes = [route for router in (*routers, control) for route in router.routes]
+    return ResponseLog(dispatch, cast(list[Route], routes), link.metrics)
 
 
 def _model_routes(frontend: Frontend) -> APIRouter:

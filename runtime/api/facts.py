@@ -1,7 +1,7 @@
 """What the launcher tells the front end about the server, which no restart changes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ class ServerFacts:
     config: dict[str, Any]  # shown by /server_info, so it must hold no secret
     layouts: Callable[[], dict[str, dict[str, Any]]]  # by phase; a restart may weigh ranks anew
     model_folder: Path
-    api_key: str | None = None
-    admin_api_key: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    admin_api_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ("*",)  # patterns of `Host` names, beside loopback's
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     sparse_threshold: int | None = None  # None without sparse prefill

@@ -1,9 +1,11 @@
 """Body schemas for /openapi.json. FastAPI cannot see them, as routes parse their own bodies."""
 
 import json
+from functools import cache
 from typing import Any
 
 import msgspec
+from fastapi import APIRouter, FastAPI, Response
 
 _PARTS = "x-schemas"
 _ROOT = "#/components/schemas/"
@@ -33,7 +35,19 @@ def like(body: str, struct: type[msgspec.Struct]) -> msgspec.Meta:
     return msgspec.Meta(extra_json_schema={"$ref": _ROOT + _public_name(body, struct.__name__)})
 
 
-def gather_schemas(document: dict[str, Any]) -> dict[str, Any]:
+def schema_routes(app: FastAPI) -> APIRouter:
+    """Serve `/openapi.json`, which is encoded only once."""
+    router = APIRouter()
+    encoded = cache(lambda: msgspec.json.encode(_gather_schemas(app.openapi())))
+
+    @router.api_route("/openapi.json", methods=["GET", "HEAD"], include_in_schema=False)
+    async def schema() -> Response:
+        return Response(encoded(), media_type="application/json")
+
+    return router
+
+
+def _gather_schemas(document: dict[str, Any]) -> dict[str, Any]:
     """Move what `takes` left in the routes to where its references point."""
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
     for operations in document["paths"].values():

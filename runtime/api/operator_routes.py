@@ -1,16 +1,21 @@
 """The routes that show the server's state, and those that change it."""
 
+import asyncio
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from runtime.api.body import S
-from runtime.api.errors import ApiError
+from runtime.api.commands import MAX_OPEN_COMMANDS
+from runtime.api.errors import ApiError, busy
 from runtime.api.frontend import Frontend
+from runtime.api.link import PageStore
 from runtime.api.openapi import takes
+from runtime.api.shared_render import SharedRender
 from runtime.api.transport import json_response, read
 from runtime.observability.metrics import CONTENT_TYPE
+from runtime.observability.store_stats import StoreTier
 from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause, RankInfo, Stats
 
 
@@ -34,6 +39,7 @@ class _FlushBody(Struct, frozen=True):
 def status_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
     link, facts = frontend.link, frontend.facts
+    render_metrics = SharedRender(link.metrics.render)
 
     @router.get("/health")
     @router.get("/health_generate")
@@ -62,7 +68,7 @@ def status_routes(frontend: Frontend) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(link.metrics.render(), media_type=CONTENT_TYPE)
+        return Response(await render_metrics(), media_type=CONTENT_TYPE)
 
     return router
 
@@ -70,6 +76,14 @@ def status_routes(frontend: Frontend) -> APIRouter:
 def control_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
     link = frontend.link
+    clearing = asyncio.Semaphore(MAX_OPEN_COMMANDS)
+
+    async def clear(store: PageStore, tier: StoreTier) -> None:
+        if clearing.locked():
+            raise busy(f"{MAX_OPEN_COMMANDS} flushes are waiting for the page store; retry later")
+        async with clearing:
+            if problem := await store.clear(tier):
+                raise ApiError(f"the {tier} tier was not emptied: {problem}", status=503)
 
     @router.post("/phase_flip", openapi_extra=takes(FlipBody))
     async def phase_flip(http: Request) -> Response:
@@ -111,8 +125,7 @@ def control_routes(frontend: Frontend) -> APIRouter:
             flushed.append("device")
         for each in lower:
             if link.store and tier in (each, "all"):
-                if problem := await link.store.clear(each):
-                    raise ApiError(f"the {each} tier was not emptied: {problem}", status=503)
+                await clear(link.store, each)
                 flushed.append(each)
         return json_response({"success": True, "flushed": flushed})
 

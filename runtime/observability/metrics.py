@@ -1,8 +1,9 @@
 """One server's Prometheus metrics. Gauges and most counters are read from the leader's `Stats`."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, product
 from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -25,6 +26,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PHASES: tuple[Phase, ...] = get_args(Phase)
 _CAUSES = ("flip", "hit")
 _FINISH_REASONS = ("stop", "length", "abort", "error")
+_STATUSES = (200, 400, 401, 403, 404, 405, 408, 413, 429, 499, 500, 503)
 _SECONDS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5),
     *(1.0, 2.0, 3.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0),
@@ -69,6 +71,7 @@ class Metrics(Collector):
         self._flips = {direction(phase): Durations() for phase in _PHASES}
         self._flip_bytes = {"kv": 0, "gdn": 0, "weights": 0}
         self._finished = dict.fromkeys(_FINISH_REASONS, 0)
+        self._responses: Counter[tuple[str, int]] = Counter()
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -81,6 +84,13 @@ class Metrics(Collector):
     def count_finish(self, reason: str) -> None:
         """Count a request that ended. `reason` is stop, length, abort or error."""
         self._finished[reason] += 1
+
+    def declare_routes(self, routes: Iterable[str]) -> None:
+        """Start the routes' series at zero, without which `rate` would miss a first burst."""
+        self._responses.update(dict.fromkeys(product(routes, _STATUSES), 0))
+
+    def count_response(self, route: str, status: int) -> None:
+        self._responses[route, status] += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -194,6 +204,12 @@ class Metrics(Collector):
         yield _counter(
             "flipserve_requests_finished", "Requests that ended.", "reason", self._finished
         )
+        responses = CounterMetricFamily(
+            "flipserve_http_requests", "Responses that began.", labels=["route", "status"]
+        )
+        for (route, status), count in self._responses.items():
+            responses.add_metric([route, str(status)], count)
+        yield responses
         yield CounterMetricFamily(
             "flipserve_preemptions", "Requests sent back to the queue.", stats.preemptions
         )

@@ -47,6 +47,7 @@ PROMISED = {
     "resume_refusals_total": {"reason": {"layout", "generation"}},
     "requests_running": {},
     "requests_waiting": {},
+    "http_requests_total": {"route": {"/generate", "other"}, "status": {"200", "400", "503"}},
     "preemptions_total": {},
     "restarts_total": {},
     "time_to_first_token_seconds": {},
@@ -114,8 +115,8 @@ def test_no_series_appears_after_boot(smollm):
 def test_the_manual_lists_exactly_what_the_server_exports(smollm):
     metrics = exported(smollm.http.get("/metrics").text)
     for labels in metrics.values():
-        if "rank" in labels:
-            labels["rank"] = set()
+        for unlisted in labels.keys() & {"rank", "route"}:
+            labels[unlisted] = set()
     assert documented() == metrics
 
 

@@ -1,0 +1,27 @@
+"""A bound on the log lines that clients can cause."""
+
+import time
+from collections.abc import Callable, Hashable
+
+WINDOW_SECONDS = 60
+MAX_LINES = 10
+
+
+class LogLimit:
+    """Lets through one line of each kind a minute, and `MAX_LINES` in all."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._written: dict[Hashable, float] = {}  # when, for the last minute's lines
+        self._dropped = 0
+
+    def admit(self, kind: Hashable) -> str | None:
+        """Return None if the line must be dropped, or else what to append to it."""
+        now = self._clock()
+        self._written = {key: at for key, at in self._written.items() if now - at < WINDOW_SECONDS}
+        if kind in self._written or len(self._written) >= MAX_LINES:
+            self._dropped += 1
+            return None
+        self._written[kind] = now
+        dropped, self._dropped = self._dropped, 0
+        return f" ({dropped:,} earlier line(s) left out)" if dropped else ""
