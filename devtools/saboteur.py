@@ -3,6 +3,7 @@
 One module plays three parts: the test's handle, the launcher, and the ranks' parent process.
 """
 
+import ctypes
 import json
 import os
 import signal
@@ -23,6 +24,8 @@ POISON = "poison"  # a request with this rid kills the last rank, every time
 LATE_POISON = "late-poison"  # and this one once it has had LATE_STEPS steps from those ranks
 LATE_STEPS = 5
 LATE_TOKEN = 20
+SLOW = "slow"  # and this one makes a step take SLOW_SECONDS, in a call that holds the GIL
+SLOW_SECONDS = 20
 
 # "decode" is before a reply's token LATE_TOKEN. "flip" is after a flip has moved the KV pages,
 # and before it moves the states.
@@ -104,6 +107,8 @@ def _be_node() -> NoReturn:
                         signal.raise_signal(signal.SIGKILL)
                     case Open(rid=rid) if rid == LATE_POISON and rank == job.config.ranks - 1:
                         late_steps[operation.sequence] = 0
+                    case Open(rid=rid) if rid == SLOW:
+                        ctypes.PyDLL(None).sleep(SLOW_SECONDS)
                     case Forward(rows):
                         for sequence in late_steps.keys() & {row.sequence for row in rows}:
                             late_steps[sequence] += 1

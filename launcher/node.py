@@ -1,7 +1,8 @@
 """The parent of a host's ranks. It imports torch and compiles once, and then forks them.
 
 Standard input brings the job and then stays open as a lifeline: when the launcher dies, however
-it dies, the pipe closes and every rank exits. Standard output takes back why a rank stopped.
+it dies, the pipe closes and every rank exits. Standard output takes back each rank's pid, and why
+one ended.
 """
 
 import logging
@@ -21,6 +22,7 @@ from launcher.config import ServerConfig
 from launcher.garbage import lasting_objects
 from launcher.job import Job
 from launcher.logs import configure_logging
+from launcher.ranks import PID_REPORT
 from runtime.errors import BootError
 
 with lasting_objects():
@@ -34,6 +36,8 @@ def run_node(
     run: Callable[[Job, Hardware, int], None],
     find_hardware: Callable[[ServerConfig], Hardware] = Hardware.find,
 ) -> NoReturn:
+    # systemd and Slurm send it to every process at once, but the launcher needs ranks to drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
     report = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # a library's stray print is no report
@@ -69,6 +73,7 @@ def run_node(
 
 def _be_rank(run: Callable[[int], None], job: Job, rank: int, report: TextIO) -> NoReturn:
     try:
+        _report(report, f"{PID_REPORT}{rank} {os.getpid()}")
         _hold_lifeline(job, [])
         run(rank)
     except BootError as error:
@@ -79,9 +84,9 @@ def _be_rank(run: Callable[[int], None], job: Job, rank: int, report: TextIO) ->
         os._exit(1)
 
 
-def _report(report: TextIO, cause: object) -> None:
+def _report(report: TextIO, line: object) -> None:
     with suppress(BrokenPipeError):  # the launcher has died
-        print(cause, file=report)
+        print(line, file=report)
 
 
 def _hold_lifeline(job: Job, children: Iterable[int]) -> None:

@@ -42,6 +42,12 @@ class Placement(Protocol):
     async def failure(self) -> str:
         """Wait until a rank or a node of this generation is lost, and say which and why."""
 
+    async def stall(self) -> str | None:
+        """Say which rank is stopped or which node is silent, if any. A slow step is neither.
+
+        Call it every `STALL_LOOK_SECONDS`, once the ranks have booted.
+        """
+
     async def stop(self) -> None:
         """End this generation, also if it has hung or has only partly started."""
 
@@ -75,6 +81,10 @@ class LocalPlacement:
         while (failure := self._ranks.poll()) is None:
             await asyncio.sleep(_TICK_SECONDS)
         return failure
+
+    async def stall(self) -> str | None:
+        assert self._ranks is not None
+        return self._ranks.stall()
 
     async def stop(self) -> None:
         ranks, self._ranks = self._ranks, None

@@ -1,4 +1,7 @@
-"""Keeps a generation of ranks running: it notices a death or a hang, and starts the next."""
+"""Keeps a generation of ranks running: it notices a death or a hang, and starts the next.
+
+A process that stands still may go on, so until the watchdog's time is up it only fails /health.
+"""
 
 import asyncio
 import logging
@@ -9,6 +12,7 @@ from typing import NoReturn, TypeVar
 import zmq
 
 from launcher.placement import Placement
+from launcher.ranks import STALL_LOOK_SECONDS
 from runtime.api.link import LeaderLink
 from runtime.errors import BootError
 from runtime.hicache.keeper import Keeper
@@ -134,11 +138,21 @@ class Supervisor:
         else:
             self._boot_limit = self._timeout + _BOOT_SLACK * seconds
             self.booted.set()
-        await self._wait_for_silence()
+        await first(self._wait_for_silence(), self._report_stalls())
         return (
             f"the ranks made no progress for {self._timeout:g} s; "
             "see the log above, or raise --watchdog-timeout"
         )
+
+    async def _report_stalls(self) -> None:
+        link = self._link
+        while True:
+            await asyncio.sleep(STALL_LOOK_SECONDS)
+            before, link.stall = link.stall, await self._placement.stall()
+            if link.stall and not before:
+                logger.warning("%s", link.stall)
+            elif before and not link.stall:
+                logger.info("all ranks run again")
 
     async def _wait_for_silence(self) -> None:
         # Looks are counted, not seconds, so that a launcher that was suspended blames nobody.

@@ -51,6 +51,7 @@ class LeaderLink:
         self.restarts = 0
         self.steps_seen = 0  # rises whenever a step is known to have had every rank's verdict
         self.served = False  # this generation advanced a request, or kept well when idle
+        self.stall: str | None = None  # which of its processes stands still, and what to do
         self._dropped_here = dropped_here
         self._dropped_by_ranks = 0
         self._loop = asyncio.get_running_loop()
@@ -94,6 +95,8 @@ class LeaderLink:
     def check_health(self) -> None:
         self.check_admitting()
         self._check_leader()
+        if self.stall is not None:
+            raise unavailable(self.stall)
 
     def store_stats(self) -> StoreStats:
         return self.store.stats() if self.store else StoreStats()
@@ -161,6 +164,7 @@ class LeaderLink:
     def detach(self, cause: str) -> bool:
         """The ranks are lost. True if they served, or if a suspected request is gone."""
         self._hang_up()
+        self.stall = None
         self._outage = f"its ranks are restarting ({cause}); retry when /health answers 200"
         self._commands.fail(
             f"its ranks were lost before they confirmed the command ({cause}); "
@@ -257,7 +261,7 @@ class LeaderLink:
     def _launcher_stats(self) -> LauncherStats:
         store = self.store_stats()
         dropped = self._dropped_here() + self._dropped_by_ranks + store.dropped_frames
-        healthy = self._closing is None and self._outage is None
+        healthy = not (self._closing or self._outage or self.stall)
         return LauncherStats(self.restarts, len(self._backlog.held), dropped, healthy, store)
 
 

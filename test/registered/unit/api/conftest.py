@@ -100,6 +100,9 @@ class Rig:
     async def failure(self):
         return await self.death
 
+    async def stall(self):
+        return None
+
     async def stop(self):
         self.started.clear()
 
