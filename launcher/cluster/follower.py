@@ -20,6 +20,7 @@ from launcher.cluster.talk import (
     Hello,
     Idle,
     Knock,
+    Pulse,
     Start,
     Stop,
     ToFollower,
@@ -31,7 +32,7 @@ from launcher.config import ServerConfig, split_address
 from launcher.job import Job
 from launcher.job_finder import find_job
 from launcher.logs import configure_logging
-from launcher.ranks import TOKEN_VARIABLE
+from launcher.ranks import STALL_LOOK_SECONDS, TOKEN_VARIABLE
 from runtime.distributed.channels import decode
 from runtime.distributed.curve import Keys, Secured, tcp_url
 from runtime.errors import BootError
@@ -161,7 +162,7 @@ class _Follower:
     def _generation(self, line: _Line, job: Job) -> bool:
         """Returns whether another may follow."""
         share, reported = Share(line.address, channels_of(self._ranks)), False
-        objection = None
+        objection, next_pulse = None, 0.0
         try:
             line.send(Idle(share.offer))
             while True:
@@ -182,6 +183,9 @@ class _Follower:
                     reported = True
                     logger.error("%s", failure)
                     line.send(Failed(failure))
+                if time.monotonic() > next_pulse:
+                    next_pulse = time.monotonic() + STALL_LOOK_SECONDS
+                    line.send(Pulse(share.stall()))
         finally:
             share.stop()
 

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import zmq
 
 from launcher.cluster.identity import Identity, difference
-from launcher.cluster.share import Offer, silence_seconds
+from launcher.cluster.share import SILENT, STALL_SECONDS, Offer, silence_seconds
 from launcher.cluster.talk import (
     Failed,
     Farewell,
@@ -16,6 +16,7 @@ from launcher.cluster.talk import (
     Hello,
     Idle,
     Knock,
+    Pulse,
     ToFollower,
     heartbeats,
 )
@@ -38,6 +39,11 @@ class Member:
     since: float
     offer: Offer | None = None  # while it is idle
     failure: str | None = None
+    pulse: Pulse = field(default_factory=lambda: Pulse(None))  # the latest
+    pulsed_at: float = field(default_factory=time.monotonic)
+
+    def stall(self) -> str | None:
+        return SILENT if time.monotonic() > self.pulsed_at + STALL_SECONDS else self.pulse.stall
 
 
 class Members:
@@ -72,6 +78,8 @@ class Members:
                 member.offer, member.failure = message.offer, None
             elif isinstance(message, Failed) and member is not None:
                 member.failure = message.reason
+            elif isinstance(message, Pulse) and member is not None:
+                member.pulse, member.pulsed_at = message, time.monotonic()
         if time.monotonic() > self._probed + _PROBE_SECONDS:
             refusals += self._probe()
         return refusals

@@ -86,6 +86,12 @@ class NodePlacement:
         await asyncio.sleep(_ECHO_SECONDS)
         return first_cause(self._failures())
 
+    async def stall(self) -> str | None:
+        assert self._share is not None
+        self._listen()
+        found = {self._name: self._share.stall()} | {m.name: m.stall() for m in self._running}
+        return next((f"{name}: {stall}" for name, stall in found.items() if stall), None)
+
     async def stop(self) -> None:
         """The next start waits until each node has said that its ranks are gone."""
         running, self._running = self._running, []

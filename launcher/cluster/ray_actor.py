@@ -31,6 +31,9 @@ class RankActor:
     def failure(self) -> str | None:
         return self._share.failure() if self._share else None
 
+    def stall(self) -> str | None:
+        return self._share.stall() if self._share else None
+
     def stop(self) -> None:
         if self._share is not None:
             self._share.stop()

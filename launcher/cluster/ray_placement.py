@@ -20,7 +20,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from launcher.cluster.bundles import bundle_sizes, choose_device, needs, seat, shortage
 from launcher.cluster.identity import difference, identify
 from launcher.cluster.ray_actor import RankActor
-from launcher.cluster.share import LAUNCHER_CHANNELS, Share, first_cause, silence_seconds, wire
+from launcher.cluster.share import (
+    LAUNCHER_CHANNELS,
+    SILENT,
+    STALL_SECONDS,
+    Share,
+    first_cause,
+    silence_seconds,
+    wire,
+)
 from launcher.config import ServerConfig, split_address
 from launcher.job import Job
 from launcher.job_finder import find_job
@@ -93,6 +101,16 @@ class RayPlacement:
             await asyncio.sleep(_TICK_SECONDS)
         await asyncio.sleep(_TICK_SECONDS)  # for the failure that caused the first one heard
         return first_cause(await self._failures() or [("a Ray node", "it was silent for a while")])
+
+    async def stall(self) -> str | None:
+        async def ask(seat: _Seat) -> str | None:
+            try:
+                stall = await asyncio.wait_for(seat.actor.stall.remote(), STALL_SECONDS)
+            except (TimeoutError, RayError):
+                stall = SILENT
+            return stall and f"{seat.node}: {stall}"
+
+        return next(filter(None, await asyncio.gather(*map(ask, self._seats))), None)
 
     async def stop(self) -> None:
         """An actor that cannot be told takes its rank with it when Ray ends it."""

@@ -12,6 +12,9 @@ from runtime.distributed.curve import tcp_url
 from runtime.errors import BootError
 
 _LONGEST_SILENCE = 30.0
+# A node that is silent for this long fails /health, though it is not yet given up.
+STALL_SECONDS = 8.0
+SILENT = f"it has been silent for {STALL_SECONDS:g} s; check that node and the network to it"
 LAUNCHER_CHANNELS = ("updates", "keeper", "slices")  # what the leading launcher may listen for
 
 
@@ -39,6 +42,9 @@ class Share:
         if self._failure is None and self._ranks is not None:
             self._failure = self._ranks.poll()
         return self._failure
+
+    def stall(self) -> str | None:
+        return self._ranks.stall() if self._ranks else None
 
     def stop(self) -> None:
         ranks, self._ranks = self._ranks, None

@@ -3,6 +3,8 @@
 A follower's session is one TCP connection, so nothing in it is lost or reordered:
 
     Hello, Idle; then for each generation: Start <-, Failed ->, Stop <-, Idle ->; Farewell <-
+
+A Pulse -> comes every second between those.
 """
 
 import os
@@ -40,6 +42,12 @@ class Failed(Struct, tag=True):
     reason: str
 
 
+class Pulse(Struct, tag=True):
+    """This launcher runs, and so do its ranks unless `stall` names one."""
+
+    stall: str | None
+
+
 class Start(Struct, tag=True):
     wiring: Wiring
     identity: Identity  # a model's files may have changed since the nodes met
@@ -57,7 +65,7 @@ class Farewell(Struct, tag=True):
     error: str | None = None
 
 
-FromFollower = Hello | Idle | Failed
+FromFollower = Hello | Idle | Failed | Pulse
 ToFollower = Start | Stop | Knock | Farewell
 
 
