@@ -1,7 +1,6 @@
 """The `flipserve` and `launch_server` commands. Nothing heavy is imported until flags are good."""
 
 import argparse
-import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,8 +10,9 @@ from importlib.metadata import version
 from math import inf
 from typing import Any, NoReturn
 
+from launcher.arguments import FLAG_NAME, bind_keys, problems, stray_value
 from launcher.config import ServerConfig, flag_name
-from launcher.config_file import CONFIG, FIELDS, config_from, describe_unknown, spelling, value_type
+from launcher.config_file import CONFIG, FIELDS, config_from, spelling, value_type
 from launcher.garbage import lasting_objects
 from runtime.errors import BootError
 
@@ -23,10 +23,24 @@ _TOOLS = {
     "verify": ("launcher.verify.command", "compare a server's cold, cached and flipped answers"),
     "store": ("launcher.store_command", "look after a page store"),
 }
-_OWN_FLAGS = ("-h", "--help", "--version", CONFIG)
 
 
 class Parser(argparse.ArgumentParser):
+    """The parser of every command. Its errors are one line, and never quote a key."""
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        words, known = bind_keys(arguments), self._option_string_actions
+        if {"-h", "--help"} & {*words}:
+            self.parse_args(["--help"])
+        # Flags are looked up here, because argparse would take -p for -pp and stop at the first.
+        for problem in problems(words, known):
+            self.error(problem)
+        values, strays = self.parse_known_args(words)
+        if strays:
+            last = max(at for at, word in enumerate(words) if word == strays[0])
+            self.error(stray_value(words, last, known))
+        return values
+
     def error(self, message: str) -> NoReturn:
         raise BootError(f"{message}; see {self.prog} --help")
 
@@ -49,18 +63,13 @@ def parse_config(arguments: Sequence[str], program: str = "launch_server") -> Se
     parser = _server_parser(program)
     if arguments and not arguments[0].startswith("-"):  # as in `vllm serve MODEL`
         arguments = ["--model", *arguments]
-    # Flags are looked up here, because argparse would take -p for -pp and stop at the first.
-    spelled, unknown = [], []
-    for argument in arguments:
+    spelled = []
+    for argument in bind_keys(arguments):
         name, equals, value = argument.partition("=")
-        if re.fullmatch(r"--?[a-zA-Z][\w.-]*", name) and name not in _OWN_FLAGS:
-            if spelling(name) not in FIELDS:
-                unknown.append(describe_unknown(name))
+        if FLAG_NAME.fullmatch(name) and spelling(name) in (*FIELDS, CONFIG):
             name = spelling(name)
         spelled.append(name + equals + value)
-    if unknown and not {"-h", "--help"} & {*arguments}:
-        parser.error(f"unknown flag{'s' * (len(unknown) > 1)} {', '.join(unknown)}")
-    return config_from(vars(parser.parse_args(spelled)))
+    return config_from(vars(parser.parse(spelled)))
 
 
 def placeholder(field: Field) -> str:
@@ -120,7 +129,7 @@ def _flipserve(arguments: Sequence[str]) -> int:
     commands.add_parser("serve", help="serve a model; the same as launch_server")
     for name, (_, text) in _TOOLS.items():
         commands.add_parser(name, help=text)
-    command = parser.parse_args(arguments[:1]).command
+    command = parser.parse(arguments[:1]).command
     if command == "serve":
         return _serve(arguments[1:], "flipserve serve")
     return import_module(_TOOLS[command][0]).main(arguments[1:])

@@ -1,6 +1,5 @@
 """The one validated config of a server. Each field is a flag of `launch_server`."""
 
-import re
 from dataclasses import asdict, dataclass, field, fields
 from math import isfinite
 from typing import Any
@@ -8,7 +7,10 @@ from typing import Any
 from launcher.backends import BACKENDS, TUNED
 from runtime.errors import BootError
 from runtime.phase_flip.policies import POLICIES, Policy
+from runtime.redaction import HIDDEN, redact_value
 from runtime.scheduler.drafters import DRAFTERS
+
+KEY_FLAGS = ("--api-key", "--admin-api-key")
 
 _MODEL, _LAYOUT, _MEMORY, _HTTP = "model", "layouts and flips", "memory and scheduling", "server"
 _CLUSTER, _STORE, _CHAT = "several nodes", "page store", "chat"
@@ -41,7 +43,7 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ServerConfig:
     model: str = _flag("", _MODEL, "a hub name or a folder", ("--model-path",))
     dtype: str = _flag(
@@ -220,6 +222,9 @@ class ServerConfig:
         None, _CLUSTER, "HOST:PORT at which the others find node 0", ("--nccl-init-addr",)
     )
 
+    def __repr__(self) -> str:
+        return f"ServerConfig({self.public()})"
+
     def __post_init__(self) -> None:
         if not self.model:
             raise BootError("--model is missing; give a hub name or a folder")
@@ -266,6 +271,11 @@ class ServerConfig:
         for name in "api_key", "admin_api_key", "hicache_storage", "sparse_prefill_draft":
             if getattr(self, name) == "":
                 raise BootError(f"{flag_name(name)} is empty; give a value, or leave it out")
+        for name in "model", "sparse_prefill_draft", "host", "ray_address", "dist_init_addr":
+            if (value := getattr(self, name)) and (shown := redact_value(value)) != value:
+                raise BootError(
+                    f"{flag_name(name)} {shown} takes no password or query; leave that out"
+                )
         self._check_nodes()
 
     def _check_nodes(self) -> None:
@@ -308,11 +318,9 @@ class ServerConfig:
     def public(self) -> dict[str, Any]:
         """The values without their secrets."""
         values = asdict(self)
-        values |= {name: "***" for name in ("api_key", "admin_api_key") if values[name]}
-        if self.hicache_storage is not None:
-            values["hicache_storage"] = re.sub(
-                r"(?<=://).*(?=@)|(?<=password=)[^&]*", "***", self.hicache_storage
-            )
+        for name, value in values.items():
+            if isinstance(value, str):
+                values[name] = HIDDEN if flag_name(name) in KEY_FLAGS else redact_value(value)
         return values
 
     @property

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import Field, fields
 from difflib import get_close_matches
@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, get_args, get_origin
 import yaml
 
 from launcher.allowed_names import canonical_host, canonical_origin
-from launcher.config import ServerConfig, flag_name
+from launcher.config import KEY_FLAGS, ServerConfig, flag_name
 from launcher.foreign_flags import ADVICE, DTYPES
 from runtime.errors import BootError
+from runtime.redaction import redact_value
 
 CONFIG = "--config"
 FIELDS: Mapping[str, Field] = {
@@ -27,6 +28,8 @@ FIELDS: Mapping[str, Field] = {
 }
 
 _MOST_BYTES = 1 << 20
+_NAME = re.compile(r"[\w.-]*?api[-_]?key|[\w.-]*", re.IGNORECASE)
+_SWALLOWED_KEY = re.compile(r"\s[\w-]*api[-_]key[\s:=]")
 _SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True)
 _SWITCH |= dict.fromkeys(("false", "no", "off", "0"), False)
 _CANONICAL = {"allowed_origins": canonical_origin, "allowed_hosts": canonical_host}
@@ -54,7 +57,7 @@ def config_from(values: Mapping[str, Any]) -> ServerConfig:
     given = dict(values)
     path = given.pop("config", None)
     if path is not None and not (isinstance(path, str | os.PathLike) and path):
-        raise BootError(f"{CONFIG} is {path!r}; give the path of a YAML file")
+        raise BootError(f"{CONFIG} is of type {type(path).__name__}; give the path of a YAML file")
     from_file = {} if path is None else _typed(_read(Path(path).expanduser()))
     return ServerConfig(**from_file | _typed(_Entry(*each) for each in given.items()))
 
@@ -64,12 +67,21 @@ def spelling(key: str) -> str:
     return key if key in FIELDS else flag_name(key.lstrip("-"))
 
 
-def describe_unknown(key: str) -> str:
-    flag = spelling(key)
-    if flag in ADVICE:
+def describe_unknown(key: str, known: Collection[str] = (*FIELDS, CONFIG)) -> str:
+    """Name an unknown flag, with advice, and without any value that was run into it."""
+    if (name := _NAME.match(key)) and name[0] != key:
+        key = f"{name[0]}..."
+    flag = spelling(key.removesuffix("..."))
+    if flag in ADVICE and CONFIG in known:  # the advice is about a server's flags
         return f"{key} ({ADVICE[flag]})"
-    close = get_close_matches(flag.lower(), [*FIELDS, CONFIG], n=1, cutoff=0.8)
+    close = get_close_matches(flag.lower(), known, n=1, cutoff=0.8)
     return f"{key} (did you mean {close[0]}?)" if close else key
+
+
+def check_holds_no_key(what: str, text: str) -> None:
+    """Refuse a value that has swallowed --api-key through wrong quotes or indentation."""
+    if _SWALLOWED_KEY.search(text):
+        raise BootError(f"{what} has a key's flag inside it; check its quotes and indentation")
 
 
 def value_type(field: Field) -> Any:
@@ -91,10 +103,12 @@ def _typed(entries: Iterable[_Entry]) -> dict[str, Any]:
         if value is None:
             continue
         kind = value_type(field)
+        if flag not in KEY_FLAGS:
+            check_holds_no_key(place + flag, str(value))
         try:
             values[field.name] = _convert(value, kind)
         except (ValueError, OverflowError, RecursionError):
-            shown = "is not text" if field.name.endswith("_key") else f"is {value!r}"
+            shown = "is not text" if flag in KEY_FLAGS else f"is {redact_value(repr(value))}"
             raise BootError(f"{place}{flag} {shown}; give {_WANTED[kind]}") from None
         if kind is str:
             values[field.name] = _as_meant(field, values[field.name])
@@ -138,7 +152,7 @@ def _as_meant(field: Field, text: str) -> str:
         known = {choice.lower(): choice for choice in choices}
         return (known | DTYPES if field.name == "dtype" else known).get(text.lower(), text)
     # No shell has seen a file's or a program's paths.
-    is_path = text.startswith("~/") and not field.name.endswith("_key")
+    is_path = text.startswith("~/") and flag_name(field.name) not in KEY_FLAGS
     return os.path.expanduser(text) if is_path else text
 
 
@@ -158,6 +172,7 @@ def _read(path: Path) -> Iterator[_Entry]:
         mark = error.context_mark or error.problem_mark
         place = f"{path}, line {mark.line + 1}" if mark else path
         cause = ", ".join(filter(None, (error.context, error.problem)))
+        cause = re.sub(r""" (?!':')['"].*""", "", cause)  # as in "found undefined alias 'KEY'"
         raise BootError(f"{place}: bad YAML ({cause}); write one `flag: value` a line") from None
     except yaml.YAMLError:
         raise BootError(f"{path} is not text in UTF-8; save it so") from None
@@ -170,6 +185,8 @@ def _read(path: Path) -> Iterator[_Entry]:
     for key, value in root.value:
         place = f"{path}, line {key.start_mark.line + 1}: "
         name = _text(key, f"{place}a key")
+        if root.flow_style and spelling(name) not in FIELDS and _is_null(value):
+            raise BootError(f"{place}an entry has no value; put any value with a comma in quotes")
         if spelling(name) not in FIELDS or (_is_null(value) and value.value):
             yield _Entry(name, None, place)
         elif isinstance(value, yaml.SequenceNode):

@@ -3,6 +3,7 @@
 import httpx
 
 from runtime.errors import BootError
+from runtime.redaction import redact_value
 
 
 def http_url(text: str) -> str:
@@ -13,5 +14,6 @@ def http_url(text: str) -> str:
     except httpx.InvalidURL:
         good = False
     if not good:
-        raise BootError(f"{text!r} is not an HTTP address; give one like http://localhost:30000")
+        shown = redact_value(text)
+        raise BootError(f"{shown!r} is not an HTTP address; give one like http://localhost:30000")
     return str(parsed).rstrip("/")

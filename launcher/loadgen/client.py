@@ -125,7 +125,7 @@ class Client:
                 if answer.status_code != 200:
                     await answer.aread()
                     raise _Failure(_refusal(answer))
-                await _read_stream(answer.aiter_bytes(), reply)
+                await _read_stream(answer, reply)
         except _Failure as error:
             reply.error = str(error)
         except httpx.HTTPError as error:
@@ -161,11 +161,11 @@ def _api_root(url: str) -> str:
     return root if root.endswith("/v1") else f"{root}/v1"
 
 
-async def _read_stream(chunks: AsyncIterator[bytes], reply: TimedReply) -> None:
+async def _read_stream(answer: httpx.Response, reply: TimedReply) -> None:
     pieces, finish, usage = [], None, None
-    async for now, event in _events(chunks):
+    async for now, event in _events(answer.aiter_bytes()):
         if event.error is not None:
-            raise _Failure(f"the stream failed: {error_message(event.error)}")
+            raise _Failure(f"the stream failed: {error_message(event.error, answer.request)}")
         usage = event.usage or usage
         for choice in event.choices or ():
             delta = choice.delta or _Delta()

@@ -18,6 +18,7 @@ from launcher.loadgen.loads import Conversation, chat_turn, completion, poisson_
 from launcher.loadgen.request_file import read_requests
 from launcher.loadgen.summary import render, summarize
 from runtime.errors import BootError
+from runtime.redaction import HIDDEN, redact_value
 
 _REQUESTS, _INPUT_TOKENS = 16, 128
 _STANDARD_OUTPUT = Path("-")
@@ -63,7 +64,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("output").add_argument
     add("--json", type=Path, metavar="FILE", help="also save the figures; - prints only them")
 
-    options = parser.parse_args(arguments)
+    options = parser.parse(arguments)
     if options.file and (options.input_tokens or options.turns):
         parser.error("--file gives the prompts, so leave out --input-tokens and --turns")
     if options.seed is None:
@@ -123,6 +124,13 @@ def _record(reply: TimedReply, start: float) -> dict[str, Any]:
     }
 
 
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags for a report, which people share, without their secrets."""
+    settings = {k: v for k, v in vars(options).items() if k not in ("api_key", "json")}
+    extra = {k: HIDDEN if k.endswith("api_key") else v for k, v in options.extra_body.items()}
+    return settings | {"url": redact_value(options.url), "extra_body": extra}
+
+
 def _write(path: Path, mode: str, data: bytes) -> None:
     try:
         with path.open(mode) as file:
@@ -146,7 +154,7 @@ def main(arguments: Sequence[str]) -> int:
         print(f"{options.model}, seed {options.seed}\n\n{render(summary)}")
     if options.json is not None:
         report = {
-            "settings": {k: v for k, v in vars(options).items() if k not in ("api_key", "json")},
+            "settings": _settings(options),
             "summary": summary,
             "requests": [_record(reply, run.replies[0].sent) for reply in run.replies],
         }
