@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
         "damaged; clear removes them, and nothing else",
     )
     parser.add_argument("location", metavar="DIR|URL", help="as given to --hicache-storage")
-    values = parser.parse_args(arguments)
+    values = parser.parse(arguments)
     if not values.location:
         parser.error("the store's location is empty")
     storage = storage_backend(values.location, cap=0)  # only `put` heeds the cap

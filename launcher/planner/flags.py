@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import TypeVar
 
+from launcher.arguments import bind_keys
 from launcher.cli import Parser, parse_config, positive
 from launcher.config import ServerConfig
 from launcher.planner.cluster import (
@@ -39,7 +40,7 @@ class Question:
 
 
 def parse_question(arguments: Sequence[str]) -> Question:
-    values, rest = _parser().parse_known_args(arguments)
+    values, rest = _parser().parse_known_args(bind_keys(arguments))
     config = parse_config(rest, _PROGRAM)
     workload = Workload(
         values.prompt_tokens, values.output_tokens, values.streams, values.cached_tokens

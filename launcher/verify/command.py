@@ -69,7 +69,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--output-tokens", type=int, default=8, metavar="N", help="of each reply (8)")
     add("--tolerance", type=float, metavar="N", help="for a logprob; by default from the dtypes")
     add("--timeout", type=float, default=600, metavar="N", help="seconds for one request (600)")
-    options = parser.parse_args(arguments)
+    options = parser.parse(arguments)
     # One token would come from the prefill, and leave decoding out.
     for name, least in ("input_tokens", 0), ("output_tokens", 1), ("tolerance", 0), ("timeout", 0):
         if (value := getattr(options, name)) is not None and not least < value < inf:

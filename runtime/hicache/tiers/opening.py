@@ -9,6 +9,7 @@ from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.hicache.tiers.host import HostBackend
 from runtime.hicache.tiers.interface import Chain, Storage
 from runtime.hicache.tiers.tier import Tier
+from runtime.redaction import redact_value
 
 
 def _redis(url: str, cap: int) -> Storage:
@@ -47,6 +48,11 @@ def storage_backend(location: str, cap: int) -> Storage:
     """Neither connects nor writes, so it also serves to check a location early."""
     scheme = re.match(r"([A-Za-z][\w+.-]*)://", location)
     if scheme is None:
+        if redact_value(location) != location:  # or a directory would be named after the password
+            raise BootError(
+                f"{redact_value(location)} looks like a server; begin it with redis://, "
+                "without quotes or spaces"
+            )
         if re.fullmatch(r"[\w.-]+:\d+(/\d*)?", location):
             raise BootError(
                 f"{location} looks like a server; write redis://{location}, "
