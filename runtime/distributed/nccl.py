@@ -49,7 +49,8 @@ class NcclTransport:
         """`stages` are those of both layouts, in the same order on every rank. A communicator
         connects at its first use, which is in the warm-up at boot."""
         self.rank = rank
-        self._activations = activations
+        # The residual stream is float32, and can pass 65,504, where float16 ends.
+        self._wire_dtype = torch.float32 if activations is torch.float32 else torch.bfloat16
         self._sending: tuple[Any, Tensor] | None = None
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         self._groups: dict[range, Group] = {}
@@ -66,12 +67,12 @@ class NcclTransport:
 
     def send(self, x: Tensor, rank: int) -> None:
         self._await_send()
-        wire = x.to(self._activations)
+        wire = x.to(self._wire_dtype)
         self._sending = dist.isend(wire, rank), wire
 
     def receive(self, out: Tensor, rank: int) -> None:
         self._await_send()
-        wire = torch.empty_like(out, dtype=self._activations)
+        wire = torch.empty_like(out, dtype=self._wire_dtype)
         dist.recv(wire, rank)
         out.copy_(wire)
 
