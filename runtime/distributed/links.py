@@ -4,14 +4,13 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroupGloo, Store, Work
+from torch.distributed import Work
 
 from runtime.distributed.checks import check_on_cpu
+from runtime.distributed.gloo_setup import connect_gloo
 from runtime.distributed.group import Group
 
 # gloo insists on a timeout, but a slow peer is not a fault, and a dead one is the launcher's job.
@@ -21,23 +20,17 @@ _LENGTH_TAG, _BODY_TAG = range(2)
 
 
 class GlooLinks:
-    """A connection between every two ranks. gloo listens on `address` until they are closed.
+    """A connection between every two ranks. gloo listens on `address` only while they are made.
 
     Each message follows its length, because gloo itself accepts a message that is too short and
     aborts the process on one that is too long.
     """
 
-    def __init__(self, rank: int, size: int, store: Store, address: str) -> None:
-        store.set_timeout(_FOREVER)
-        # Only these options can name the address. The default is that of the host's name.
-        options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices = [ProcessGroupGloo.create_device(hostname=address, lazy_init=False)]
-        options._timeout = _FOREVER
-        options._threads = 1
-        self._gloo: Any = ProcessGroupGloo(store, rank, size, options)  # its stubs omit send
+    def __init__(self, rank: int, everyone: Group, address: str) -> None:
+        self._gloo = connect_gloo(rank, everyone, address)
         # A send holds its tensor, and gloo reports its end only to a caller that waits for it.
         self._sends: defaultdict[int, deque[list[Work]]] = defaultdict(deque)
-        self._window = size + 2
+        self._window = everyone.size + 2
         self._lost: set[int] = set()
 
     def send(self, x: Tensor, rank: int, narrow: bool) -> None:
@@ -49,7 +42,7 @@ class GlooLinks:
         with self._talking_to(rank):
             if len(sends) == self._window:
                 for work in sends.popleft():
-                    work.wait()
+                    work.wait(_FOREVER)
             sends.append([self._gloo.send([part], rank, tag) for part, tag in parts])
 
     def receive(self, out: Tensor, rank: int, narrow: bool) -> None:
@@ -59,11 +52,11 @@ class GlooLinks:
         landing = torch.empty_like(out, dtype=torch.bfloat16) if widen else out
         length = out.new_empty(1, dtype=torch.int64)
         with self._talking_to(rank):
-            self._gloo.recv([length], rank, _LENGTH_TAG).wait()
+            self._gloo.recv([length], rank, _LENGTH_TAG).wait(_FOREVER)
             if int(length) != landing.nbytes:
                 self._lost.add(rank)  # the unread body would pass for the next message's
                 raise ValueError(f"rank {rank} sent {int(length)} bytes, not {landing.nbytes}")
-            self._gloo.recv([landing], rank, _BODY_TAG).wait()
+            self._gloo.recv([landing], rank, _BODY_TAG).wait(_FOREVER)
         if widen:
             out.copy_(landing)
 
@@ -87,29 +80,3 @@ class GlooLinks:
         except RuntimeError as error:
             self._lost.add(rank)
             raise ConnectionError(lost) from error
-
-
-class GatheredStore(Store):
-    """Tells gloo's ranks each other's addresses through a group, so that no store needs a port.
-
-    `set` is a collective. That suits gloo, where each rank sets its own key before it reads any.
-    """
-
-    def __init__(self, group: Group) -> None:
-        super().__init__()
-        self._group = group
-        self._values: dict[str, bytes] = {}
-
-    def set(self, key: str, value: str | bytes) -> None:
-        entry = msgspec.msgpack.encode({key: value.encode() if isinstance(value, str) else value})
-        lengths = self._group.all_gather(torch.tensor(len(entry), device="cpu")).tolist()
-        padded = torch.frombuffer(bytearray(entry.ljust(max(lengths))), dtype=torch.uint8)
-        for row, length in zip(self._group.all_gather(padded), lengths, strict=True):
-            self._values |= msgspec.msgpack.decode(row.numpy().data[:length], type=dict[str, bytes])
-
-    def get(self, key: str) -> bytes:
-        return self._values[key]
-
-    def wait(self, keys: list[str], timeout: timedelta = _FOREVER) -> None:
-        if missing := [key for key in keys if key not in self._values]:
-            raise KeyError(f"gloo waits for {missing}, which no rank has set")

@@ -11,7 +11,7 @@ from torch.distributed import FileStore, Store, TCPStore
 from runtime.distributed import crossing, exchange, rendezvous
 from runtime.distributed.group import Group, SoloGroup
 from runtime.distributed.host_group import HostGroup
-from runtime.distributed.links import GatheredStore, GlooLinks
+from runtime.distributed.links import GlooLinks
 from runtime.distributed.network import Network
 from runtime.distributed.spanning_group import SpanningGroup
 
@@ -57,10 +57,9 @@ class World:
             self._join(self.local_ranks)
         if self._network is not None:
             self._remote = rendezvous.connect_hosts(rank, self._network)
-            gathered = GatheredStore(self._join(range(size)))
-            self._links = GlooLinks(rank, size, gathered, self._network.address)
-        elif size > 1:
-            self._links = GlooLinks(rank, size, FileStore(str(folder / "gloo"), size), "127.0.0.1")
+        if size > 1:
+            address = self._network.address if self._network else "127.0.0.1"
+            self._links = GlooLinks(rank, self._join(range(size)), address)
 
     def group(self, members: range) -> Group:
         """The group of some consecutive ranks. The first call waits for the other members."""

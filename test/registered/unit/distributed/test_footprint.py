@@ -35,7 +35,7 @@ def segments():
     return [status for status in map(Path.stat, paths) if status.st_size in sizes]
 
 
-def test_the_ranks_of_one_host_listen_once_each_and_only_on_loopback():
+def test_the_ranks_of_one_host_connect_only_on_loopback_and_do_not_listen():
     inherited = {link.laddr for link in psutil.Process().net_connections("inet")}
 
     def body(world):
@@ -43,7 +43,7 @@ def test_the_ranks_of_one_host_listen_once_each_and_only_on_loopback():
             link for link in psutil.Process().net_connections("inet") if link.laddr not in inherited
         ]
         assert {link.laddr.ip for link in own} == {"127.0.0.1"}
-        assert [link.status for link in own].count(psutil.CONN_LISTEN) == 1
+        assert psutil.CONN_LISTEN not in [link.status for link in own]
 
     run_world(3, body)
 

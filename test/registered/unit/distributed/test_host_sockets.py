@@ -9,14 +9,10 @@ import psutil
 import pytest
 import torch
 
-from devtools.collective_checks import (
-    LOOPBACK,
-    noise,
-    run_hosts,
-)
+from devtools.collective_checks import LOOPBACK, run_hosts
 from devtools.forks import FORK
 
-PAIR, LOPSIDED, THREE = (0, 1), (0, 0, 1), (0, 0, 1, 1, 2)
+LOPSIDED, THREE = (0, 0, 1), (0, 0, 1, 1, 2)
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's sockets")
 
@@ -72,7 +68,7 @@ def test_data_crosses_once_per_host_and_activations_in_the_models_width(dtype, w
 
 
 @linux_only
-def test_only_gloo_keeps_listening_and_only_on_the_hosts_address():
+def test_connections_are_made_from_the_hosts_address_and_no_port_stays_open():
     inherited = connections()
 
     def body(world):
@@ -80,7 +76,7 @@ def test_only_gloo_keeps_listening_and_only_on_the_hosts_address():
         assert world.local_ranks == [range(2), range(2, 4), range(4, 5)][THREE[world.rank]]
         assert world.interface == "lo"
         links = own_connections(inherited)
-        assert [link.laddr.ip for link in links if not link.raddr] == [own]
+        assert [link.laddr for link in links if not link.raddr] == []
         # The kernel chooses the source address of the calls that gloo makes.
         sources = [link.laddr.ip for link in links if link.raddr]
         remote = world.size - len(world.local_ranks)
@@ -90,23 +86,6 @@ def test_only_gloo_keeps_listening_and_only_on_the_hosts_address():
     run_hosts(THREE, "float32", body, address=lambda host: f"127.0.0.{host + 2}")
 
 
-@pytest.mark.parametrize("hosts", [(0, 0), PAIR])
-def test_junk_at_gloos_port_after_boot_leaves_messages_intact(hosts):
-    inherited = connections()
-
-    def body(world):
-        (port,) = [link.laddr for link in own_connections(inherited) if not link.raddr]
-        other = 1 - world.rank
-        for seed, junk in enumerate([b"", b"\x01", bytes(64), b"GET / HTTP/1.1\r\n\r\n" * 10]):
-            with socket.create_connection(port) as stranger:
-                stranger.sendall(junk)
-            world.send(noise(2 * seed + world.rank, 4096), other)
-            world.receive(out := torch.empty(4096, dtype=torch.uint8), other)
-            assert torch.equal(out, noise(2 * seed + other, 4096))
-
-    run_hosts(hosts, "float32", body)
-
-
 def test_the_store_is_shared_by_all_hosts_and_listens_on_the_leaders_address_alone():
     inherited = connections()
 
@@ -114,6 +93,6 @@ def test_the_store_is_shared_by_all_hosts_and_listens_on_the_leaders_address_alo
         world.store().set(str(world.rank), "here")
         assert [world.store().get(str(rank)) for rank in range(3)] == [b"here"] * 3
         listening = [link.laddr.ip for link in own_connections(inherited) if not link.raddr]
-        assert listening == [LOOPBACK] * (1 + (world.rank == 0))  # one is gloo's
+        assert listening == [LOOPBACK] * (world.rank == 0)
 
     run_hosts(LOPSIDED, "float32", body)
