@@ -22,7 +22,8 @@ from launcher.cluster.talk import (
 )
 from launcher.config import ServerConfig
 from runtime.distributed.channels import decode
-from runtime.distributed.curve import Gate, Secured
+from runtime.distributed.curve import Secured
+from runtime.distributed.gate import Gate
 
 logger = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import struct
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 
-from runtime.distributed.curve import Gate, Secured
+from runtime.distributed.curve import Secured
+from runtime.distributed.gate import Gate
 
 T = TypeVar("T")
 
@@ -26,6 +28,8 @@ _NUMBERING = struct.Struct("<QQ")
 # A secured socket limits its frames, so a message goes in pieces. Only the last is shorter.
 _PIECE_BYTES = 32 << 20
 _WAIT_MS = 500
+# A connection mostly ends because its sender has, and that sender's launcher knows why.
+_BROKEN_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,12 @@ class Endpoints:
 
     def _named(self, name: str) -> Address:
         return self.secured.get(name) or f"ipc://{self.folder}/{name}"
+
+
+def senders_to_rank(name: str, ranks: int, has_store: bool) -> int | None:
+    """How many `Sender`s connect to the endpoint of this name. None if no rank listens there."""
+    counts = {"plans": 1, "parcels": 1, "results": ranks - 1, "requests": 1 + has_store}
+    return counts.get(name.partition("-")[0])
 
 
 # A full socket would block the step loop. What can queue is bounded at its source instead: plans
@@ -142,7 +152,7 @@ class Receiver(Generic[T]):
     """
 
     def __init__(self, context: zmq.Context, address: Address, message_type: Any) -> None:
-        self.loss: str | None = None
+        self._gap: str | None = None
         self._decoder = msgspec.msgpack.Decoder(message_type)
         self._malformed = 0
         self._expected: dict[int, int] = {}  # by sender; only holders of the keys get an entry
@@ -154,6 +164,15 @@ class Receiver(Generic[T]):
             self.socket = _socket(context, zmq.PULL)
             self.socket.bind(address)
         self.socket.rcvtimeo = _WAIT_MS
+        self._url = self.socket.get_string(zmq.LAST_ENDPOINT)
+
+    @property
+    def loss(self) -> str | None:
+        """A missing message, or a sender that is cut off since the port has closed."""
+        broken_at = self._gate.broken_at if self._gate else None
+        if broken_at is not None and time.monotonic() > broken_at + _BROKEN_SECONDS:
+            return f"a connection to {self._url} broke; check the network"
+        return self._gap
 
     @property
     def dropped(self) -> int:
@@ -209,10 +228,10 @@ class Receiver(Generic[T]):
             self._malformed += 1
         elif start:
             sender, number = _NUMBERING.unpack_from(frame)
-            if self.loss is None and number != (expected := self._expected.get(sender, 0)):
-                self.loss = (
-                    f"a connection to {self.socket.get_string(zmq.LAST_ENDPOINT)} broke, and "
-                    f"message {number} came in place of {expected}; check the network"
+            if self._gap is None and number != (expected := self._expected.get(sender, 0)):
+                self._gap = (
+                    f"a connection to {self._url} broke, and message {number} came in place of "
+                    f"{expected}; check the network"
                 )
             self._expected[sender] = number + 1
-        return message if self.loss is None else None
+        return message if self._gap is None else None

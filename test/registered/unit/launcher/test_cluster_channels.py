@@ -3,12 +3,15 @@
 import pickle
 import socket
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 
+import psutil
 import pytest
 import zmq
 
 from devtools.server import free_port
+from runtime.distributed import channels
 from runtime.distributed.channels import Receiver, Sender
 from runtime.distributed.curve import Keys, Secured
 
@@ -148,3 +151,57 @@ def test_a_reconnect_is_harmless_unless_it_lost_a_message(swallowed, context, po
             sender.send("next")
             assert relay.carry(receiver) == ([] if swallowed else ["next"])
     assert (receiver.loss is not None) == swallowed
+
+
+def accepted(port):
+    """The states of this process's sockets at that port."""
+    links = psutil.Process().net_connections("tcp")
+    return [link.status for link in links if link.laddr.port == port]
+
+
+def test_a_port_closes_once_all_its_senders_are_connected(context, address, port):
+    with closing(Receiver(context, replace(address, peers=2), str)) as receiver:
+        first = Sender(context, address)
+        first.send("first")
+        assert receiver.receive() == "first"
+        socket.create_connection(("127.0.0.1", port)).close()
+        eventually(lambda: receiver.dropped == 1)
+        second = Sender(context, address)
+        eventually(lambda: accepted(port) == [psutil.CONN_ESTABLISHED] * 2)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
+        for sender in first, second:
+            sender.send("later")
+            assert (receiver.receive(), receiver.loss) == ("later", None)
+
+
+def test_a_connection_that_breaks_after_that_is_a_loss(context, address, port, monkeypatch):
+    monkeypatch.setattr(channels, "_BROKEN_SECONDS", 0)
+    with (
+        closing(Receiver(context, replace(address, peers=1), str)) as receiver,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        sender = Sender(context, Secured(f"tcp://127.0.0.1:{listener.getsockname()[1]}", KEYS))
+        with relayed(listener, port) as relay:
+            sender.send("ours")
+            assert (relay.carry(receiver), receiver.loss) == (["ours"], None)
+        eventually(lambda: receiver.loss)
+        assert f"{address.url} broke" in receiver.loss
+
+
+def test_silent_callers_neither_pile_up_nor_push_out_a_sender(context, address, port, receiver):
+    first = Sender(context, address)
+    first.send("before")
+    assert receiver.receive() == "before"
+    with ExitStack() as stack:
+        place = "127.0.0.1", port
+        callers = [stack.enter_context(socket.create_connection(place, 10)) for _ in range(100)]
+        for caller in callers[:36]:
+            with suppress(ConnectionResetError):
+                while caller.recv(4096):
+                    pass
+        eventually(lambda: accepted(port).count(psutil.CONN_ESTABLISHED) == 1 + 64)
+        for sender in first, Sender(context, address):
+            sender.send("after")
+            assert (receiver.receive(), receiver.loss) == ("after", None)
+        eventually(lambda: receiver.dropped == 37)
