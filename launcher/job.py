@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config import ServerConfig
 from launcher.layouts import choose_layouts
-from runtime.distributed.channels import Endpoints
+from runtime.distributed.channels import Endpoints, senders_to_rank
 from runtime.distributed.curve import Keys, Secured
 from runtime.distributed.layout import Layout
 from runtime.distributed.network import Network
@@ -123,8 +123,11 @@ class Job:
     def endpoints(self) -> Endpoints:
         if self.wiring is None:
             return Endpoints(Path(self.run_folder))
-        keys = Keys(self.wiring.secret)
-        secured = {name: Secured(url, keys) for name, url in self.wiring.urls.items()}
+        keys, config = Keys(self.wiring.secret), self.config
+        secured = {
+            name: Secured(url, keys, senders_to_rank(name, config.ranks, config.has_store))
+            for name, url in self.wiring.urls.items()
+        }
         return Endpoints(Path(self.run_folder), secured)
 
     @property

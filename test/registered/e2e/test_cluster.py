@@ -66,7 +66,12 @@ def shared_memory(process):
 
 
 def run_folder(process):
-    return next(Path(row[7]).parent for row in opened(process, "unix") if row[7:])
+    folders = (Path(row[7]).parent for row in opened(process, "unix") if row[7:])
+    return next(folder for folder in folders if folder.name.startswith("flipserve-"))
+
+
+def assert_no_rank_listens(server):
+    assert [listening_ports(rank) for rank in ranks(server)] == [[]] * 3
 
 
 def assert_right_across_flips(server, oracle):
@@ -132,19 +137,20 @@ class TestTwoLaunchers:
         shown += [(rank.cmdline(), rank.environ()) for rank in ranks(cluster.server)]
         assert cluster.env[TOKEN_VARIABLE] not in str(shown)
 
+    def test_only_node_0s_launcher_listens(self, cluster):
+        assert_no_rank_listens(cluster.server)
+        assert listening_ports(psutil.Process(cluster.follower.pid)) == []
+        ports = listening_ports(psutil.Process(cluster.server.process.pid))
+        assert sorted(ports) == sorted([cluster.port, cluster.server.http.base_url.port])
+
     def test_strangers_and_malformed_frames_are_counted(self, cluster, hosts):
-        server, (leader, _, remote) = cluster.server, ranks(cluster.server)
-        doors = [(0, cluster.port), *((0, port) for port in listening_ports(leader))]
-        doors += [(1, port) for port in listening_ports(remote)]
-        gloo = 2  # a listener in each of the two ranks, which counts nothing
-        assert len(doors) == 3 + gloo
-        visits = [[KNOCK, hosts.addresses[host], str(port)] for host, port in doors]
+        server, visits = cluster.server, [[KNOCK, hosts.addresses[0], str(cluster.port)]]
         visits.append([BABBLE, f"tcp://{hosts.addresses[0]}:{cluster.port}"])
         assert server.metric("dropped_frames_total") == 0
         for visit in visits:
             command = [*hosts.prefixes[1], sys.executable, "-c", *visit]
             subprocess.run(command, env={**os.environ, **cluster.env}, check=True, timeout=60)
-        eventually(lambda: server.metric("dropped_frames_total") == len(visits) - gloo, "drops")
+        eventually(lambda: server.metric("dropped_frames_total") == len(visits), "drops")
         assert len(server.generate([30, 40], 3).tokens) == 3
 
     def test_a_wrong_token_or_flag_is_refused_and_the_server_goes_on(self, cluster):
@@ -236,6 +242,7 @@ class TestRay:
     def test_answers_are_right_across_flips(self, server, hybrid_oracle):
         assert_right_across_flips(server, hybrid_oracle)
         first, second, third = ranks(server)
+        assert_no_rank_listens(server)
         assert first.nice() == psutil.Process().nice()
         assert shared_memory(first) & shared_memory(second)
         assert not shared_memory(first) & shared_memory(third)
