@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from launcher.fingerprint import hardware_fingerprint
 from launcher.hardware import Hardware
 from launcher.host import share_cores, usable_cores
 from launcher.job import Job
@@ -42,6 +43,7 @@ from runtime.hicache.porter import Porter
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
 from runtime.mem_cache.shapes import by_mixer
 from runtime.models.loader import Loader
+from runtime.models.routing import route_locally_if_alike
 from runtime.models.shard import Shard, ShardLoader
 from runtime.observability.markers import Markers
 from runtime.phase_flip.arena import Arena
@@ -217,15 +219,18 @@ class _Assembly:
         return loader
 
     def _load(self, loader: Loader) -> tuple[Arena, dict[Phase, Shard]]:
-        layouts = self.job.layouts
-        shards = ShardLoader(self.job.checkpoint.spec, loader, self.kernels, self.rank)
+        layouts, spec, target = self.job.layouts, self.job.checkpoint.spec, self.device.target
+        shards = ShardLoader(spec, loader, self.kernels, self.rank)
         sizes = {phase: shards.sizes(layout) for phase, layout in layouts.items()}
         swapped = next(each.swapped for each in self.unloaded if self.rank in each.ranks)
         arena = Arena(self.device, sizes, swapped)
-        return arena, {
-            phase: arena.load(phase, partial(shards.load, layout))
-            for phase, layout in layouts.items()
-        }
+        loaded, fingerprint = {}, hardware_fingerprint(target)
+        for phase, layout in layouts.items():
+            shard = arena.load(phase, partial(shards.load, layout))
+            # At once, as the next layout's weights may take the place of these.
+            group = self.transport.group(layout.members(layout.stage(self.rank)))
+            loaded[phase] = route_locally_if_alike(shard, group, spec.hidden, target, fingerprint)
+        return arena, loaded
 
     def _build(
         self, capacities: dict[Pool, int]

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from launcher.fingerprint import hardware_fingerprint
 from launcher.job import Job
 from launcher.sizing import MIN_CHUNK
 from runtime.devices.interface import Device
@@ -11,6 +12,7 @@ from runtime.kernels.interface import Kernels
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import by_mixer
 from runtime.models.loader import Loader
+from runtime.models.routing import route_locally_if_alike
 from runtime.models.shard import ShardLoader
 from runtime.phase_flip.arena import Arena
 from runtime.protocol.plan import Skim
@@ -33,6 +35,9 @@ class SkimmerAssembly:
         shards = ShardLoader(spec, loader, kernels, rank)
         arena = Arena(device, {phase: shards.sizes(layout)}, swapped=0)
         shard = arena.load(phase, partial(shards.load, layout))
+        group, target = transport.group(layout.members(layout.stage(rank))), device.target
+        fingerprint = hardware_fingerprint(target)
+        shard = route_locally_if_alike(shard, group, spec.hidden, target, fingerprint)
         # A pool has one block more than its capacity, and nothing here needs that for padding.
         last_page = (job.most_skimmed - 1) // model.config.page_size
         pools = {

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from runtime.distributed.group import Group
 from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Kernels, Mixer
-from runtime.models.shard import LayerShard, Part, Shard
+from runtime.models.routing import shared_logits
+from runtime.models.shard import LayerShard, Mixture, Part, Shard
 
 CacheViews = Callable[[int], dict[str, Tensor]]
 """For a layer, this rank's part of each component of its pool."""
@@ -60,8 +61,7 @@ class Decoder:
                 update = layer.mixer.out(mix(projected, batch))
             all_reduce(update)
 
-            x = layer.mlp_norm(residual, update)
-            update = torch.zeros_like(x) if layer.mlp is None else layer.mlp(x)
+            update = self._feed_forward(layer, layer.mlp_norm(residual, update))
             all_reduce(update)
         return residual if update is None else residual.add_(update)
 
@@ -88,6 +88,14 @@ class Decoder:
             return residual.new_empty(len(residual), 0)
         wait("head")
         return self._shard.head(self.hidden(residual)).float()
+
+    def _feed_forward(self, layer: LayerShard, x: Tensor) -> Tensor:
+        """This rank's part of the sum."""
+        if layer.routers is not None:
+            logits = shared_logits(layer, x, self._group)
+            if isinstance(layer.mlp, Mixture):
+                return layer.mlp.mix(x, logits)
+        return torch.zeros_like(x) if layer.mlp is None else layer.mlp(x)
 
 
 def _bind(layer: LayerShard, kernels: Kernels, views: CacheViews) -> Mixer | None:

@@ -56,12 +56,22 @@ class Mixture:
     shared: Mlp | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        logits = self.router(x)
+        return self.mix(x, self.router(x))
+
+    def mix(self, x: Tensor, logits: Tensor) -> Tensor:
         if self.shared is None:
             assert self.experts is not None, "a rank with neither has no mixture"
             return self.experts(x, logits)
         out = self.shared(x).mul_(logits[:, -1:].sigmoid())
         return out if self.experts is None else out.add_(self.experts(x, logits))
+
+
+@dataclass(frozen=True)
+class Routers:
+    """The copies of one layer's router in a stage, which must all choose the same experts."""
+
+    members: tuple[int, ...]  # those that have one
+    width: int  # logits for each token
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class LayerShard:
     mixer: MixerShard | None  # None where this rank owns none of the heads or columns
     mlp_norm: Norm
     mlp: Transform | None  # gives this rank's part of the sum
+    routers: Routers | None  # None if no logits need to be exchanged
 
 
 @dataclass(frozen=True)
@@ -159,9 +170,19 @@ class ShardLoader:
             )
         mlp = self._feed_forward(layout, index, allocate)
         norms = loader.norms(index)
-        return LayerShard(
-            index, kernels.norm(norms.mixer, eps), mixer, kernels.norm(norms.mlp, eps), mlp
+        mixer_norm, mlp_norm = kernels.norm(norms.mixer, eps), kernels.norm(norms.mlp, eps)
+        return LayerShard(index, mixer_norm, mixer, mlp_norm, mlp, self._routers(layout, index))
+
+    def _routers(self, layout: Layout, index: int) -> Routers | None:
+        if not (experts := self._spec.experts_in(index)):
+            return None
+        members = tuple(
+            member
+            for member, rank in enumerate(layout.members(layout.stage(self._rank)))
+            if layout.share(Axis.MLP, index, rank) or layout.share(Axis.EXPERT, index, rank)
         )
+        width = experts.total + bool(experts.shared_columns)
+        return Routers(members, width) if len(members) > 1 else None
 
     def _feed_forward(self, layout: Layout, index: int, allocate: Allocate) -> Transform | None:
         loader, kernels = self._loader, self._kernels
