@@ -22,7 +22,11 @@ MAX_PENDING = 64
 # `tcpi_bytes_acked`. A caller without the key is sent only ZMQ's greeting and perhaps an error.
 _BYTES_SENT, _MAX_BYTES_TO_STRANGER = struct.Struct("120xQ"), 128
 # The listening end never sends, so only these probes tell it of a connection that has broken.
-_KEEPALIVE = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 5, zmq.TCP_KEEPALIVE_INTVL: 5}
+_KEEPALIVE: dict[int, int] = {
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 5,
+    zmq.TCP_KEEPALIVE_INTVL: 5,
+}
 _EVENTS = (
     zmq.EVENT_LISTENING
     | zmq.EVENT_ACCEPTED
