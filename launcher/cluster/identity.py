@@ -1,30 +1,35 @@
 """What must be equal on all the nodes of a server, and how two of them differ."""
 
 import hashlib
-import json
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, replace
+from functools import lru_cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from launcher.job import Job
+from runtime.hicache.weight_hashes import tensor_hashes
 from runtime.models.checkpoint import Checkpoint
+from runtime.models.stored import StoredTensor
 
 Identity = dict[str, str]
 
-_SAMPLE_BYTES = 1024
 _MOST_NAMED = 4
 
 
 def identify(job: Job) -> Identity:
-    """Of the files as they are now, which is how new ranks will find them."""
+    """Of the files as they are now, which is how new ranks will find them.
+
+    The first call for a checkpoint reads all its weights.
+    """
     job = replace(job)  # a copy opens the checkpoints again
     return {
         "the version of flipserve": version("flipserve"),
         "the version of torch": version("torch").partition("+")[0],
         **job.config.shared_flags(),
         **_model("model", job.checkpoint),
+        "the digest of tokenizer.json": _tokenizer_digest(job.checkpoint),
         **(_model("draft model", job.skimmer.checkpoint) if job.skimmer else {}),
     }
 
@@ -49,7 +54,7 @@ def _model(role: str, checkpoint: Checkpoint) -> Identity:
     described = asdict(checkpoint.spec) | {"quantised weights": tuple(encodings)}
     return {
         **dict(_leaves(f"the {role}'s ", described)),
-        f"the digest of the {role}'s weights": _digest(checkpoint),
+        f"the digest of the {role}'s weights": _weights_digest(checkpoint),
     }
 
 
@@ -63,22 +68,31 @@ def _leaves(prefix: str, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield prefix + name, str(value)
 
 
-def _digest(checkpoint: Checkpoint) -> str:
-    """Of the middle of every tensor. That tells fine-tunes apart without reading gigabytes, and
-    does not depend on how the checkpoint is cut into files."""
-    samples, by_file = {}, defaultdict(list)
-    for key, tensor in checkpoint.tensors.items():
-        by_file[tensor.file].append((key, tensor))
-    for path, tensors in by_file.items():
-        with path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_bytes))
-            for key, tensor in tensors:
-                start, end = header[tensor.name]["data_offsets"]
-                size = min(_SAMPLE_BYTES, end - start)
-                file.seek(8 + header_bytes + (start + end - size) // 2)
-                samples[key] = tensor.dtype.encode() + file.read(size)
-    return _short(b"".join(samples[key] for key in sorted(samples)))
+def _weights_digest(checkpoint: Checkpoint) -> str:
+    """Of every tensor's bytes, however the checkpoint is cut into files."""
+    files = sorted({tensor.file for tensor in checkpoint.tensors.values()})
+    states = tuple(_state(file) for file in files)
+    return _hash_tensors(tuple(sorted(checkpoint.tensors.items())), states)
+
+
+@lru_cache(maxsize=2)  # the model and the draft model
+def _hash_tensors(tensors: tuple[tuple[str, StoredTensor], ...], _states: object) -> str:
+    """Cached, as each start of the ranks asks again and the user's cache may not be writable."""
+    hashes = tensor_hashes(dict(tensors))
+    return _short(" ".join(tensor.dtype + hashes[key] for key, tensor in tensors).encode())
+
+
+def _state(file: Path) -> tuple[int, ...]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _tokenizer_digest(checkpoint: Checkpoint) -> str:
+    """Each rank spells a grammar's tokens from its own node's file."""
+    try:
+        return _short((checkpoint.path / "tokenizer.json").read_bytes())
+    except OSError:
+        return "missing"
 
 
 def _short(data: bytes) -> str:

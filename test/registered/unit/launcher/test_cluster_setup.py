@@ -94,6 +94,17 @@ def test_a_copy_of_the_model_is_the_same_but_a_changed_one_is_not(hybrid, tmp_pa
     assert difference(ours, newer).startswith("the version of flipserve is 99 there")
 
 
+@pytest.mark.parametrize(
+    ("name", "said"), [("model.safetensors", "model's weights"), ("tokenizer.json", "tokenizer")]
+)
+def test_a_copy_that_differs_in_its_last_byte_is_not_the_same(name, said, hybrid, tmp_path):
+    job = find_job(config("", shutil.copytree(hybrid, tmp_path / "copy")))
+    ours, file = identify(job), tmp_path / "copy" / name
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert said in difference(ours, identify(job))
+
+
 def test_ranks_restart_only_if_all_nodes_still_have_one_model(hybrid, tmp_path, monkeypatch):
     # Node 1's ranks end at once with a word, and node 0's wait.
     (tmp_path / "brief_node.py").write_text("input()\nprint('started')\n")
