@@ -43,7 +43,7 @@ def _file_hashes(file: Path, names: set[str]) -> dict[str, str]:
             if names <= (known := json.loads(recall(memo, state) or "{}")).keys():
                 return known
             settled = abs(time.time() - os.fstat(descriptor).st_ctime) >= _SETTLED_SECONDS
-            logger.info("hashing %s for the page store; later boots skip this", file)
+            logger.info("hashing %s; later boots skip this", file)
             hashes = _hash_tensors(descriptor, sorted(names))
             if _state(descriptor) != state:
                 raise BootError(f"{file} changed while it was read; start again once it is whole")
