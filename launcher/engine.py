@@ -17,19 +17,21 @@ from launcher.logs import configure_logging
 from runtime.api.agents.chat_body import ChatBody
 from runtime.api.agents.turn import ChatCall
 from runtime.api.body import parse
+from runtime.api.budget import Claim
 from runtime.api.errors import ApiError
-from runtime.api.exchange import Exchange, begin
+from runtime.api.exchange import CallType, Exchange, begin
 from runtime.api.frontend import Frontend
+from runtime.api.lazy_json import encode
 from runtime.api.native_api import GenerateBody
-from runtime.api.wording import Call
 from runtime.errors import BootError
 from runtime.protocol.messages import FlushCache
 
 T = TypeVar("T")
-Reader = Callable[[bytes], Call]
 
 _HTTP_ONLY = ("--host", "--port", "--api-key", "--admin-api-key", "--drain-timeout")
 _RETRY_SECONDS = 0.02
+_PATIENCE_SECONDS = 60.0
+_GENERATE, _CHAT = CallType(GenerateBody), CallType(ChatBody, ChatCall)
 
 
 class Engine:
@@ -81,10 +83,9 @@ class Engine:
         of any size, and with `stream` an iterator of one prompt's reply so far."""
         body = _plain({"text": prompt, "input_ids": input_ids, "sampling_params": sampling_params})
         body |= _plain(fields)
-        reader = partial(parse, schema=GenerateBody)
         prompts = body["input_ids"] if prompt is None else body["text"]
         if not isinstance(prompts, list) or (prompt is None and not _nested(prompts)):
-            return self._one(reader, body, stream)
+            return self._one(_GENERATE, body, stream)
         bodies: list[dict[str, Any]] = [{} for _ in prompts]
         for name, value in body.items():
             values = value if isinstance(value, list) else [value] * len(prompts)
@@ -99,7 +100,7 @@ class Engine:
         if isinstance(rid := body.get("rid"), str) and rid:
             for at, each in enumerate(bodies):
                 each["rid"] = f"{rid}_{at}"
-        answers = self._many(reader, bodies, stream, progress)
+        answers = self._many(_GENERATE, bodies, stream, progress)
         return [one for each in answers for one in (each if isinstance(each, list) else [each])]
 
     def chat(
@@ -107,11 +108,11 @@ class Engine:
     ) -> Any:
         """The fields and the answer of `POST /v1/chat/completions`: a dict for one conversation, a
         list for a list of them, and with `stream` an iterator of chunks."""
-        reader, messages = _read_chat, _plain(messages)
+        messages = _plain(messages)
         if _nested(messages):
             bodies = [{"messages": each, **fields} for each in messages]
-            return self._many(reader, bodies, stream, progress)
-        return self._one(reader, {"messages": messages, **fields}, stream)
+            return self._many(_CHAT, bodies, stream, progress)
+        return self._one(_CHAT, {"messages": messages, **fields}, stream)
 
     def flush_cache(self) -> None:
         """Empty the device tier, as `POST /flush_cache` does."""
@@ -121,15 +122,15 @@ class Engine:
     def _frontend(self) -> Frontend:
         return self._background.frontend
 
-    def _one(self, reader: Reader, body: dict[str, Any], stream: bool) -> Any:
+    def _one(self, kind: CallType, body: dict[str, Any], stream: bool) -> Any:
         data = _encode({**body, "stream": stream})
         if not stream:
-            return self._background.call(self._whole(reader, data))
-        self._check(reader, data, set())
-        return self._stream(reader, data)
+            return self._background.call(self._whole(kind, data))
+        self._check(kind, data, set())
+        return self._stream(kind, data)
 
     def _many(
-        self, reader: Reader, bodies: list[dict[str, Any]], stream: bool, progress: bool
+        self, kind: CallType, bodies: list[dict[str, Any]], stream: bool, progress: bool
     ) -> list[Any]:
         if stream:
             raise ApiError("a batch cannot be streamed; stream one prompt at a time", "stream")
@@ -137,35 +138,35 @@ class Engine:
         tried: set[str] = set()
         for at, data in enumerate(encoded):  # so that no work is lost to the last one's mistake
             with _naming(at):
-                self._check(reader, data, tried)
+                self._check(kind, data, tried)
         with tqdm(total=len(encoded), unit="prompt", disable=not progress) as bar:
-            return self._background.call(self._batch(reader, encoded, bar.update))
+            return self._background.call(self._batch(kind, encoded, bar.update))
 
-    def _check(self, reader: Reader, data: bytes, tried: set[str]) -> None:
+    def _check(self, kind: CallType, data: bytes, tried: set[str]) -> None:
         """`tried` are the grammars that have passed, as a batch tends to share one."""
-        requests = reader(data).requests(self._frontend)
+        requests = kind.to_call(parse(data, kind.body)).requests(self._frontend)
         self._frontend.prepare(requests)
         if grammars := {each.grammar for each in requests if each.grammar} - tried:
             self._background.call(_patiently(partial(self._frontend.check_grammars, requests)))
             tried |= grammars
 
-    def _stream(self, reader: Reader, data: bytes) -> Iterator[Any]:
-        exchange = self._background.call(self._begin(reader, data))
+    def _stream(self, kind: CallType, data: bytes) -> Iterator[Any]:
+        exchange = self._background.call(self._begin(kind, data))
         try:
-            rounds = exchange.events()
-            while (events := self._background.call(anext(rounds, None))) is not None:
-                yield from (_received(event.data) for event in events)
+            rounds = exchange.events(_PATIENCE_SECONDS)
+            while (batch := self._background.call(anext(rounds, None))) is not None:
+                yield from (_received(event.data) for event in batch[0])
         finally:
             self._background.soon(exchange.abort)
 
-    async def _batch(self, reader: Reader, encoded: list[bytes], done: Callable[[], Any]) -> Any:
+    async def _batch(self, kind: CallType, encoded: list[bytes], done: Callable[[], Any]) -> Any:
         answers: list[Any] = [None] * len(encoded)
         todo = enumerate(encoded)
 
         async def work() -> None:
             for at, data in todo:
                 with _naming(at):
-                    answers[at] = await self._whole(reader, data)
+                    answers[at] = await self._whole(kind, data)
                 done()
 
         # Twice what can run, so that the next prompts are waiting when a seat comes free.
@@ -178,15 +179,15 @@ class Engine:
                 worker.cancel()
         return answers
 
-    async def _whole(self, reader: Reader, data: bytes) -> Any:
-        exchange = await self._begin(reader, data)
+    async def _whole(self, kind: CallType, data: bytes) -> Any:
+        exchange = await self._begin(kind, data)
         try:
-            return _received(await exchange.whole())
+            return _received((await exchange.whole())[0])
         finally:
             exchange.abort()
 
-    async def _begin(self, reader: Reader, data: bytes) -> Exchange:
-        return await _patiently(partial(begin, self._frontend, data, reader))
+    async def _begin(self, kind: CallType, data: bytes) -> Exchange:
+        return await _patiently(partial(begin, self._frontend, data, kind, Claim()))
 
 
 async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -207,10 +208,6 @@ def _naming(prompt: int) -> Iterator[None]:
     except ApiError as error:
         error.args = (f"prompt {prompt}: {error}",)
         raise
-
-
-def _read_chat(data: bytes) -> Call:
-    return ChatCall(parse(data, ChatBody))
 
 
 def _nested(values: Any) -> bool:
@@ -241,4 +238,4 @@ def _plain(value: Any) -> Any:
 
 def _received(value: Any) -> Any:
     """As a client of the server would see it."""
-    return msgspec.json.decode(msgspec.json.encode(value))
+    return msgspec.json.decode(b"".join(encode(value)))

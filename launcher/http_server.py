@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from launcher.connections import Acceptor, Connection
 from runtime.api.errors import STARTING, unavailable
 from runtime.api.transport import json_response
 from runtime.errors import BootError
@@ -23,7 +25,8 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        listener.listen()  # until then, SO_REUSEADDR would let a second server bind as well
+        # Until this call, SO_REUSEADDR would let a second server bind as well.
+        listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise BootError(
             f"cannot listen on {host}:{port} ({error.strerror}); choose another --port or --host"
@@ -41,7 +44,11 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, listener: socket.socket) -> None:
+    """Serves `app`, which may be replaced at any time, on connections that it bounds."""
+
+    def __init__(self, listener: socket.socket, max_connections: int) -> None:
+        # The rest stay free for probes, operators and refusals.
+        self.max_calls = max_connections * 7 // 8
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.app: ASGIApp = json_response(unavailable(STARTING).body(), 503)
@@ -55,16 +62,21 @@ class HttpServer:
                 access_log=False,
             )
         )
-        self.serving = asyncio.create_task(self._uvicorn.serve([listener]))
+        self._acceptor = Acceptor(listener, max_connections, self._new_protocol)
+        self.serving = asyncio.create_task(self._uvicorn.serve(sockets=[]))
 
     def close(self) -> None:
         """Take no more connections. `serving` ends once the open replies have been sent."""
+        self._acceptor.close()
         self._uvicorn.should_exit = True
 
     def disconnect(self) -> None:
         """Handlers end as if their clients had left, where cancelling would log tracebacks."""
-        for connection in list(self._uvicorn.server_state.connections):
-            connection.transport.abort()
+        self._acceptor.abort_all()
+
+    def _new_protocol(self, connection: Connection) -> asyncio.Protocol:
+        server = self._uvicorn
+        return H11Protocol(server.config, server.server_state, {"connection": connection})
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.app(scope, receive, send)
+        await scope["state"]["connection"].handle(self.app, scope, receive, send)

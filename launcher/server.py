@@ -4,10 +4,13 @@ import asyncio
 import ipaddress
 import logging
 import socket
+import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from launcher.config import ServerConfig
+from launcher.connections import connection_limit, raise_file_limit
 from launcher.http_server import HttpServer, listen
 from launcher.job import Job
 from launcher.logs import configure_logging
@@ -26,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 # For clients to be sent their errors, once the server has stopped working.
 _FAREWELL_SECONDS = 3.0
+# After each system call, the loop waits this long for a busy thread to give up the interpreter.
+_SWITCH_SECONDS = 0.0005
 _SHUTTING_DOWN = "it is shutting down; send the request to another server"
 
 
@@ -33,6 +38,8 @@ def serve(config: ServerConfig, node_module: str = "launcher.node") -> None:
     """Returns after SIGINT or SIGTERM, and raises KeyboardInterrupt after a second SIGINT.
     Raises BootError if the server cannot start or go on."""
     configure_logging(config.log_level)
+    raise_file_limit()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     stop = StopRequests()
     with stop_on_signal(), listen(config.host, config.port) as listener:
         address = listener.getsockname()[0]
@@ -61,7 +68,8 @@ async def _run(
     config = placement.job.config
     logger.info("starting %d rank(s)", config.ranks)
     link = LeaderLink(lambda: placement.dropped, store)
-    http = HttpServer(listener)
+    places = config.running_limit + config.max_queued_requests
+    http = HttpServer(listener, connection_limit(config.ranks, places))
     supervisor = Supervisor(placement, link, store)
     supervising = asyncio.create_task(supervisor.run())
     reason, deadline = _SHUTTING_DOWN, time.monotonic()
@@ -93,7 +101,8 @@ async def _run(
 async def _serve_when_ready(
     job: Job, supervisor: Supervisor, link: LeaderLink, http: HttpServer
 ) -> None:
-    http.app = create_app(link, *await when_ready(job, supervisor, link))
+    tokenizer, facts = await when_ready(job, supervisor, link)
+    http.app = create_app(link, tokenizer, replace(facts, max_calls=http.max_calls))
     logger.info("ready at %s", http.url)
     await asyncio.shield(http.serving)
 

@@ -1,12 +1,14 @@
 """OpenAI's completions, translated onto the one internal request."""
 
 import codecs
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Delta, Generation, Reply, Token
-from runtime.api.logprobs import completion_logprobs
+from runtime.api.generation import Delta, Generation, Reply
+from runtime.api.logprobs import TokenRun, completion_logprobs
 from runtime.api.openai_api import OpenAIBody, OpenAIWording
 from runtime.api.request import (
     MAX_CHOICES,
@@ -72,10 +74,11 @@ class _Wording(OpenAIWording):
         logprobs = None
         if self._wants_logprobs:
             shift = self._echoed.get(delta.index, 0)
-            logprobs = completion_logprobs(self.tokenizer, delta.tokens, shift)
-            if echoes:
-                before = _prompt_logprobs(self.tokenizer, generation, text)
-                logprobs = {name: before[name] + values for name, values in logprobs.items()}
+            table, offsets = generation.table, (shift + offset for offset in delta.offsets)
+            ids = generation.inbox.reply[delta.rows.start : delta.rows.stop]
+            runs = _prompt_runs(self.tokenizer, generation, text) if echoes else []
+            runs.append(TokenRun(ids, offsets, table, delta.rows))
+            logprobs = completion_logprobs(self.tokenizer, runs)
         return self.choice(delta, text=text + delta.text, logprobs=logprobs)
 
     def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
@@ -90,22 +93,21 @@ def _prompt_text(tokenizer: Tokenizer, generation: Generation) -> str:
     return tokenizer.decode(generation.prompt, False)
 
 
-def _prompt_logprobs(tokenizer: Tokenizer, generation: Generation, text: str) -> dict[str, Any]:
-    """Null for the first token, and for all if the request was aborted before they were scored."""
-    scores = generation.scores
-    scored = len(scores.tokens) if scores else 0
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    tokens, offset = [], 0
-    for at, token in enumerate(generation.prompt, -1):
-        data = tokenizer.token_bytes(token)
-        logprob = scores.logprobs[at] if scores and 0 <= at < scored else 0.0
-        top = scores.top_logprobs[at] if scores and scores.top_logprobs and at >= 0 else []
-        tokens.append(Token(token, logprob, top, data, min(offset, len(text))))
-        piece = decoder.decode(data)
+def _prompt_runs(tokenizer: Tokenizer, generation: Generation, text: str) -> list[TokenRun]:
+    """The first token has no logprob, and none has if the request was aborted too early."""
+    prompt, scores = generation.prompt, generation.scores
+    unscored, offsets = len(prompt) - len(scores), _prompt_offsets(tokenizer, prompt, text)
+    return [
+        TokenRun(prompt[:unscored], islice(offsets, unscored)),
+        TokenRun(prompt[unscored:], offsets, scores, range(len(scores))),
+    ]
+
+
+def _prompt_offsets(tokenizer: Tokenizer, prompt: list[int], text: str) -> Iterator[int]:
+    decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    for token in prompt:
+        yield min(offset, len(text))
+        piece = decoder.decode(tokenizer.token_bytes(token))
         # A token that the tokenizer added, such as BOS, takes no room in the text.
         if token not in tokenizer.special_ids or text.startswith(piece, offset):
             offset += len(piece)
-    logprobs = completion_logprobs(tokenizer, tokens, 0)
-    for at in (0, *range(1 + scored, len(tokens))):
-        logprobs["token_logprobs"][at] = logprobs["top_logprobs"][at] = None
-    return logprobs

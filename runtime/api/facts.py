@@ -19,6 +19,7 @@ class ServerFacts:
     admin_api_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ("*",)  # patterns of `Host` names, beside loopback's
+    max_calls: int | None = None  # that may hold a connection while they wait; None without HTTP
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     sparse_threshold: int | None = None  # None without sparse prefill

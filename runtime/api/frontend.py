@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from runtime.api.budget import Budget, Claim
 from runtime.api.errors import ApiError, busy, overlong
 from runtime.api.facts import ServerFacts
 from runtime.api.generation import Generation, Reply
@@ -17,6 +18,7 @@ from runtime.api.tokenizer import Tokenizer, TooManyTokens
 from runtime.api.worker import Worker
 from runtime.protocol.messages import Submit
 from runtime.protocol.plan import Sampling
+from runtime.protocol.token_table import ENTRY_BYTES
 
 T = TypeVar("T")
 
@@ -24,6 +26,8 @@ RID = re.compile(r"[A-Za-z0-9_.:/+@#-]{1,128}")  # safe in a header and in a key
 MAX_CALL_SIZE = 1 << 22  # each choice has its own copy of the prompt, at the leader or in a reply
 MAX_ALTERNATIVES = 1 << 22  # of one call's replies, which are kept until a client reads them
 _INLINE_BYTES = 4096  # about a millisecond of tokenizing
+_LARGE_BYTES = 256 << 10
+_CHOICE_BYTES = 4096  # of the objects that follow one choice
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,13 @@ class Prepared:
     stop_tokens: frozenset[int]
     sparse_after: int | None
 
+    @property
+    def nbytes(self) -> int:
+        """What its choices hold before their first tokens. The leader has each one's prompt."""
+        request, tokens = self.request, len(self.prompt)
+        scores = ENTRY_BYTES * (1 + (request.top_logprobs or 0)) if request.score_prompt else 0
+        return tokens * scores + request.n * (_CHOICE_BYTES + 8 * tokens)
+
 
 class Frontend:
     def __init__(self, link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> None:
@@ -46,11 +57,16 @@ class Frontend:
         self.facts = facts
         self.defaults = checkpoint_defaults(facts.model_folder)
         self.check_grammars = GrammarCheck(facts)
-        self._worker = Worker("prompts", facts.places)
+        self.budget = Budget(facts.max_calls)
+        self.encoder = Worker("replies")
+        self._prompts, self._large_prompts = Worker("prompts"), Worker("large prompts")
+        self._ids = list(range(facts.vocabulary))
 
     async def compute(self, size: int, job: Callable[[], T]) -> T:
         """Run a job on `size` bytes of input: aside if it is large, so that streams go on."""
-        return job() if size <= _INLINE_BYTES else await self._worker.run(size, job)
+        if size <= _INLINE_BYTES:
+            return job()
+        return await (self._large_prompts if size > _LARGE_BYTES else self._prompts).run(size, job)
 
     def prepare(self, requests: list[GenerationRequest]) -> list[Prepared]:
         """Tokenize and check the requests of one call. Any thread may call this."""
@@ -78,17 +94,21 @@ class Frontend:
                 )
         return prepared
 
-    def start(self, prepared: list[Prepared], rid: str, arrived: float) -> Reply:
-        """Admit all choices or none. Nothing awaits between the count and the sends, so bursts
-        count right. `rid` is for the requests that have none."""
+    def check_room(self, choices: int) -> None:
         self.link.check_admitting()
-        stats, choices = self.link.stats, sum(each.request.n for each in prepared)
+        stats = self.link.stats
         can_run = stats.running if stats.paused else self.facts.max_running_requests
         if self.link.open_requests + choices - can_run > self.facts.max_queued_requests:
             raise busy(
                 f"the queue holds {self.facts.max_queued_requests:,} requests and has no room for "
                 f"{choices:,} more; retry later or raise --max-queued-requests"
             )
+
+    def start(self, prepared: list[Prepared], rid: str, arrived: float, claim: Claim) -> Reply:
+        """Admit all choices or none. Nothing awaits between the count and the sends, so bursts
+        count right. `rid` is for the requests that have none."""
+        self.check_room(sum(each.request.n for each in prepared))
+        claim.commit()
         generations = []
         for each in prepared:
             inboxes = [self._submit(each, n, rid, arrived) for n in range(each.request.n)]
@@ -96,7 +116,7 @@ class Frontend:
                 Generation(self.link, self.tokenizer, each.request, inbox, inboxes[0])
                 for inbox in inboxes
             ]
-        return Reply(generations)
+        return Reply(generations, claim)
 
     def tokenize(self, prompt: Prompt, limit: int) -> list[int]:
         if isinstance(prompt, TextPrompt):
@@ -148,9 +168,9 @@ class Frontend:
         remedy = f"shorten it or raise {flags}"
         try:
             prompt = self.tokenize(request.prompt, context)
-        except TooManyTokens:
+        except TooManyTokens as error:
             raise overlong(
-                f"{field} has far more tokens than the context's {context:,}; {remedy}", field
+                f"{field} has {error}, and the context holds {context:,} tokens; {remedy}", field
             ) from None
         if not prompt or (isinstance(request.prompt, TextPrompt) and not request.prompt.text):
             raise ApiError(f"{field} is empty; send at least one token", field)
@@ -161,6 +181,7 @@ class Frontend:
                 field,
             )
         self.check_tokens(prompt, field)
+        prompt[:] = map(self._ids.__getitem__, prompt)  # with shared ids, a token takes 8 bytes
         return prompt
 
     def _stop_tokens(self, request: GenerationRequest) -> frozenset[int]:

@@ -1,12 +1,15 @@
 """Running requests, as streams of text and tokens."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from array import array
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from runtime.api.budget import Claim
 from runtime.api.errors import ApiError
 from runtime.api.inbox import Inbox
 from runtime.api.link import LeaderLink
@@ -14,15 +17,10 @@ from runtime.api.reply_text import ReplyText
 from runtime.api.request import GenerationRequest
 from runtime.api.tokenizer import Tokenizer
 from runtime.protocol.messages import Finish
-from runtime.protocol.plan import Sample
+from runtime.protocol.token_table import TokenTable
 
-
-class Token(Struct, frozen=True, gc=False):
-    id: int
-    logprob: float
-    top_logprobs: list[tuple[int, float]]
-    data: bytes  # what it adds to the text: nothing if it is skipped or trimmed
-    offset: int  # characters of the reply before it
+_TOKENS_PER_TURN = 2048  # that one reply decodes before the loop serves the others
+_HOLD_SECONDS = 0.25  # between two looks at tokens that are held back
 
 
 class Delta(Struct, frozen=True, gc=False):
@@ -30,8 +28,14 @@ class Delta(Struct, frozen=True, gc=False):
 
     index: int  # into `Reply.choices`
     text: str
-    tokens: list[Token]
+    offsets: Sequence[int]  # for each new token, the characters of the reply before it
     finish: Finish | None
+    start: int = 0  # the choice's tokens before these
+
+    @property
+    def rows(self) -> range:
+        """The new tokens' rows in the choice's table."""
+        return range(self.start, self.start + len(self.offsets))
 
 
 class Usage(NamedTuple):
@@ -60,6 +64,8 @@ class Generation:
         self.prompt = inbox.submit.prompt
         self.is_first = inbox is first
         self.completion_tokens = 0
+        self.finish: Finish | None = None  # like `failure`, set when the last token is decoded
+        self.failure: ApiError | None = None
         self.matched: str | int | None = None  # the stop string or stop token that ended it
         self._link = link
         self._tokenizer = tokenizer
@@ -69,6 +75,7 @@ class Generation:
         self._hidden = skipped - request.visible_tokens if request.visible_tokens else skipped
         self._watcher = request.new_watcher() if request.new_watcher else None
         self._cut: Finish | None = None  # set once later tokens no longer count
+        self._new_text, self._new_offsets = bytearray(), array("i")
 
     @property
     def cached_tokens(self) -> int:
@@ -79,64 +86,76 @@ class Generation:
         return self.inbox.skipped_tokens
 
     @property
-    def scores(self) -> Sample | None:
-        """Of the prompt but its first token, from the first delta on, unless that is an abort."""
+    def table(self) -> TokenTable:
+        return self.inbox.table
+
+    @property
+    def scores(self) -> TokenTable:
+        """The prompt's logprobs but its first token's. Empty if it was aborted before them."""
         return self._first.scores
+
+    @property
+    def new_tokens(self) -> int:
+        """How many the next delta would have."""
+        return len(self._new_offsets)
 
     def abort(self) -> None:
         """Does nothing once the request has ended."""
         self._link.abort(self.inbox.submit.key)
 
-    def poll(self, index: int) -> Delta | None:
-        """What has come since the last call. The last delta, and no other, has a finish."""
+    def text_bytes(self, token: int) -> bytes:
+        """What a token adds to this reply's text: nothing if it is skipped or trimmed."""
+        trimmed = token in self.inbox.submit.stop_tokens and not self.request.options.no_stop_trim
+        return b"" if trimmed or token in self._hidden else self._tokenizer.token_bytes(token)
+
+    def decode(self, limit: int) -> int:
+        """Turn up to `limit` of the tokens that have arrived into text, and return how many."""
+        inbox, start = self.inbox, self.completion_tokens
         if self.request.score_prompt and not (self.is_first or self._first.begun):
-            return None
-        if not (outputs := self.inbox.take()):
-            return None
-        texts: list[str] = []
-        tokens: list[Token] = []
-        for output in outputs:
-            if output.sample is not None and self._cut is None:
-                self._add(output.sample, texts, tokens)
+            return 0
+        if self.request.max_tokens == 0 and inbox.reply:
+            self._cut = "length"
+        for token in inbox.reply[start : start + limit]:
+            if self._cut is not None:
+                break
+            self._add(token)
+        if self._cut is None and self.completion_tokens == len(inbox.reply):
+            self.finish, self.failure = inbox.finish, inbox.failure
         # After a stop string this still waits for the leader's last word, so that the request is
         # counted, and its place is free, by the time that the client has the reply.
-        finish = outputs[-1].finish and (self._cut or outputs[-1].finish)
-        if finish == "error":
-            raise ApiError(outputs[-1].error or "the request failed", status=500)
-        if finish is not None:
-            texts.append(self._text.flush())
-        return Delta(index, "".join(texts), tokens, finish) if tokens or finish else None
+        elif self._cut is not None and (inbox.finish or inbox.failure):
+            self.finish = self._cut
+        return self.completion_tokens - start
 
-    def _add(self, sample: Sample, texts: list[str], tokens: list[Token]) -> None:
-        if self.request.max_tokens == 0:
-            self._cut = "length"
-            return
-        for index, token in enumerate(sample.tokens):
-            is_stop = token in self.inbox.submit.stop_tokens
-            hidden = token in self._hidden or (is_stop and not self.request.options.no_stop_trim)
-            data = b"" if hidden else self._tokenizer.token_bytes(token)
-            top = sample.top_logprobs[index] if sample.top_logprobs else []
-            tokens.append(Token(token, sample.logprobs[index], top, data, self._text.length))
-            texts.append(self._text.push(data))
-            self.completion_tokens += 1
-            if is_stop or self._text.matched is not None:
-                self.matched = self._text.matched or token
-            if self.matched is not None or (self._watcher and self._watcher(texts[-1])):
-                self._cut = "stop"
-                self.abort()
-                return
+    def take(self, index: int) -> Delta:
+        """What has been decoded since the last call. Only the last delta has a finish."""
+        text = self._new_text.decode() + (self._text.flush() if self.finish else "")
+        offsets, self._new_text, self._new_offsets = self._new_offsets, bytearray(), array("i")
+        return Delta(index, text, offsets, self.finish, self.completion_tokens - len(offsets))
+
+    def _add(self, token: int) -> None:
+        self._new_offsets.append(self._text.length)
+        text = self._text.push(data := self.text_bytes(token))
+        self._new_text += text.encode()
+        self.inbox.claim.grow(len(data))
+        self.completion_tokens += 1
+        if token in self.inbox.submit.stop_tokens or self._text.matched is not None:
+            self.matched = self._text.matched or token
+        if self.matched is not None or (self._watcher and self._watcher(text)):
+            self._cut, self.inbox.stopped = "stop", True
+            self.abort()
 
 
 class Reply:
     """All choices of one call, prompt by prompt. Read it once, and `abort` it when you leave."""
 
-    def __init__(self, choices: list[Generation]) -> None:
+    def __init__(self, choices: list[Generation], claim: Claim) -> None:
         self.choices = choices
         self.rid = choices[0].rid
         self._news = asyncio.Event()
         self._news.set()
         for choice in choices:
-            choice.inbox.news = self._news
+            choice.inbox.news, choice.inbox.claim = self._news, claim
 
     @property
     def usage(self) -> Usage:
@@ -153,33 +172,40 @@ class Reply:
         for choice in self.choices:
             choice.abort()
 
-    async def deltas(self, patience: float | None = None) -> AsyncIterator[list[Delta]]:
-        """At most one per choice at a time, or none after `patience` seconds without news. A slow
-        reader gets fewer and larger ones."""
-        unfinished = dict(enumerate(self.choices))
+    async def deltas(
+        self, is_due: Callable[[Generation], bool], patience: float | None = None
+    ) -> AsyncIterator[list[Delta]]:
+        """Yield at most one delta per choice at a time, or none after `patience` seconds.
+
+        An unfinished choice's new tokens are held back until `is_due`. A slow reader gets fewer
+        and larger deltas. A failure is raised after the tokens that came before it.
+        """
+        unfinished, wait = dict(enumerate(self.choices)), patience
         while unfinished:
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(wait):
                     await self._news.wait()
             self._news.clear()
-            deltas = [delta for at, choice in unfinished.items() if (delta := choice.poll(at))]
-            for delta in deltas:
-                if delta.finish is not None:
-                    del unfinished[delta.index]
+            deltas, room, wait = [], _TOKENS_PER_TURN, patience
+            for at, choice in list(unfinished.items()):
+                room -= choice.decode(room)
+                if choice.finish or (choice.new_tokens and (choice.failure or is_due(choice))):
+                    deltas.append(choice.take(at))
+                elif choice.new_tokens and patience is not None:
+                    wait = min(patience, _HOLD_SECONDS)
+                if choice.finish:
+                    del unfinished[at]
+            failed = next((each for each in unfinished.values() if each.failure), None)
+            if failed:
+                self.abort()  # the other choices need not wait for a slow reader
             yield deltas
+            if failed and failed.failure:
+                raise copy(failed.failure)  # the inbox must not keep a traceback alive
+            if not room:
+                self._news.set()
+                await asyncio.sleep(0)
 
     async def whole(self) -> list[Delta]:
-        """One for each choice."""
-        parts: list[list[Delta]] = [[] for _ in self.choices]
-        async for deltas in self.deltas():
-            for delta in deltas:
-                parts[delta.index].append(delta)
-        return [
-            Delta(
-                index,
-                "".join(delta.text for delta in deltas),
-                [token for delta in deltas for token in delta.tokens],
-                deltas[-1].finish,
-            )
-            for index, deltas in enumerate(parts)
-        ]
+        """One delta for each choice."""
+        deltas = [delta async for batch in self.deltas(lambda _: False) for delta in batch]
+        return sorted(deltas, key=lambda delta: delta.index)

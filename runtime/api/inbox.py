@@ -1,31 +1,42 @@
-"""One open request: the outputs that its client has not read, and what a replay needs."""
+"""One open request: its reply so far, and what a replay needs."""
 
 import asyncio
 import time
+from array import array
 
-from runtime.api.errors import unavailable
+from runtime.api.budget import Claim
+from runtime.api.errors import ApiError, unavailable
 from runtime.observability.metrics import Metrics
-from runtime.protocol.messages import Output, Submit
-from runtime.protocol.plan import Sample
+from runtime.protocol.messages import Finish, Output, Submit
+from runtime.protocol.token_table import ENTRY_BYTES, TokenTable
+
+_TOKEN_BYTES = 16  # beside its row in the table: its id in `reply`, and its offset in the text
 
 
 class Inbox:
-    """Holds at most one output per token, and the finish."""
+    """Collects what the leader says of one request, whether or not its client is reading."""
 
     def __init__(self, submit: Submit, arrived: float, metrics: Metrics) -> None:
         self.submit = submit
-        self.reply: list[int] = []
+        self.reply = array("i")
+        self.table = TokenTable()  # the reply with its logprobs
+        self.finish: Finish | None = None  # never "error", which is a `failure`
+        self.failure: ApiError | None = None
         self.cached_tokens = 0  # as of the first token: a replay's hit saves the client nothing
         self.skipped_tokens = 0  # likewise: a replay is dense, but cannot take a token back
-        self.scores: Sample | None = None  # of the prompt; a replay does not score it again
-        self.begun = False  # it has its first token, or will never have one
+        self.scores = TokenTable()  # of the prompt; a replay does not score it again
         self.news = asyncio.Event()  # its reader may put one here that other inboxes share
+        self.claim = Claim()  # and here the one that pays for the reply
         self.aborted = False
+        self.stopped = False  # its reader found the reply complete, and aborted only for that
         self.ever_admitted = False
         self._arrived = self._last_token_at = arrived
         self._metrics = metrics
-        self._outputs: list[Output] = []
-        self._failure: str | None = None
+
+    @property
+    def begun(self) -> bool:
+        """Whether it has its first token, or will never have one."""
+        return bool(self.reply or self.finish or self.failure)
 
     def put(self, output: Output) -> None:
         metrics, now = self._metrics, time.monotonic()
@@ -35,25 +46,24 @@ class Inbox:
             else:
                 metrics.time_to_first_token.observe(now - self._arrived)
                 metrics.inter_token_latency.observe(0.0, count - 1)
-                self.cached_tokens, self.scores = output.cached_tokens, output.scores
+                self.cached_tokens = output.cached_tokens
                 self.skipped_tokens = output.skipped_tokens
-            self.reply += output.sample.tokens
+                if output.scores is not None:
+                    self.scores.extend(output.scores)
+            self.table.extend(output.sample)
+            self.reply.extend(output.sample.tokens)
             self._last_token_at = now
+            self.claim.grow(count * (_TOKEN_BYTES + ENTRY_BYTES * (1 + self.table.width)))
         if output.finish is not None:
             metrics.request_latency.observe(now - self._arrived)
-        self.begun = bool(self.reply) or output.finish is not None
-        self._outputs.append(output)
+            metrics.count_finish("stop" if self.stopped else output.finish)
+            if output.finish == "error":
+                self.failure = ApiError(output.error or "the request failed", status=500)
+            else:
+                self.finish = output.finish
         self.news.set()
 
     def fail(self, reason: str) -> None:
-        self._failure = reason
+        self._metrics.count_finish("error")
+        self.failure = unavailable(reason)
         self.news.set()
-
-    def take(self) -> list[Output]:
-        """The outputs since the last call. A failure is raised once all of them have been read."""
-        outputs, self._outputs = self._outputs, []
-        if self._failure is not None:
-            if not outputs:
-                raise unavailable(self._failure)
-            self.news.set()
-        return outputs

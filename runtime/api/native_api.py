@@ -1,15 +1,18 @@
 """SGLang's /generate, translated onto the one internal request."""
 
 import secrets
+from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta, Raw, Struct, json, structs
+from msgspec import Meta, Struct, structs
 
 from runtime.api.body import convert
 from runtime.api.completions_api import prompts_of
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Generation, Reply
+from runtime.api.lazy_json import Lazy, lazy_list
 from runtime.api.openapi import like
 from runtime.api.request import (
     ChoiceCount,
@@ -24,6 +27,7 @@ from runtime.api.request import (
 )
 from runtime.api.tokenizer import Tokenizer
 from runtime.api.wording import StreamEvent, Wording
+from runtime.protocol.token_table import TokenTable
 
 T = TypeVar("T")
 
@@ -134,6 +138,8 @@ def _pick(value: T | list[T], at: int) -> T:
 
 
 class _Wording(Wording):
+    cumulative = True
+
     def __init__(self, frontend: Frontend, reply: Reply, body: GenerateBody) -> None:
         self._listed = body.is_batch or len(reply.choices) > 1
         self._answers, prompt = [], -1
@@ -143,8 +149,8 @@ class _Wording(Wording):
             self._answers.append(_Answer(choice, start, frontend.tokenizer if named else None))
 
     def whole(self, choices: list[Delta]) -> Any:
-        answers = [self._answers[delta.index].add(delta) for delta in choices]
-        return answers if self._listed else answers[0]
+        answers = ([self._answers[delta.index].add(delta)] for delta in choices)
+        return lazy_list(answers) if self._listed else next(answers)[0]
 
     def events(self, delta: Delta) -> list[StreamEvent]:
         answer = self._answers[delta.index].add(delta)
@@ -159,15 +165,11 @@ class _Answer:
         self._start = start
         self._namer = namer
         self._text = ""
-        self._ids: list[int] = []
-        self._logprobs: dict[str, Any] = {}
 
     def add(self, delta: Delta) -> dict[str, Any]:
         generation = self._generation
         self._text += delta.text
-        self._ids = self._ids + [token.id for token in delta.tokens]
-        if generation.request.top_logprobs is not None:
-            self._add_logprobs(delta)
+        rows = range(delta.rows.stop)
         meta = {
             "id": generation.rid,
             "prompt_tokens": len(generation.prompt),
@@ -176,34 +178,34 @@ class _Answer:
             "skipped_tokens": generation.skipped_tokens,
             "finish_reason": self._finish_reason(delta),
         }
-        return {"text": self._text, "output_ids": self._ids, "meta_info": meta | self._logprobs}
+        if generation.request.top_logprobs is not None:
+            meta |= self._logprobs(rows)
+        return {"text": self._text, "output_ids": generation.table.ids(rows), "meta_info": meta}
 
-    def _add_logprobs(self, delta: Delta) -> None:
-        request = self._generation.request
-        if request.score_prompt and not self._logprobs:
-            self._add_prompt()
-        self._extend("output_token_logprobs", [self._entry(t.id, t.logprob) for t in delta.tokens])
+    def _logprobs(self, rows: range) -> dict[str, Lazy]:
+        generation = self._generation
+        fields: dict[str, Iterator[list[Any]]] = {}
+        request, scores = generation.request, generation.scores
+        if request.score_prompt:
+            # As in SGLang, the token at `logprob_start_len` is listed without a logprob.
+            head = [self._entry(id, None) for id in generation.prompt[self._start :][:1]]
+            scored = range(self._start, len(scores))
+            fields["input_token_logprobs"] = chain([head], self._own(scores, scored))
+            if request.top_logprobs:
+                nulls: list[Any] = [None] * len(head)
+                fields["input_top_logprobs"] = chain([nulls], self._tops(scores, scored))
+        fields["output_token_logprobs"] = self._own(generation.table, rows)
         if request.top_logprobs:
-            self._extend("output_top_logprobs", [self._top(t.top_logprobs) for t in delta.tokens])
+            fields["output_top_logprobs"] = self._tops(generation.table, rows)
+        return {name: lazy_list(batches) for name, batches in fields.items()}
 
-    def _add_prompt(self) -> None:
-        """As in SGLang, the token at `logprob_start_len` is listed without a logprob."""
-        scores, start = self._generation.scores, self._start
-        head = self._generation.prompt[start : start + 1]
-        scored = zip(scores.tokens[start:], scores.logprobs[start:], strict=True) if scores else ()
-        entries = [self._entry(token, None) for token in head]
-        self._fix("input_token_logprobs", entries + [self._entry(*each) for each in scored])
-        if self._generation.request.top_logprobs:
-            tops = scores.top_logprobs[start:] if scores and scores.top_logprobs else []
-            self._fix("input_top_logprobs", [None] * len(head) + [*map(self._top, tops)])
+    def _own(self, table: TokenTable, rows: range) -> Iterator[list[Any]]:
+        for run in table.batches(rows):
+            yield list(map(self._entry, table.ids(run), table.logprobs(run)))
 
-    def _fix(self, name: str, values: list[Any]) -> None:
-        # Every event repeats them, and is encoded on the loop that all streams share.
-        self._logprobs[name] = Raw(json.encode(values))
-
-    def _extend(self, name: str, values: list[Any]) -> None:
-        # A new list, because the events that are out already hold the old one.
-        self._logprobs[name] = self._logprobs.get(name, []) + values
+    def _tops(self, table: TokenTable, rows: range) -> Iterator[list[Any]]:
+        for run in table.batches(rows):
+            yield [[self._entry(*each) for each in row[1:]] for row in table.entries(run)]
 
     def _finish_reason(self, delta: Delta) -> dict[str, Any] | None:
         if delta.finish == "stop":
@@ -211,9 +213,6 @@ class _Answer:
         if delta.finish == "length":
             return {"type": "length", "length": self._generation.completion_tokens}
         return None if delta.finish is None else {"type": delta.finish}
-
-    def _top(self, logprobs: list[tuple[int, float]]) -> list[_Entry]:
-        return [self._entry(*each) for each in logprobs]
 
     def _entry(self, token: int, logprob: float | None) -> _Entry:
         if self._namer is None:

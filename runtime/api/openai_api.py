@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Reply
+from runtime.api.lazy_json import lazy_list, lazy_value
 from runtime.api.request import (
     ChoiceCount,
     GenerationRequest,
@@ -86,8 +87,8 @@ class OpenAIWording(Wording):
         }
 
     def whole(self, choices: list[Delta]) -> Any:
-        worded = [self.whole_choice(delta) for delta in choices]
-        return {**self._envelope, "choices": worded, "usage": self.usage()}
+        worded = lazy_list([self.whole_choice(delta)] for delta in choices)
+        return {**self._envelope, "choices": worded, "usage": lazy_value(self.usage)}
 
     def events(self, delta: Delta) -> list[StreamEvent]:
         choices = self.chunk_choices(delta)

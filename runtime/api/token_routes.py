@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from msgspec import Meta, Struct
 
 from runtime.api.body import parse
@@ -12,7 +12,7 @@ from runtime.api.messages import Messages, to_chat
 from runtime.api.openapi import takes
 from runtime.api.request import Prompt, TextPrompt
 from runtime.api.tokenizer import TooManyTokens
-from runtime.api.transport import json_response, read_body
+from runtime.api.transport import computed_response
 
 MAX_TEXTS = 1024
 MAX_TOKENS = 1 << 18  # of one call, unless the context holds more
@@ -34,21 +34,21 @@ def token_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
     limit = max(MAX_TOKENS, frontend.link.ready.context_length)
 
-    def too_many(field: str) -> ApiError:
-        return ApiError(f"{field} has more than {limit:,} tokens; send it in parts", field)
+    def too_many(field: str, excess: object = f"more than {limit:,} tokens") -> ApiError:
+        return ApiError(f"{field} has {excess}; send it in parts", field)
 
     def encode(prompts: list[Prompt], field: str) -> list[list[int]]:
         lists, room = [], limit
         for prompt in prompts:
             try:
                 lists.append(frontend.tokenize(prompt, limit))
-            except TooManyTokens:
-                raise too_many(field) from None
+            except TooManyTokens as error:
+                raise too_many(field, error) from None
             if (room := room - len(lists[-1])) < 0:
                 raise too_many(field)
         return lists
 
-    def tokenize_body(data: bytes) -> Response:
+    def tokenize_body(data: bytes) -> dict[str, Any]:
         body = parse(data, TokenizeBody)
         if body.messages is not None and body.prompt is None:
             lists = encode([to_chat(body.messages, body.chat_template_kwargs)], "messages")
@@ -61,9 +61,9 @@ def token_routes(frontend: Frontend) -> APIRouter:
             answer: dict[str, Any] = {"tokens": lists, "count": [len(each) for each in lists]}
         else:
             answer = {"tokens": lists[0], "count": len(lists[0])}
-        return json_response(answer | {"max_model_len": frontend.link.ready.context_length})
+        return answer | {"max_model_len": frontend.link.ready.context_length}
 
-    def detokenize_body(data: bytes) -> Response:
+    def detokenize_body(data: bytes) -> dict[str, Any]:
         body = parse(data, DetokenizeBody)
         ids = [item for item in body.tokens if isinstance(item, int)]
         lists = [item for item in body.tokens if isinstance(item, list)]
@@ -77,18 +77,16 @@ def token_routes(frontend: Frontend) -> APIRouter:
         for tokens in lists or [ids]:
             frontend.check_tokens(tokens, "tokens")
             texts.append(frontend.tokenizer.decode(tokens, body.skip_special_tokens))
-        return json_response({"text": texts if lists else texts[0]})
+        return {"text": texts if lists else texts[0]}
 
     @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
     @router.post("/v1/tokenize", openapi_extra=takes(TokenizeBody))
-    async def tokenize(http: Request) -> Response:
-        data = await read_body(http)
-        return await frontend.compute(len(data), lambda: tokenize_body(data))
+    async def tokenize() -> Response:
+        return computed_response(frontend, tokenize_body)
 
     @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
     @router.post("/v1/detokenize", openapi_extra=takes(DetokenizeBody))
-    async def detokenize(http: Request) -> Response:
-        data = await read_body(http)
-        return await frontend.compute(len(data), lambda: detokenize_body(data))
+    async def detokenize() -> Response:
+        return computed_response(frontend, detokenize_body)
 
     return router

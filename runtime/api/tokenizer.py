@@ -12,19 +12,22 @@ from runtime.api.chat_template import TAGS, ChatTemplate, Message
 from runtime.api.errors import ApiError
 from runtime.api.seams import SEAM, first_characters, seam_tokenizer, seamed, unescaped
 from runtime.api.tool_prompt import spelled_out
+from runtime.api.worker import stop_if_abandoned
 from runtime.errors import BootError
 from runtime.tokenizer_export import export_tokenizer
 from runtime.tokenizer_export.spelling import byte_level, fallback_byte
 
 RECENT_BOUNDARIES = 4
+# Tokenizing takes about 80 bytes of memory for each character. Prose and code have 3 to 5 a token.
+MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN = 2 << 20, 8
 
 _FIRST_WORDS = "\ufdd0first\ufdef"
 _UNTRUSTED_VARIABLES = ("tools", "documents")
-_SLICE = 1 << 16  # characters
+_SLICE = 1 << 15  # characters
 
 
 class TooManyTokens(Exception):
-    """A text is so far over its limit that counting stopped."""
+    """A text is so long that it was not tokenized. The message completes "the text has"."""
 
 
 class Tokenizer:
@@ -90,12 +93,14 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
         """May raise `TooManyTokens` for a text far over `limit`, which bounds time and memory."""
-        if len(text) > 2 * _SLICE:
+        if len(text) > (most := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * limit)):
+            raise TooManyTokens(f"more than {most:,} characters")
+        if len(text) > max(2 * _SLICE, limit // 2):
             count = 0
             for start in range(0, len(text), _SLICE):
                 count += len(self._encode(text[start : start + _SLICE], False))
-                if count > 2 * limit:  # the cuts add far fewer tokens than that
-                    raise TooManyTokens
+                if count > limit + (start + _SLICE) // 256:  # a cut adds far fewer than 128 tokens
+                    raise TooManyTokens(f"more than {limit:,} tokens")
         return self._encode(text, add_special_tokens)
 
     def encode_chat(
@@ -109,6 +114,7 @@ class Tokenizer:
             raise ApiError(
                 "this model has no chat template; send a prompt instead of messages", "messages"
             )
+        stop_if_abandoned()
         try:
             messages = [self._defuse(each) for each in self.template.arranged(messages)]
             variables = variables | {
@@ -172,6 +178,7 @@ class Tokenizer:
         return known
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        stop_if_abandoned()
         # Only the batch calls release the GIL.
         batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return batch[0].ids

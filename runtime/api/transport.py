@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,15 +14,26 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from runtime.api.body import S, parse
+from runtime.api.budget import Claim
 from runtime.api.errors import ApiError
-from runtime.api.exchange import Exchange, begin
+from runtime.api.exchange import CallType, Exchange, begin
 from runtime.api.frontend import RID, Frontend
+from runtime.api.lazy_json import encode
 from runtime.api.openapi import takes
-from runtime.api.wording import Call, StreamEvent
+from runtime.api.response_writer import ResponseWriter
+from runtime.api.wording import StreamEvent
 
 MAX_BODY_BYTES = 8 << 20
+MAX_COMMAND_BYTES = 16 << 10
 BODY_SECONDS = 120.0
+SILENCE_SECONDS = 10.0  # within a body
 KEEP_ALIVE_SECONDS = 5.0
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 def json_response(
@@ -31,30 +44,19 @@ def json_response(
     return Response(data, status, headers, media_type="application/json")
 
 
-async def read_body(http: Request) -> bytes:
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in http.stream():
-                data += chunk
-                if len(data) > MAX_BODY_BYTES:
-                    raise ApiError(
-                        f"the body is larger than {MAX_BODY_BYTES >> 20} MiB; send less", status=413
-                    )
-    except ClientDisconnect:
-        raise ApiError("the connection closed before the body was complete") from None
-    except TimeoutError:
-        raise ApiError(
-            f"the body was not complete after {BODY_SECONDS:g} s; send it again",
-            status=408,
-            headers={"Connection": "close"},
-        ) from None
-    return bytes(data)
-
-
 async def read(frontend: Frontend, http: Request, schema: type[S]) -> S:
-    data = await read_body(http)
-    return await frontend.compute(len(data), lambda: parse(data, schema))
+    """Read an operator's small body, outside the budget: a full server still takes commands."""
+    return parse(await _read_body(http, MAX_COMMAND_BYTES, Claim()), schema)
+
+
+def computed_response(frontend: Frontend, job: Callable[[bytes], Any]) -> Response:
+    """Answer with the JSON value that `job` makes of the body, maybe on another thread."""
+
+    async def respond(data: bytes, writer: ResponseWriter) -> None:
+        answer = await frontend.compute(len(data), lambda: msgspec.json.encode(job(data)))
+        await writer.send_json(iter([answer]), 0)
+
+    return _BudgetedResponse(frontend, respond)
 
 
 def add_generation_route(
@@ -62,84 +64,127 @@ def add_generation_route(
     frontend: Frontend,
     path: str,
     body: type[S],
-    to_call: Callable[[Any], Call] = lambda call: call,
+    to_call: Callable[[Any], Any] = lambda call: call,
     nested: Sequence[type[msgspec.Struct]] = (),
 ) -> None:
     """`to_call` is for a body that is not a `Call` itself. It may run on another thread."""
 
+    async def respond(rid: str | None, arrived: float, data: bytes, writer: ResponseWriter) -> None:
+        exchange = await begin(frontend, data, CallType(body, to_call), writer.claim, rid, arrived)
+        try:
+            await (_send_events if exchange.stream else _send_whole)(exchange, writer)
+        finally:
+            exchange.abort()
+
     async def generate(http: Request) -> Response:
-        arrived = time.monotonic()
         frontend.link.check_admitting()
-        data = await read_body(http)
         # Proxies add this header on their own, so one that is no rid is no error.
         offered = http.headers.get("x-request-id", "")
         rid = offered if RID.fullmatch(offered) else None
-        return _Reply(await begin(frontend, data, lambda d: to_call(parse(d, body)), rid, arrived))
+        return _BudgetedResponse(frontend, partial(respond, rid, time.monotonic()))
 
     name, schema = path.rpartition("/")[2], takes(body, *nested)
     router.add_api_route(path, generate, methods=["POST"], name=name, openapi_extra=schema)
 
 
-class _Reply(Response):
-    """Sends a reply, and aborts it as soon as its client leaves."""
+class _BudgetedResponse(Response):
+    """Reads a body and responds to it within the budget. All work ends when the client leaves."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(
+        self, frontend: Frontend, respond: Callable[[bytes, ResponseWriter], Awaitable[None]]
+    ) -> None:
         super().__init__()
-        self._exchange = exchange
+        self._frontend = frontend
+        self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        writer = None
         try:
-            if self._exchange.stream:
-                await self._send_events(send)
-            else:
-                await (await self._whole())(scope, receive, send)
+            async with self._frontend.budget.claim() as claim:
+                writer = ResponseWriter(send, claim, self._frontend.encoder)
+                return await self._serve(Request(scope, receive), writer)
+        except ApiError as caught:
+            error = copy(caught)  # without its traceback, which holds the body and the reply
+        assert writer is not None
+        if not writer.started:
+            error.headers |= writer.headers
+            raise error
+        scope["flipserve.error"] = error
+        # The reply's memory is free before this write, which may wait long for its reader.
+        if (ending := writer.ending_for(error)) is not None:
+            await send({"type": "http.response.body", "body": ending})
+
+    async def _serve(self, http: Request, writer: ResponseWriter) -> None:
+        async def watch() -> None:
+            while (await http.receive())["type"] != "http.disconnect":
+                pass
+            writer.claim.end(_hung_up())
+
+        data = await _read_body(http, MAX_BODY_BYTES, writer.claim)
+        writer.claim.hold_connection()
+        watcher = asyncio.create_task(watch())
+        try:
+            await self._respond(data, writer)
         finally:
             watcher.cancel()
-            self._exchange.abort()
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._exchange.abort()
-
-    async def _whole(self) -> Response:
-        headers = {"X-Request-Id": self._exchange.reply.rid}
-        try:
-            return json_response(await self._exchange.whole(), headers=headers)
-        except ApiError as error:
-            error.headers |= headers
-            raise
-
-    async def _send_events(self, send: Send) -> None:
-        wording = self._exchange.wording
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-            (b"x-accel-buffering", b"no"),
-            (b"x-request-id", self._exchange.reply.rid.encode()),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        ending = b"data: [DONE]\n\n" if wording.ends_with_done else b""
-        keep_alive = _event(wording.keep_alive) if wording.keep_alive else b": keep-alive\n\n"
-        last_sent = time.monotonic()
-        try:
-            # Tokens may arrive while a parser holds their text back, so the clock decides.
-            async for events in self._exchange.events(KEEP_ALIVE_SECONDS / 2):
-                if events or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
-                    data = b"".join(map(_event, events)) or keep_alive
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                    last_sent = time.monotonic()
-        except ApiError as error:
-            self._exchange.abort()  # the other choices need not wait for a slow reader
-            ending = b"".join(map(_event, wording.failure(error))) + ending
-        await send({"type": "http.response.body", "body": ending})
 
 
-def _event(event: StreamEvent) -> bytes:
-    data = msgspec.json.encode(event.data)
-    # JSON may hold these raw, but clients that split a stream as Python does end a line at them.
-    for character in "" if data.isascii() else "\x85\u2028\u2029":
-        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    name = b"event: %b\n" % event.name.encode() if event.name else b""
-    return b"%bdata: %b\n\n" % (name, data)
+def _hung_up() -> ApiError:
+    return ApiError("the client closed the connection before the response was complete", status=499)
+
+
+async def _read_body(http: Request, limit: int, claim: Claim) -> bytes:
+    chunks, size = [], 0
+    announced, loop = int(http.headers.get("content-length", 0)), asyncio.get_running_loop()
+    deadline = loop.time() + BODY_SECONDS
+    try:
+        async with asyncio.timeout(min(BODY_SECONDS, SILENCE_SECONDS)) as timeout:
+            async for chunk in http.stream():
+                size += len(chunk)
+                if max(size, announced) > limit:
+                    most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+                    raise ApiError(f"the body is larger than {most}; send less", status=413)
+                claim.admit(size)
+                chunks.append(chunk)
+                timeout.reschedule(min(deadline, loop.time() + SILENCE_SECONDS))
+        return b"".join(chunks)
+    except ClientDisconnect:
+        raise _hung_up() from None
+    except TimeoutError:
+        raise ApiError(
+            f"the body was not complete after {BODY_SECONDS:g} s, or paused for "
+            f"{SILENCE_SECONDS:g} s; send it again",
+            status=408,
+            headers={"Connection": "close"},
+        ) from None
+
+
+async def _send_whole(exchange: Exchange, writer: ResponseWriter) -> None:
+    writer.headers["X-Request-Id"] = exchange.reply.rid
+    reply, size = await exchange.whole()
+    await writer.send_json(encode(reply), size)
+
+
+async def _send_events(exchange: Exchange, writer: ResponseWriter) -> None:
+    wording = exchange.wording
+    ending = b"data: [DONE]\n\n" if wording.ends_with_done else b""
+    keep_alive = b"".join(_encoded([wording.keep_alive])) if wording.keep_alive else None
+    writer.headers |= _STREAM_HEADERS | {"X-Request-Id": exchange.reply.rid}
+    await writer.start(lambda error: b"".join(_encoded(wording.failure(error))) + ending)
+    # Tokens may arrive while a parser holds their text back, so the clock decides.
+    async for events, size in exchange.events(KEEP_ALIVE_SECONDS / 2):
+        await writer.send_pieces(_encoded(events), size)
+        if time.monotonic() - writer.last_sent >= KEEP_ALIVE_SECONDS:
+            await writer.send(keep_alive or b": keep-alive\n\n")
+    await writer.finish(ending)
+
+
+def _encoded(events: Iterable[StreamEvent]) -> Iterator[bytes]:
+    for event in events:
+        yield b"event: %b\ndata: " % event.name.encode() if event.name else b"data: "
+        for data in encode(event.data):
+            # JSON may hold these raw, but clients that split as Python does end a line at them.
+            for character in "" if data.isascii() else "\x85\u2028\u2029":
+                data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+            yield data
+        yield b"\n\n"

@@ -17,10 +17,12 @@ class StreamEvent(NamedTuple):
 class Wording(ABC):
     """How one API words one reply. Its methods run one at a time, but not all on one thread.
 
-    A stream is `opening`, `events` for each delta, and `closing` or else `failure`.
+    A stream is `opening`, `events` for each delta, and `closing` or else `failure`. What
+    they return may have the lazy parts of `lazy_json`, which are encoded before the next call.
     """
 
     ends_with_done = True  # whether `data: [DONE]` follows
+    cumulative = False  # whether each event repeats the reply so far
     keep_alive: StreamEvent | None = None  # None is a comment, which no client shows
 
     @abstractmethod

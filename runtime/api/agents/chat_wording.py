@@ -53,7 +53,8 @@ class ChatWording(OpenAIWording):
 
     def _choice(self, delta: Delta, **fields: Any) -> dict[str, Any]:
         if self._wants_logprobs:
-            fields["logprobs"] = {"content": chat_logprobs(self.tokenizer, delta.tokens)}
+            choice = self.reply.choices[delta.index]
+            fields["logprobs"] = {"content": chat_logprobs(self.tokenizer, choice, delta.rows)}
         return self.choice(delta, finish_reason=self._readers[delta.index].finish, **fields)
 
 

@@ -1,6 +1,7 @@
 """One choice of a chat reply, as events."""
 
 import secrets
+from array import array
 from bisect import bisect_left
 from typing import Literal
 
@@ -19,10 +20,10 @@ class ChoiceReader:
         self.finish: Finish | Literal["tool_calls"] | None = None
         self._parser = parser
         self._called = False
-        self._offsets: list[int] = []
+        self._offsets = array("i")
 
     def read(self, delta: Delta) -> list[Event]:
-        self._offsets += [token.offset for token in delta.tokens]
+        self._offsets.extend(delta.offsets)
         if delta.finish is None:
             events = self._parser.feed(delta.text)
         else:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from runtime.api.agents import anthropic_wording
 from runtime.api.agents.anthropic_body import MessagesBody
@@ -15,7 +15,7 @@ from runtime.api.frontend import Frontend
 from runtime.api.openapi import takes
 from runtime.api.token_routes import MAX_TOKENS
 from runtime.api.tokenizer import TooManyTokens
-from runtime.api.transport import add_generation_route, json_response, read_body
+from runtime.api.transport import add_generation_route, computed_response
 
 _MESSAGES = "/v1/messages"
 
@@ -26,21 +26,17 @@ def routes(frontend: Frontend) -> APIRouter:
     add_generation_route(router, frontend, "/v1/responses", ResponsesBody, ChatCall)
     add_generation_route(router, frontend, _MESSAGES, MessagesBody, ChatCall)
 
-    def count(data: bytes) -> int:
+    def count(data: bytes) -> dict[str, int]:
         chat = parse(data, MessagesBody).conversation().chat
         limit = max(MAX_TOKENS, frontend.link.ready.context_length)
         try:
-            return len(frontend.tokenize(chat, limit))
-        except TooManyTokens:
-            message = f"messages has more than {limit:,} tokens; count it in parts"
-            raise overlong(message, "messages") from None
+            return {"input_tokens": len(frontend.tokenize(chat, limit))}
+        except TooManyTokens as error:
+            raise overlong(f"messages has {error}; count it in parts", "messages") from None
 
     @router.post(f"{_MESSAGES}/count_tokens", openapi_extra=takes(MessagesBody))
-    async def count_tokens(http: Request) -> Response:
-        data = await read_body(http)
-        return json_response(
-            {"input_tokens": await frontend.compute(len(data), lambda: count(data))}
-        )
+    async def count_tokens() -> Response:
+        return computed_response(frontend, count)
 
     return router
 

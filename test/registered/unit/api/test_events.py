@@ -1,10 +1,10 @@
 import json
 
-from runtime.api.transport import _event
+from runtime.api.transport import _encoded
 from runtime.api.wording import StreamEvent
 
 
 def test_no_character_of_a_reply_can_end_a_line_of_the_stream():
     text = "".join(map(chr, range(0x3000))) + "\\u2028"
-    line, blank = _event(StreamEvent({"text": text})).decode().splitlines()
+    line, blank = b"".join(_encoded([StreamEvent({"text": text})])).decode().splitlines()
     assert (json.loads(line.removeprefix("data: ")), blank) == ({"text": text}, "")

@@ -1,0 +1,229 @@
+"""Accepts HTTP connections, and keeps their number below the limit on open files.
+
+A connection that waits for its client is closed when the client takes too long, and sooner when
+its place is needed. So idle sockets cannot keep a request or a health probe out.
+"""
+
+import asyncio
+import heapq
+import logging
+import resource
+import socket
+import time
+from collections.abc import Callable
+
+import msgspec
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from runtime.api.errors import unavailable
+
+logger = logging.getLogger(__name__)
+
+HEADER_SECONDS = 10.0  # from the connection's start or its last response to the end of the headers
+READER_SECONDS = 300.0  # in which a client takes nothing of its response
+SPARE_CONNECTIONS = 4096  # beyond one for each request that may run or queue
+
+_WANTED_FILES = 1 << 16
+# The launcher's own: pipes and sockets to the ranks, twice during a restart, and the store's files.
+_RESERVED_FILES, _RESERVED_PER_RANK = 128, 8
+_GRACE_SECONDS = 0.25  # for a new connection to send its request, however full the server is
+_STALL_SECONDS = 2.0  # after which a client that reads nothing may lose its place
+_SWEEP_SECONDS = 1.0
+_RETRY_SECONDS = 0.02
+_LOG_SECONDS = 60.0
+# These two bound one turn of the event loop, and a connection's buffers.
+_ACCEPTS_PER_TURN = 64
+_BUFFER_BYTES = 32 << 10
+
+_FULL = unavailable("it has too many connections, and closed this idle one; retry on a new one")
+
+
+def raise_file_limit() -> None:
+    """Lift the soft limit on open files towards the hard one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
+
+
+def connection_limit(ranks: int, places: int) -> int:
+    """How many connections this process can hold beside the files that it needs itself."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    usable = max(files - _RESERVED_FILES - _RESERVED_PER_RANK * ranks, files // 4)
+    return min(usable, places + SPARE_CONNECTIONS)
+
+
+class Connection(asyncio.BufferedProtocol):
+    """Stands between a socket and its HTTP protocol, and knows which side is waited for."""
+
+    def __init__(
+        self,
+        new_protocol: Callable[["Connection"], asyncio.Protocol],
+        buffer: memoryview,
+        on_close: Callable[["Connection"], None],
+    ) -> None:
+        self.last_active = self._opened = self._idle_since = time.monotonic()
+        self._protocol: asyncio.Protocol | None = new_protocol(self)
+        self._buffer = buffer
+        self._on_close = on_close
+        self._transport: asyncio.Transport | None = None
+        self._handlers = 0
+        self._awaits_body = False
+
+    async def handle(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run `app` for one of this connection's requests."""
+        more_body = True
+
+        async def tracked_receive() -> Message:
+            nonlocal more_body
+            self._awaits_body = more_body
+            message = await receive()
+            more_body, self._awaits_body = message.get("more_body", False), False
+            return message
+
+        async def tracked_send(message: Message) -> None:
+            await send(message)
+            self.last_active = time.monotonic()
+
+        self._handlers += 1
+        try:
+            await app(scope, tracked_receive, tracked_send)
+        finally:
+            self._handlers -= 1
+            self._awaits_body, self._idle_since = False, time.monotonic()
+
+    def expired(self, now: float) -> bool:
+        if self._has_unsent:
+            return now - self.last_active > READER_SECONDS
+        return not self._handlers and now - self._idle_since > HEADER_SECONDS
+
+    def evictable(self, now: float) -> bool:
+        """Whether it waits for its client, and has had a fair chance."""
+        if self._has_unsent:
+            return now - self.last_active > _STALL_SECONDS
+        return (self._awaits_body or not self._handlers) and now - self._opened > _GRACE_SECONDS
+
+    def evict(self) -> None:
+        """Close it with a 503, which answers a request that may be on its way."""
+        if self._transport is not None and not (self._has_unsent or self._transport.is_closing()):
+            body = msgspec.json.encode(_FULL.body())
+            self._transport.write(
+                b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n"
+                b"retry-after: 1\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
+                % (len(body), body)
+            )
+        self.abort()
+
+    def abort(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport) and self._protocol is not None
+        self._transport = transport
+        transport.set_write_buffer_limits(_BUFFER_BYTES)
+        self._protocol.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        assert self._protocol is not None
+        self._on_close(self)
+        self._protocol.connection_lost(exc)
+        self._protocol = self._transport = None  # each refers back to this
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        assert self._protocol is not None
+        if not self._has_unsent:  # or a client that sends would pass for one that reads
+            self.last_active = time.monotonic()
+        self._protocol.data_received(bytes(self._buffer[:nbytes]))
+
+    def pause_writing(self) -> None:
+        assert self._protocol is not None
+        self._protocol.pause_writing()
+
+    def resume_writing(self) -> None:
+        assert self._protocol is not None
+        self._protocol.resume_writing()
+
+    @property
+    def _has_unsent(self) -> bool:
+        return self._transport is not None and self._transport.get_write_buffer_size() > 0
+
+
+class Acceptor:
+    """Accepts at most `limit` connections at a time. The others wait in the kernel's queue."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        limit: int,
+        new_protocol: Callable[[Connection], asyncio.Protocol],
+    ) -> None:
+        self._listener = listener
+        self._limit = limit
+        self._new_protocol = new_protocol
+        self._loop = asyncio.get_running_loop()
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))  # each read is passed on at once
+        self._open: set[Connection] = set()
+        self._opening: set[asyncio.Task] = set()
+        self._logged_at = -_LOG_SECONDS
+        listener.setblocking(False)
+        self._resuming = self._loop.call_soon(self._resume)
+        self._sweeping = self._loop.call_soon(self._sweep)
+
+    def close(self) -> None:
+        """Take no more connections."""
+        self._resuming.cancel()
+        self._sweeping.cancel()
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+
+    def abort_all(self) -> None:
+        for connection in list(self._open):
+            connection.abort()
+
+    def _resume(self) -> None:
+        self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        room = min(self._limit - len(self._open), _ACCEPTS_PER_TURN)
+        if not room:
+            return self._make_room()
+        for _ in range(room):
+            try:
+                self._adopt(self._listener.accept()[0])
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError:  # no descriptor or no memory after all
+                return self._make_room()
+
+    def _adopt(self, accepted: socket.socket) -> None:
+        connection = Connection(self._new_protocol, self._buffer, self._open.discard)
+        self._open.add(connection)
+        task = self._loop.create_task(
+            self._loop.connect_accepted_socket(lambda: connection, accepted)
+        )
+        self._opening.add(task)
+        task.add_done_callback(self._opening.discard)
+
+    def _make_room(self) -> None:
+        """Close the connections that have been silent for longest, and try again shortly."""
+        now = time.monotonic()
+        evictable = (each for each in self._open if each.evictable(now))
+        for each in heapq.nsmallest(1 + self._limit // 16, evictable, lambda it: it.last_active):
+            each.evict()
+        if now - self._logged_at >= _LOG_SECONDS:
+            self._logged_at = now
+            logger.warning(
+                "%d connections are open and more are waiting, so idle ones are being closed; "
+                "raise the limit on open files and --max-queued-requests if they are all wanted",
+                len(self._open),
+            )
+        self._loop.remove_reader(self._listener)
+        self._resuming = self._loop.call_later(_RETRY_SECONDS, self._resume)
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        for connection in [each for each in self._open if each.expired(now)]:
+            connection.abort()
+        self._sweeping = self._loop.call_later(_SWEEP_SECONDS, self._sweep)
