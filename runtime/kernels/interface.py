@@ -3,10 +3,14 @@
 A back end turns weights into operations once, at load, and a step only calls them. Activations
 are contiguous [tokens, channels] in `Kernels.activations`; the residual stream is float32. No
 operation is built for an empty shard or called on an empty batch.
+
+A token's result never depends on a later token or on another sequence, even one that is not
+finite: a weight of zero does not cancel Inf or NaN, so no product may rely on it as a mask.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Protocol
 
 import torch
@@ -28,6 +32,14 @@ ELEMENTS: dict[torch.dtype, Element] = {
     torch.float8_e4m3fn: "fp8",
 }
 """What a `Matrix` whose weight has this type holds."""
+
+CACHE_OVERFLOW: dict[torch.dtype, float] = {
+    torch.bfloat16: (2 - 2**-8) * 2.0**127,
+    torch.float16: 65520.0,
+    torch.float32: inf,
+    torch.int8: 2.0**127,  # short of float32's range, so that a level times its scale is finite
+}
+"""The least magnitude that a KV cache of this type cannot hold."""
 
 
 @dataclass(frozen=True)
@@ -242,7 +254,10 @@ class Kernels(Protocol):
         keys, values: [pages, kv_heads, page_size, head_dim]. Unwritten rows may hold any bits.
         With float32 scales [pages, kv_heads, page_size] they are int8: a row's scale is its
         greatest magnitude over 127, and values round to the nearest even. A chunk's own tokens are
-        read back from the cache too, and a row that is not finite gives an output that is not.
+        read back from the cache too.
+        If a token's key or value is NaN or reaches `CACHE_OVERFLOW`, its key is cached as NaN, so
+        every query that sees it gives NaN. Such a value is cached as zeros, which the queries
+        that do not see it can multiply by their weight of zero.
         In: per KV head, [queries | gates, if gated | key | value], each head of head_dim.
         Out: [tokens, kv_heads * group * head_dim].
         """

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels.interface import AttentionParams, Batch
+from runtime.kernels.interface import CACHE_OVERFLOW, AttentionParams, Batch
 from runtime.kernels.reference.ragged import sequences
 
 _MOST_SCORES = 1 << 24  # at a time; a whole chunk's over a long context would take gigabytes
@@ -26,6 +26,8 @@ def attend(
         q = F.rms_norm(q, (dim,), params.q_norm, params.eps)
         k = F.rms_norm(k, (dim,), params.k_norm, params.eps)
     q, k = _rotate(q, batch), _rotate(k, batch)[:, :, 0]
+    key_fits, value_fits = (x.abs().amax(-1, True) < CACHE_OVERFLOW[keys.dtype] for x in (k, v))
+    k, v = torch.where(key_fits & value_fits, k, torch.nan), torch.where(value_fits, v, 0.0)
 
     out = torch.empty_like(q)  # [tokens, heads, group, dim]
     for sequence, tokens, past in sequences(batch):
@@ -48,13 +50,8 @@ def attend(
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Float32 [..., dim] as int8, and a scale for each row.
-
-    A row that is not finite gets a scale of NaN: an infinite one could make its score minus
-    infinity, and the softmax would hide that.
-    """
+    """Float32 [..., dim] as int8, and a scale for each row, which is NaN for a row of NaN."""
     scales = rows.abs().amax(-1) / 127
-    scales = torch.where(scales.isfinite(), scales, torch.nan)
     levels = (rows / scales[..., None]).nan_to_num(0, 0, 0).round().clamp(-127, 127)
     return levels.to(torch.int8), scales
 

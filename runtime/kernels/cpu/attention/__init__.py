@@ -11,6 +11,7 @@ from runtime.kernels.cpu.attention.pages import (
     DTYPES,
     Layer,
     Pool,
+    mark_overflow,
     norm_and_rotate,
     write_row,
 )
@@ -28,7 +29,7 @@ from runtime.kernels.cpu.tensors import (
     count_rows,
     pool_strides,
 )
-from runtime.kernels.interface import MOST_TENTATIVE, AttentionParams, Batch
+from runtime.kernels.interface import CACHE_OVERFLOW, MOST_TENTATIVE, AttentionParams, Batch
 
 _ITEM_QUERIES = 128  # queries that share one pass over the cache
 _WRITE_TOKENS = 16
@@ -120,9 +121,8 @@ def _pool(view: Tensor, scales: Tensor | None, like: Tensor) -> Record:
     if scales is not None:
         scale_page, scale_head = pool_strides(scales, torch.float32, *shape[:3])
         scale_fields = scales.data_ptr(), 4 * scale_page, 4 * scale_head
-    return Record(
-        Pool(view.data_ptr(), page, head, row, shape[2], shape[3], element, *scale_fields)
-    )
+    rows = shape[2], shape[3], element, CACHE_OVERFLOW[view.dtype]
+    return Record(Pool(view.data_ptr(), page, head, row, *rows, *scale_fields))
 
 
 @Kernel
@@ -148,6 +148,7 @@ def _write(job: int, scratch: int) -> int:
                     x, norm = (q + g * c.dim, c.q_norm) if g < c.group else (k, c.k_norm)
                     norm_and_rotate(c, batch, token, x, norm)
                 scale(q, c.group * c.dim, 1.0 / math.sqrt(c.dim))
+                mark_overflow(read_record(Pool, c.keys), k, k + c.dim)
                 for pool, x in (c.keys, k), (c.values, k + c.dim):
                     write_row(read_record(Pool, pool), pages, head, row, x)
         first = claim(job) * _WRITE_TOKENS

@@ -28,6 +28,7 @@ class Pool(NamedTuple):
     page_size: int
     dim: int
     element: int  # index into DTYPES
+    overflow: float  # see `CACHE_OVERFLOW`
     scales: int  # of int8: a float32 for each row
     scale_page_stride: int
     scale_head_stride: int
@@ -88,6 +89,26 @@ def scales_of(pool: Pool, pages: Pointer, head: int, row: int) -> Pointer:
 
 
 @compiled
+def mark_overflow(pool: Pool, key: Pointer, value: Pointer) -> None:
+    """Make the key NaN if the pool cannot hold it or the value, and such a value zeros."""
+    value_fits = _greatest(value, pool.dim) < pool.overflow
+    if not (value_fits and _greatest(key, pool.dim) < pool.overflow):
+        for i in range(pool.dim):
+            key[i], value[i] = math.nan, value[i] if value_fits else 0.0
+
+
+@compiled
+def _greatest(x: Pointer, dim: int) -> float:
+    """The greatest magnitude, or NaN unless all are finite."""
+    size = poison = simd.splat(0.0, LANES)
+    for i in range(0, dim, LANES):
+        part = simd.load_first(x + i, LANES, dim - i)
+        size = simd.maximum(size, simd.maximum(part, part * -1.0))
+        poison += part * 0.0
+    return simd.highest(size) + simd.total(poison)
+
+
+@compiled
 def write_row(pool: Pool, pages: Pointer, head: int, row: int, x: Pointer) -> None:
     address = row_address(pool, pages, head, row)
     if pool.element == INT8:
@@ -107,12 +128,7 @@ def write_row(pool: Pool, pages: Pointer, head: int, row: int, x: Pointer) -> No
 @compiled
 def _quantise(x: Pointer, dim: int, levels: Pointer, scales: Pointer) -> None:
     """As `reference.attention.quantise`."""
-    size = poison = simd.splat(0.0, LANES)
-    for i in range(0, dim, LANES):
-        part = simd.load_first(x + i, LANES, dim - i)
-        size = simd.maximum(size, simd.maximum(part, part * -1.0))
-        poison += part * 0.0  # NaN, unless all are finite
-    scales[0] = simd.highest(size) / TOP_LEVEL + simd.total(poison)
+    scales[0] = _greatest(x, dim) / TOP_LEVEL
     divisor, whole = scales[0] if scales[0] > 0 else math.inf, dim - dim % LANES
     for i in range(0, whole, LANES):
         store_levels(levels + i, simd.load(x + i, LANES) / divisor)

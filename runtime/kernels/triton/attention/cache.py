@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from runtime.kernels.interface import CACHE_OVERFLOW
 from runtime.kernels.triton.tiles import padded
 
 
@@ -20,6 +21,7 @@ class Cache:
         value_scales: Tensor | None = None,
     ) -> None:
         _, self.heads, self.page_size, self.dim = keys.shape
+        self.overflow = CACHE_OVERFLOW[keys.dtype]
         self.group = group
         self.gated = gated
         self.parts = group * (1 + gated) + 2  # heads in one KV head's projection

@@ -43,6 +43,7 @@ def rotate_and_write(
         tokens,
         cache.heads,
         EPS=eps,
+        OVERFLOW=cache.overflow,
         HALF=batch.cos.shape[1],
         GROUP=cache.group,
         PARTS=cache.parts,
@@ -93,6 +94,7 @@ def _rotate_and_write(
     tokens: tl.tensor,
     heads: tl.tensor,
     EPS: tl.constexpr,
+    OVERFLOW: tl.constexpr,
     HALF: tl.constexpr,
     GROUP: tl.constexpr,
     PARTS: tl.constexpr,
@@ -138,11 +140,16 @@ def _rotate_and_write(
     within = row % PAGE * DIM + channel
     key = page * key_stride + head * key_head_stride
     value = page * value_stride + head * value_head_stride
+    # A key becomes NaN if it or its value overflows, and such a value becomes zeros.
+    x = tl.where(role > GROUP, raw, x)
+    its_value = tl.load(source + DIM + channel, live & (role == GROUP), 0.0).to(tl.float32)
+    fits = (tl.abs(x) < OVERFLOW) & (tl.abs(its_value) < OVERFLOW)
+    fits = tl.min(fits.to(tl.int32), 1)[:, None] > 0
+    x = tl.where(fits, x, tl.where(role > GROUP, 0.0, float("nan")))
     if key_scales is not None:
-        x, step = _quantise(tl.where(role > GROUP, raw, x))
-        raw = x
+        x, step = _quantise(x)
         at = page * scale_stride + head * scale_head_stride + row % PAGE
         tl.store(key_scales + at, step, (token < tokens) & (role == GROUP))
         tl.store(value_scales + at, step, (token < tokens) & (role > GROUP))
     tl.store(keys + key + within, x, live & (role == GROUP))
-    tl.store(values + value + within, raw, live & (role > GROUP))
+    tl.store(values + value + within, x, live & (role > GROUP))

@@ -25,6 +25,11 @@ class Layer:
 
 
 @triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@triton.jit
 def unit(x: tl.tensor) -> tl.tensor:
     """[rows, channels] -> float32 rows of length one."""
     wide = x.to(tl.float32)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.gdn.layer import Layer
+from runtime.kernels.triton.gdn.layer import Layer, is_finite
 from runtime.kernels.triton.gdn.solve import CHUNK, Chunks
 from runtime.kernels.triton.ragged import tentative_flags
 from runtime.kernels.triton.tiles import cdiv, padded
@@ -45,6 +45,7 @@ def _state_after(
     k: tl.tensor,
     u: tl.tensor,
     log_decay: tl.tensor,
+    broken: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """The state after a chunk's token `last`, from the state at the chunk's start."""
@@ -52,7 +53,7 @@ def _state_after(
     counted = tl.where(token <= last, log_decay, 0.0)
     later = tl.sum(tl.where(token[None, :] > token[:, None], counted[None, :], 0.0), 1)
     faded = tl.where(token <= last, tl.exp(later), 0.0)[:, None] * u
-    kept = state * tl.exp(tl.sum(counted, 0))
+    kept = state * tl.where(last < broken, tl.exp(tl.sum(counted, 0)), float("nan"))
     return tl.dot(tl.trans(k), faded.to(k.dtype), kept, input_precision="ieee")
 
 
@@ -111,21 +112,29 @@ def _scan(
 
         # Only the copy that the tensor cores read is rounded; the state adds up in float32.
         rounded = state.to(k.dtype)
-        error = v.to(tl.float32) - decay * tl.dot(k, rounded, input_precision="ieee")
+        error = (v.to(tl.float32) - decay * tl.dot(k, rounded, input_precision="ieee")).to(k.dtype)
         solve = tl.load(solver + square, live[:, None], 0.0)
-        u = tl.dot(solve, error.to(k.dtype), input_precision="ieee")
+        # The products take zeros for what is not finite, or it would reach earlier tokens. Each
+        # column is NaN from its first such token on, which is `broken`.
+        sound = is_finite(error)
+        u = tl.dot(solve, tl.where(sound, error, 0.0).to(k.dtype), input_precision="ieee")
+        sound &= is_finite(u.to(k.dtype))
+        u = tl.where(sound, u, 0.0)
+        broken = tl.min(tl.where(sound, CHUNK, token[:, None]), 0)[None, :]
         readout = decay * tl.dot(q, rounded, input_precision="ieee")
         read = tl.load(reader + square, live[:, None], 0.0)
         readout = tl.dot(read, u.to(k.dtype), readout, input_precision="ieee")
+        readout = tl.where(token[:, None] < broken, readout, float("nan"))
         tl.store(readouts + at[:, None] * VALUE_DIM + column, readout, valued)
 
         wanted = tl.where(tl.load(captures + first + token, live, -1) >= 0, token, CHUNK)
         last = tl.min(wanted, 0)
         while last < CHUNK:
             copy = cell + tl.load(captures + first + last).to(tl.int64) * slot_stride
-            tl.store(copy + within, _state_after(last, state, k, u, log_decay, CHUNK), inside)
+            captured = _state_after(last, state, k, u, log_decay, broken, CHUNK)
+            tl.store(copy + within, captured, inside)
             last = tl.min(tl.where(wanted > last, wanted, CHUNK), 0)
-        state = _state_after(CHUNK - 1, state, k, u, log_decay, CHUNK)
+        state = _state_after(CHUNK - 1, state, k, u, log_decay, broken, CHUNK)
     # No thread may overwrite the state before all have read it.
     tl.debug_barrier()
     final = tl.load(tentative + sequence, sequence < flags, 0) == 0

@@ -10,6 +10,10 @@ and reads out d * (q @ S) + P @ u, where P[i, j] = D[i, j] dot(q[i], k[j]) for j
 
 Each decay is the exponential of a sum over just its own tokens. A quotient of running products
 would overflow under strong decay, and a difference of running sums would lose its digits.
+
+A product would spread a NaN to earlier tokens, through the zeros above the diagonal. So k and A
+hold zeros in its place, and it travels in the token's log decay or beta, which reach only that
+token and later ones.
 """
 
 from typing import NamedTuple
@@ -20,7 +24,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.gdn.layer import Layer, load_gates, unit
+from runtime.kernels.triton.gdn.layer import Layer, is_finite, load_gates, unit
 from runtime.kernels.triton.ragged import find_tile, tile_count
 
 CHUNK = 32
@@ -96,7 +100,9 @@ def _solve(
     inputs = convolved + cell[:, None] * CHANNELS + channel
     mask = live[:, None] & (channel < KEY_DIM)
     q = (unit(tl.load(inputs, mask, 0.0)) * SCALE).to(convolved.dtype.element_ty)
-    k = unit(tl.load(inputs + KEY_DIM, mask, 0.0)).to(convolved.dtype.element_ty)
+    k = unit(tl.load(inputs + KEY_DIM, mask, 0.0))
+    sound_key = is_finite(tl.sum(k, 1))
+    k = tl.where(sound_key[:, None], k, 0.0).to(convolved.dtype.element_ty)
     # These belong to this program alone, but all its threads must have read them.
     tl.debug_barrier()
     tl.store(inputs, q, mask)
@@ -113,8 +119,10 @@ def _solve(
             tl.load(dt_bias + head * GROUP + member),
             GROUP,
         )
+        log_decay = tl.where(sound_key, log_decay, float("nan"))
         decay = tl.exp(tl.cumsum(tl.where(j < i, log_decay[:, None], 0.0), 0))
-        a = tl.where(j < i, beta[:, None] * decay * kk, 0.0)
+        a = beta[:, None] * decay * kk
+        a = tl.where((j < i) & is_finite(a), a, 0.0)
         # Each level joins the inverses of neighbouring diagonal blocks. A power series would take
         # as many products, but its terms grow huge when keys repeat.
         inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -a, 0.0))
@@ -124,5 +132,6 @@ def _solve(
             inverse -= tl.dot(inverse, link, input_precision=PRECISION)
         at = cell * GROUP + member
         tl.store(log_decays + at, log_decay, live)
-        tl.store(solver + at[:, None] * CHUNK + j, inverse * beta[None, :], live[:, None])
+        inverse = tl.where(j <= i, inverse * beta[None, :], 0.0)
+        tl.store(solver + at[:, None] * CHUNK + j, inverse, live[:, None])
         tl.store(reader + at[:, None] * CHUNK + j, tl.where(j <= i, decay * qk, 0.0), live[:, None])

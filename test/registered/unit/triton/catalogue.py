@@ -1,7 +1,8 @@
 """Every case by name. `make test` interprets those in QUICK, and `make soak` the others."""
 
 import cases
+import finite_cases
 import weight_cases
 
-QUICK = cases.CASES | weight_cases.CASES
-CASES = QUICK | weight_cases.MATRIX
+QUICK = cases.CASES | weight_cases.CASES | finite_cases.SAMPLED
+CASES = QUICK | weight_cases.MATRIX | finite_cases.EVERYWHERE
