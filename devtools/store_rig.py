@@ -57,7 +57,7 @@ def truth(pool: Pool, length: int, cell: Cell, component: Component) -> Tensor:
     """The bytes of one component of one cell, of the entry that ends after so many pages."""
     seed = hash((pool == "kv", length, cell, component.size))
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(256, (component.size,), dtype=torch.uint8, generator=generator)
+    return torch.randn(component.size // 4, generator=generator).view(torch.uint8)
 
 
 def label(length: int) -> Label:

@@ -26,8 +26,8 @@ PAGE, ANCHOR = toy_shape("kv", 32), toy_shape("state", 128)
 def toy_entry(key: Key, position: int, shape: EntryShape) -> Entry:
     """Its bytes follow from its key."""
     unsealed = Unsealed(shape)
-    noise = np.random.default_rng(list(key[:8])).bytes(unsealed.cells.size)
-    unsealed.cells[0] = np.frombuffer(noise, np.uint8)
+    noise = np.random.default_rng(list(key[:8])).random(unsealed.cells.size // 4, np.float32)
+    unsealed.cells[0] = noise.view(np.uint8)
     return unsealed.seal(key, Label(position, key[0]))
 
 

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
         "action",
         choices=list(_ACTIONS),
         help="stats counts the entries; verify reads them all, and exits with 1 if any is "
-        "damaged; clear removes them, and nothing else",
+        "damaged or not finite; clear removes them, and nothing else",
     )
     parser.add_argument("location", metavar="DIR|URL", help="as given to --hicache-storage")
     values = parser.parse(arguments)
@@ -68,7 +68,7 @@ def _verify(storage: Storage) -> int:
     damaged = counts.total() - sound - unknown
     print(f"{sound} sound, {unknown} of an unknown version, {damaged} damaged")
     if damaged:
-        print("A server takes a damaged entry for a miss, and replaces it.")
+        print("A server takes a damaged entry for a miss, and removes it when it reads it.")
     return 1 if damaged else 0
 
 

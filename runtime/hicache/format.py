@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from runtime.distributed.layout import Cell, Geometry
+from runtime.hicache.finite import all_finite, seems_finite
 from runtime.hicache.work import Label
 from runtime.mem_cache.shapes import PoolShape
 from runtime.protocol.plan import Pool
@@ -107,6 +108,7 @@ class Entry:
     label: Label
     cells: Bytes  # [cells, cell_bytes], a view of `data`
     data: memoryview  # all of it, as a tier holds it
+    shape: EntryShape
 
 
 class Unsealed:
@@ -123,7 +125,7 @@ class Unsealed:
         _DETAILS.pack_into(data, _ENVELOPE.size, label.digest, *self.cells.shape)
         data[len(_MAGIC) : _CHECKED_FROM] = xxh3_128_digest(data[_CHECKED_FROM:])
         self.cells.flags.writeable = False
-        return Entry(key, label, self.cells, data.toreadonly())
+        return Entry(key, label, self.cells, data.toreadonly(), self._shape)
 
 
 class Condition(Enum):
@@ -132,10 +134,19 @@ class Condition(Enum):
     TRUNCATED = "truncated"
     ALTERED = "altered"
     FOREIGN = "foreign"  # no entry at all, or that of another key
+    NOT_FINITE = "not finite"
 
 
 def examine(data: memoryview, key: Key) -> Condition:
     """All that can be said of what a tier holds under a key, without knowing the model."""
+    if (condition := _integrity(data, key)) is not Condition.SOUND:
+        return condition
+    finite = seems_finite(_cells(data), page=kind_of(bytes(data[:HEADER_BYTES])) == "kv")
+    return Condition.SOUND if finite else Condition.NOT_FINITE
+
+
+def _integrity(data: memoryview, key: Key) -> Condition:
+    """Whether the bytes are those that were written under this key."""
     if len(data) < _ENVELOPE.size:
         return Condition.TRUNCATED
     magic, checksum, version, _, _, own_key = _ENVELOPE.unpack_from(data)
@@ -155,16 +166,21 @@ def examine(data: memoryview, key: Key) -> Condition:
 
 
 def decode(data: memoryview, key: Key, shape: EntryShape) -> Entry | None:
-    """None unless it is sound and of this shape. Nothing is copied."""
-    if examine(data, key) is not Condition.SOUND:
+    """None unless it is intact, of this shape and finite. Nothing is copied."""
+    if _integrity(data, key) is not Condition.SOUND:
         return None
     _, _, _, kind, position, _ = _ENVELOPE.unpack_from(data)
     digest, *sizes = _DETAILS.unpack_from(data, _ENVELOPE.size)
     if kind != _KINDS.index(shape.pool) or sizes != [len(shape.cells), shape.cell_bytes]:
         return None
     data = data.toreadonly()
-    cells = np.frombuffer(data, np.uint8, offset=HEADER_BYTES).reshape(sizes)
-    return Entry(key, Label(position, digest), cells, data)
+    entry = Entry(key, Label(position, digest), _cells(data), data, shape)
+    return entry if all_finite(entry.cells, shape.cell) else None
+
+
+def _cells(data: memoryview) -> Bytes:
+    _, *sizes = _DETAILS.unpack_from(data, _ENVELOPE.size)
+    return np.frombuffer(data, np.uint8, offset=HEADER_BYTES).reshape(sizes)
 
 
 def kind_of(header: bytes) -> Pool | None:

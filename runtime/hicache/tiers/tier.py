@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from runtime.hicache.format import Condition, Entry, EntryShape, Key, decode, examine
+from runtime.hicache.format import Entry, EntryShape, Key, decode
 from runtime.hicache.tiers.interface import Backend, Chain, TierError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Counters:
     read_entries: int = 0
     written_entries: int = 0
     evicted_entries: int = 0
-    bad_entries: int = 0  # found damaged, foreign or of an unknown version
+    bad_entries: int = 0  # found damaged, not finite, foreign or of an unknown version
     errors: int = 0  # calls that failed
 
 
@@ -89,7 +89,7 @@ class Tier:
         """
         offered = {entry.key: entry.data for entry in entries}
         if self._counters.bad_entries:
-            self._remove_bad(list(offered))
+            self._remove_bad(entries)
         outcome = self._attempt(self._writes, lambda: self._backend.put(chain, offered))
         if outcome is None:
             return None
@@ -123,13 +123,14 @@ class Tier:
         with self._lock:
             return replace(self._counters)
 
-    def _remove_bad(self, keys: Sequence[Key]) -> None:
+    def _remove_bad(self, entries: Sequence[Entry]) -> None:
         """Damage seldom comes alone, and a read stops at the first. What lies beyond it would count
         as held, and each request would mend only one entry of the chain."""
+        held = self._fetch([entry.key for entry in entries])
         bad = [
-            key
-            for key, data in zip(keys, self._fetch(keys), strict=True)
-            if data is not None and examine(data, key) is not Condition.SOUND
+            entry.key
+            for entry, data in zip(entries, held, strict=True)
+            if data is not None and decode(data, entry.key, entry.shape) is None
         ]
         with self._lock:
             self._counters.bad_entries += len(bad)

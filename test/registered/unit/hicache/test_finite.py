@@ -1,0 +1,81 @@
+"""Inf and NaN in entries of every number format: a server's exact test, and `store verify`'s."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from runtime.distributed.layout import Axis
+from runtime.hicache.format import Condition, EntryShape, Unsealed, decode, examine
+from runtime.hicache.work import Label
+from runtime.kernels.reference.attention import quantise
+from runtime.mem_cache.pool import TORCH_DTYPES
+from runtime.mem_cache.shapes import Component, PoolShape
+
+KEY, CELLS = bytes(32), 4
+
+
+def page(dtype, size, dim):
+    scales = ["key_scales", "value_scales"] if dtype == "int8" else []
+    rows = [Component(name, (size, dim), dtype) for name in ("keys", "values")]
+    return "kv", (*rows, *(Component(name, (size,), "float32") for name in scales))
+
+
+def anchor(dtype):
+    floats = {"row_scales": 32, "column_scales": 64} if dtype == "int8" else {}
+    floats |= {"conv": 3 * 96, "hidden": 7}
+    rest = (Component(name, (size,), "float32") for name, size in floats.items())
+    return "state", (Component("recurrent", (2, 16, 32), dtype), *rest)
+
+
+KINDS = {
+    f"{dtype} page of {size}": page(dtype, size, dim)
+    for dtype, (size, dim) in product(TORCH_DTYPES, [(16, 32), (5, 128)])
+} | {f"{dtype} anchor": anchor(dtype) for dtype in ("float32", "int8")}
+
+
+def random_parts(components, scale):
+    """One channel stands out, as in a trained model, which leaves int8 levels near zero."""
+    parts = []
+    for component in components:
+        x = scale * torch.randn(CELLS, *component.shape)
+        x[..., 1] *= 20
+        parts.append(quantise(x)[0] if component.dtype == "int8" else x)
+    return [x.to(TORCH_DTYPES[each.dtype]) for x, each in zip(parts, components, strict=True)]
+
+
+def judged(pool, components, parts):
+    """Whether a server takes the entry, and what `store verify` says."""
+    cells = tuple((0, head) for head in range(CELLS))
+    shape = EntryShape(pool, cells, PoolShape(Axis.KV_HEAD, components))
+    unsealed = Unsealed(shape)
+    unsealed.cells[:] = torch.cat([x.flatten(1).view(torch.uint8) for x in parts], 1).numpy()
+    data = unsealed.seal(KEY, Label(80, 0)).data
+    return decode(data, KEY, shape) is not None, examine(data, KEY)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_finite_entry_is_sound(kind):
+    torch.manual_seed(0)
+    pool, components = KINDS[kind]
+    for scale in [0, 1e-6, 1, 500] * 10:
+        assert judged(pool, components, random_parts(components, scale)) == (True, Condition.SOUND)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_value_that_is_not_finite_makes_a_miss_and_is_reported(kind):
+    torch.manual_seed(0)
+    pool, components = KINDS[kind]
+    floats = [at for at, each in enumerate(components) if each.dtype != "int8"]
+    for at, place, bad in product(floats, [0, 1, -2, -1], [torch.inf, -torch.inf, torch.nan]):
+        parts = random_parts(components, 1)
+        parts[at].view(-1)[place] = bad
+        assert judged(pool, components, parts) == (False, Condition.NOT_FINITE), (at, place, bad)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_server_takes_the_greatest_finite_values(dtype):
+    pool, components = page(dtype, 16, 32)
+    parts, greatest = random_parts(components, 1), torch.finfo(TORCH_DTYPES[dtype]).max
+    parts[0][0], parts[1][0] = greatest, -greatest
+    assert judged(pool, components, parts)[0]
