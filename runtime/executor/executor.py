@@ -1,14 +1,17 @@
 """Executes plans on one rank. Every plan takes this one path: accept, narrow and export, move,
-load, restore, skim, forward."""
+load, restore, skim, forward, and check that what may be cached is finite."""
 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+
 from runtime.devices.interface import Device, Event
 from runtime.devices.staging import Download, Downloads
 from runtime.executor.bookkeeper import Bookkeeper
 from runtime.executor.canary import Canary
+from runtime.executor.finite_check import BlockSums
 from runtime.executor.inputs import Shape
 from runtime.executor.proposer import proposals
 from runtime.executor.scorer import scores
@@ -40,6 +43,8 @@ class _Launched:
     scored: Download | None
     proposed: Download | None
     relevance: Download | None
+    sums: BlockSums
+    summed: Download | None
     end: Event
     samples: list[Sample] | None = None  # once they have been read
 
@@ -75,6 +80,8 @@ class Executor:
         self._proposals = Downloads(device, largest.sequences * MOST_TENTATIVE * 4, _DEPTH)
         self._relevance = Downloads(device, 4 * (skimmer.most_tokens if skimmer else 1), _DEPTH)
         self._scores = Downloads(device, largest.tokens * _ROW_BYTES, _DEPTH)
+        # A token may fill a page and be captured, and so may be one that was accepted before it.
+        self._sums = Downloads(device, 3 * largest.tokens * 4, _DEPTH)
         self._launched: deque[_Launched] = deque()
 
     @property
@@ -89,13 +96,13 @@ class Executor:
 
     def launch(self, plan: StepPlan) -> None:
         assert len(self._launched) < _DEPTH
-        work, moves = self.book.prepare(plan), None
+        work, moves, sums = self.book.prepare(plan), None, BlockSums()
         if work.opens_grammar:
             for stage in self._stages.values():
                 stage.expect_grammar()
         for each in work.upkeep:
             if isinstance(each, Acceptance):
-                self._accept(each)
+                self._accept(each, sums)
             elif isinstance(each, Narrowing):
                 self._narrow(each)
             else:
@@ -109,7 +116,7 @@ class Executor:
         relevance = self._skim(work)
         forward = sampled = scored = proposed = None
         if work.chunks:
-            forward = self._forward(work)
+            forward = self._forward(work, sums)
             refill, reports = forward.refill, self._stages[work.phase].reports_samples
             products = forward.products
             if products.sampled is not None:
@@ -121,9 +128,12 @@ class Executor:
         else:  # a flip with nothing to run refills now, and spares the next request the wait
             refill = self._stages[work.phase].refill()
             refill.wait_for_all()
-        end = last.copied if (last := proposed or scored or sampled) else self._device.mark()
+        summed = self._sums.start(torch.cat(sums.sums)) if sums.ends else None
+        last = summed or proposed or scored or sampled
+        end = last.copied if last else self._device.mark()
+        downloads = sampled, scored, proposed, relevance
         self._launched.append(
-            _Launched(work, moves, refill, forward, sampled, scored, proposed, relevance, end)
+            _Launched(work, moves, refill, forward, *downloads, sums, summed, end)
         )
 
     def finish(self) -> StepResult:
@@ -145,6 +155,7 @@ class Executor:
             scores=scores(work.chunks, launched.scored.read()) if launched.scored else [],
             proposals=proposals(work.chunks, launched.proposed.read()) if launched.proposed else [],
             relevance=launched.relevance.read().tolist() if launched.relevance else [],
+            not_finite=launched.sums.not_finite(launched.summed.read()) if launched.summed else [],
         )
 
     def _read(self, launched: _Launched) -> list[Sample]:
@@ -157,12 +168,13 @@ class Executor:
             self.book.remember(launched.work, launched.samples)
         return launched.samples or []
 
-    def _accept(self, acceptance: Acceptance) -> None:
+    def _accept(self, acceptance: Acceptance, sums: BlockSums) -> None:
         """It writes only slots. The pages have had their bytes since the row ran."""
         phase, chunks = acceptance.phase, acceptance.chunks
         for chunk in chunks:
             self._verify("state", chunk.slots[:1], phase, chunk.sequence)
         self._stages[phase].accept(chunks)
+        self._stages[phase].finite_check.sum_captures(chunks, sums)
         self._canary.record("state", (index for each in chunks for index in each.slots), phase)
 
     def _export(self, outgoing: Outgoing) -> None:
@@ -211,12 +223,13 @@ class Executor:
         relevance = self._skimmer.run(work.skim)
         return None if relevance is None else self._relevance.start(relevance)
 
-    def _forward(self, work: Work) -> Pass:
+    def _forward(self, work: Work, sums: BlockSums) -> Pass:
         for pool, indices, reader in self._canary.reads(work.chunks):
             self._verify(pool, indices, work.phase, reader)
-        forward = self._stages[work.phase].forward(
-            work.chunks, lambda: self._read(self._launched[-1])
-        )
+        stage = self._stages[work.phase]
+        forward = stage.forward(work.chunks, lambda: self._read(self._launched[-1]))
+        stage.finite_check.sum_pages(work.chunks, sums)
+        stage.finite_check.sum_captures(work.chunks, sums)
         self._canary.record_chunks(work.chunks, work.phase)
         return forward
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from runtime.devices.interface import Device, Event
 from runtime.distributed.layout import Axis, Layout
 from runtime.distributed.transport import Transport
+from runtime.executor.finite_check import FiniteCheck
 from runtime.executor.held import Hold, accepted_rows
 from runtime.executor.inputs import InputBuffer, Inputs, Shape, as_batch
 from runtime.executor.outlet import Outlet, Products, Run
@@ -72,6 +73,7 @@ class Stage:
         members = layout.members(stage)
         self._group = transport.group(members)
         self.refill = refill
+        self.finite_check = FiniteCheck(pools, layout, rank)
         self._kernels = kernels
         self._device = device
         self._transport = transport

@@ -32,13 +32,14 @@ class BytePool:
         """Each component of one layer, as [pages or slots, this rank's heads, *component shape]."""
         heads = layout.share(self.shape.axis, layer, self._rank)
         first = layout.cells(self.shape.axis, self._rank).index((layer, heads.start))
-        return self._components(self.memory[:, first : first + len(heads)])
+        return self.components(self.memory[:, first : first + len(heads)])
 
     def block(self, index: int) -> dict[str, Tensor]:
         """Each component of one page or slot, as [cells, *component shape]."""
-        return self._components(self.memory[index])
+        return self.components(self.memory[index])
 
-    def _components(self, cells: Tensor) -> dict[str, Tensor]:
+    def components(self, cells: Tensor) -> dict[str, Tensor]:
+        """Each component of some of `memory`, as [..., *component shape]."""
         views, offset = {}, 0
         for component in self.shape.components:
             raw = cells[..., offset : offset + component.size]

@@ -253,3 +253,5 @@ class StepResult(Value, frozen=True, tag=True):
     scores: list[Sample] = []  # per row with targets, from the same rank as `samples`
     proposals: list[list[int]] = []  # per row that was to propose, likewise
     relevance: list[float] = []  # per token of a prompt whose last piece was skimmed; from rank 0
+    # The sequence and end position of each page filled, or state captured, that holds Inf or NaN.
+    not_finite: list[tuple[int, int]] = []

@@ -252,7 +252,9 @@ class Memory:
 
     def _publish(self, attempt: Attempt, state: State) -> None:
         page = attempt.pages[state.position // self._page_size - 1]
-        if anchor := self.cache.publish(page, state.slot):
+        if state.position > attempt.cacheable:  # it, or something before it, is not finite
+            self.cache.release_slot(state.slot)
+        elif anchor := self.cache.publish(page, state.slot):
             stamps = (_stamp(attempt, each, state.position) for each in (state.slot, anchor))
             self._agendas.current.upkeep.append(Publish(attempt.request.submit.rid, *stamps))
 

@@ -86,6 +86,10 @@ class Roster:
         """Take in a step that every rank has accepted, but for the attempts that are over."""
         agenda, outcome = step.agenda, step.outcome
         samples, scores = outcome.samples, outcome.scores
+        for sequence, end in (each for verdict in step.verdicts for each in verdict.not_finite):
+            # A page that ends beyond what is planned was filled by a rejected draft.
+            if (spoilt := self.attempts.get(sequence)) and end <= spoilt.planned:
+                spoilt.cacheable = min(spoilt.cacheable, end - 1)
         for attempt in agenda.settles:
             attempt.settling -= 1
             self._end_if_done(attempt)
@@ -169,9 +173,10 @@ class Roster:
     def _emit(self, attempt: Attempt, sample: Sample) -> None:
         request = attempt.request
         submit, tokens = request.submit, request.chain.tokens
+        scores = request.scores.logprobs if request.scores else ()
         if request.finish is not None:
             self._end_if_done(attempt)
-        elif sample.error or not isfinite(sample.logprobs[-1]):
+        elif sample.error or not all(map(isfinite, [sample.logprobs[-1], *scores])):
             self.finish(request, "error", error=sample.error or _NOT_FINITE)
         elif tokens[-1] in submit.stop_tokens:
             self.finish(request, "stop", sample)
