@@ -38,7 +38,6 @@ from runtime.executor.executor import Executor
 from runtime.executor.inputs import InputBuffer, Shape
 from runtime.executor.stage import Stage
 from runtime.executor.steering import Steering
-from runtime.grammar import load_vocabulary
 from runtime.hicache.porter import Porter
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
 from runtime.mem_cache.shapes import by_mixer
@@ -137,7 +136,7 @@ class _Assembly:
         width = job.context_length // config.page_size + 1
         drafts = MOST_DRAFTS if config.speculative_algorithm else 0
         self.largest = Shape(job.chunk_size + sequences + drafts, sequences, width, drafts)
-        self.steering = Steering(self.device, size, partial(load_vocabulary, checkpoint.path, size))
+        self.steering = Steering(self.device, size)
         self.mover = None
         if len(job.layouts) > 1:
             self.mover = Mover(

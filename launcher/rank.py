@@ -23,6 +23,7 @@ from runtime.observability.markers import Markers
 from runtime.protocol.messages import Ready
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.loop import FollowerLoop, LeaderLoop
+from runtime.scheduler.mask_client import MaskClient
 from runtime.scheduler.settings import Settings, StoreSettings
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,10 @@ def run_rank(job: Job, hardware: Hardware, rank: int) -> NoReturn:
     world = join() if job.wiring is None else preflight(job, hardware, loop, join)
     if world.size > 1 and job.config.rank_weights is None:
         job = job.weighted(default_rank_weights(job, hardware, world))
+    # Before the boot pins this process to its share of the cores.
+    masks = MaskClient(
+        job.checkpoint.path, job.checkpoint.spec.vocabulary, job.config.running_limit
+    )
     booted = boot_rank(job, hardware, world)
     settings = booted.settings
     if job.config.policy.weighs_costs and len(settings.layouts) > 1:
@@ -74,7 +79,7 @@ def run_rank(job: Job, hardware: Hardware, rank: int) -> NoReturn:
         leader.stats(),
         job.config.rank_weights,
     )
-    loop.run(leader, booted.executor, ready)
+    loop.run(leader, booted.executor, masks, ready)
 
 
 def _token_seconds(job: Job, hardware: Hardware, settings: Settings) -> float:

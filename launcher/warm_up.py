@@ -8,7 +8,7 @@ from runtime.executor.work import Chunk, Sequence
 from runtime.kernels.interface import MOST_TENTATIVE
 from runtime.protocol.plan import MOST_DRAFTS, MOST_TOP_LOGPROBS, History, Sampling
 
-# A grammar's mask takes less memory than a repetition penalty, and would load the tokenizer.
+# A grammar's mask takes less memory than a repetition penalty.
 _COSTLIEST = Sampling(
     top_p=0.9,
     top_logprobs=MOST_TOP_LOGPROBS,

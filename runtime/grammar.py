@@ -1,4 +1,4 @@
-"""Constrained output with llguidance: the front end checks a grammar, and the ranks follow it."""
+"""Constrained output with llguidance: a model's vocabulary, and a grammar's matcher."""
 
 import codecs
 import json
@@ -15,20 +15,20 @@ from runtime.tokenizer_export.spelling import byte_level, fallback_byte
 
 MOST_CHARACTERS = 1 << 20
 
-# Fuel and not time, so that a verdict does not depend on how busy the machine is. It allows some
-# tens of milliseconds for a mask, and a lexer state takes a kilobyte or two.
+# What a mask takes of the lexer's fuel and states depends on the masks before it, so those two are
+# left unlimited. The process that holds the matcher has bounds on its time and memory instead.
 _LIMITS = LLParserLimits(
     initial_lexer_fuel=1_000_000,
-    step_lexer_fuel=200_000,
+    step_lexer_fuel=1 << 60,
     step_max_items=50_000,
     max_items_in_row=2_000,
-    max_lexer_states=100_000,
+    max_lexer_states=1 << 31,
     max_grammar_size=200_000,
     verbose_errors=False,
 )
 
 # Left to itself, llguidance spells out all text that a grammar leaves no choice about, and no fuel
-# limits that: /a{1000000000}/ would hold a rank for an hour. So the model chooses the tokens of
+# limits that: /a{1000000000}/ would take an hour. So the model chooses the tokens of
 # such text too, and the vocabulary needs no encoder.
 _NO_FORCING = '%llguidance {"no_forcing": true}\nstart: @'
 
@@ -100,7 +100,8 @@ def load_vocabulary(folder: str | Path, size: int) -> LLTokenizer:
 
 def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
     """`grammar` is Lark text, or what `LLMatcher.grammar_from_*` returns. A bad one gives a
-    matcher in its error state."""
+    matcher in its error state. A client's grammar can crash this call or any of the matcher's, or
+    keep it for minutes, so only the workers of `runtime.masks` make them."""
     try:
         parts = json.loads(grammar)["grammars"]
         name = parts[0]["name"] = parts[0].get("name") or "reply"
@@ -117,16 +118,6 @@ def objection(matcher: LLMatcher) -> str | None:
     if "coerce_one_of" in said:  # an option that no client can set
         return "the options of a oneOf may overlap; use anyOf"
     return "no text can satisfy it" if said == "NoExtensionBias" else said or None
-
-
-def check_grammar(grammar: str, vocabulary: LLTokenizer) -> str | None:
-    """Why the grammar cannot be used, if that shows before the first token. A client's grammar
-    can crash this call, or keep it for minutes, so the front end makes it in a child process."""
-    if len(grammar) > MOST_CHARACTERS:
-        return f"the grammar has {len(grammar):,} characters, over the limit of {MOST_CHARACTERS:,}"
-    matcher = new_matcher(grammar, vocabulary)
-    matcher.compute_bitmask()
-    return objection(matcher)
 
 
 class _Spellings(SimpleNamespace):

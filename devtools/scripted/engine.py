@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from devtools.oracle import Oracle
+from devtools.scripted.masks import InlineMasks
 from devtools.scripted.orders import Activity, Delay, Fault, Plant
 from devtools.scripted.ranks import RankSet
 from devtools.scripted.trace import Request, Trace
@@ -85,6 +86,8 @@ class Engine:
         logger = logging.Logger("leader")
         logger.addHandler(self._log)
         self._leader = Leader(self.settings, Markers(logger))
+        checkpoint = self.ranks.checkpoint
+        self.masks = InlineMasks(self._leader, checkpoint.path, checkpoint.spec.vocabulary)
 
     @property
     def stats(self) -> Stats:
@@ -173,7 +176,7 @@ class Engine:
             for verdict in self.ranks.verdicts(self.in_flight.popleft()):
                 leader.commit(verdict)
             leader.check_invariants()
-        while plan := leader.plan(self._now):
+        while plan := self.masks.plan(self._now):
             self.trace.note_plan(plan)
             self.ranks.tell_all(self._forged(plan))
             self.in_flight.append(plan.step)

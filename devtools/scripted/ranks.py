@@ -39,6 +39,7 @@ class RankSet:
         # They also turn speculation and sparse prefill on themselves.
         self.settings = replace(make_settings(job, [plenty]), speculation=None, sparse=None)
         self._death = death
+        self.checkpoint = job.checkpoint
         everyone = range(self.settings.ranks)
         self._logs = [log_file(job.run_folder, rank) for rank in everyone]
         self._log_starts = [0 for _ in everyone]

@@ -207,6 +207,7 @@ class Frontend:
             boundaries=prepared.boundaries,
             score_prompt=request.score_prompt and choice == 0,
             sparse_after=prepared.sparse_after,
+            call=hash((rid, arrived)),
         )
         return self.link.submit(submit, arrived)
 

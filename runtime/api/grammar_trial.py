@@ -1,92 +1,74 @@
-"""Tries grammars in a child process, so that the ranks get only those that compile quickly.
+"""Compiles a grammar and computes its first mask, in a mask server that the front end owns."""
 
-llguidance's fuel does not cover all of its compiler: a schema can keep it busy for minutes, and a
-long chain of references overflows its stack, which ends the process.
-"""
-
-import json
-import resource
-import signal
-import subprocess
-import sys
-import threading
-import weakref
-from contextlib import suppress
+import asyncio
+from itertools import count
 from pathlib import Path
 
-from runtime.children import child_environment
-from runtime.grammar import GrammarError, check_grammar, load_vocabulary
-
-# Of processor time. The ranks compile a grammar once for each sequence, while other streams wait.
-_SECONDS, _LEAST_SECONDS = 1.0, 0.05
-_STACK_BYTES = 4 << 20  # half of what a rank usually has
+from runtime.api.errors import unavailable
+from runtime.grammar import MOST_CHARACTERS
+from runtime.masks.process import MaskProcess
+from runtime.protocol.masks import Failure, Grammar, MaskRequest, Release
 
 
 class GrammarTrial:
-    """For one thread at a time. The child starts on first use, and ends with this object."""
+    """Each trial has a process to itself. The server starts on first use, and after a death."""
 
-    def __init__(self, folder: str | Path, size: int) -> None:
+    def __init__(self, folder: str | Path, size: int, at_once: int) -> None:
         """`size` is the model's vocabulary."""
-        self._command = [sys.executable, "-P", "-m", __name__, str(folder), str(size)]
-        self._child: subprocess.Popen[bytes] | None = None
+        self._arguments = folder, size, at_once
+        self._server: MaskProcess | None = None
+        self._keys = count()
+        self._pending: dict[int, asyncio.Future[Failure | None]] = {}
 
-    def objection(self, grammar: str, sequences: int = 1) -> str | None:
-        """Why the grammar cannot be used for so many sequences. `GrammarError` if none can."""
-        if self._child is None or self._child.poll() is not None:
-            self._child = self._start()
-        child, seconds = self._child, max(_SECONDS / sequences, _LEAST_SECONDS)
-        assert child.stdin is not None and child.stdout is not None
-        with suppress(BrokenPipeError):
-            child.stdin.write(json.dumps([grammar, seconds]).encode() + b"\n")
-            child.stdin.flush()
-        if line := child.stdout.readline():
-            usable, said = json.loads(line)
-            if not usable:
-                raise GrammarError(said)
-            return said
-        status = child.wait()
-        if status == -signal.SIGPROF:
-            return f"compiling it takes over {seconds:.2g} s"
-        if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-            return "it is nested too deeply, or has too long a chain of references"
-        raise GrammarError(f"the process that checks grammars ended with {status}; try again")
+    async def run(self, grammar: str, seconds: float) -> Failure | None:
+        """Why the grammar cannot be used, if that shows before the first token."""
+        if len(grammar) > MOST_CHARACTERS:
+            cause = f"it has {len(grammar):,} characters, over the limit of {MOST_CHARACTERS:,}"
+            return Failure("grammar", cause)
+        if self._server is not None and not self._pending:
+            self._poll()  # notices a death while it was idle
+        server = self._server = self._server or MaskProcess(*self._arguments)
+        key = next(self._keys)
+        server.channel.send(MaskRequest(key, Grammar(grammar, key, seconds), [], []))
+        verdict = self._pending[key] = asyncio.get_running_loop().create_future()
+        self._watch(server)
+        try:
+            return await verdict
+        finally:
+            if self._server is server:
+                del self._pending[key]
+                server.channel.send(Release(key))
+                self._watch(server)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        if self._child is not None:
-            self._dismiss()
-        child = subprocess.Popen(
-            self._command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=child_environment(),
-            start_new_session=True,  # Ctrl-C is for the server, whose end closes the pipe
-        )
-        self._dismiss: weakref.finalize = weakref.finalize(self, _end, child)
-        return child
+    def _poll(self) -> None:
+        server = self._server
+        assert server is not None
+        server.channel.flush()
+        try:
+            replies = server.channel.receive()
+        except EOFError:
+            self._lose(server)
+            return
+        for reply in replies:
+            if (verdict := self._pending.get(reply.key)) is not None and not verdict.done():
+                verdict.set_result(reply.failure)
+        self._watch(server)
 
+    def _lose(self, server: MaskProcess) -> None:
+        pending, self._pending, self._server = self._pending, {}, None
+        server.channel.unsent.clear()
+        self._watch(server)
+        server.close()
+        for verdict in pending.values():
+            if not verdict.done():
+                verdict.set_exception(unavailable("the process that checks grammars died; retry"))
 
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    child.kill()
-    with suppress(BrokenPipeError), child:  # closes the pipes, and waits
-        pass
-
-
-def _serve(folder: str, size: int) -> None:
-    try:
-        vocabulary = load_vocabulary(folder, size)
-    except GrammarError as error:
-        for _ in sys.stdin:
-            print(json.dumps([False, str(error)]), flush=True)
-        return
-    for line in sys.stdin:
-        grammar, seconds = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
-        said = check_grammar(grammar, vocabulary)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps([True, said]), flush=True)
-
-
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve, args=(sys.argv[1], int(sys.argv[2]))).start()
+    def _watch(self, server: MaskProcess) -> None:
+        """Only while there is something to wait for, so that the loop does not keep it alive."""
+        loop, end = asyncio.get_running_loop(), server.channel.socket
+        loop.remove_reader(end)
+        loop.remove_writer(end)
+        if self._pending:
+            loop.add_reader(end, self._poll)
+        if server.channel.unsent:
+            loop.add_writer(end, self._poll)

@@ -166,7 +166,6 @@ class Bookkeeper:
         self.sequences[sequence.id] = sequence
         if needs_guide(sequence.sampling):
             sequence.guide = Guide(sequence.sampling, operation.history)
-            self._work.opens_grammar |= sequence.sampling.grammar is not None
         if slot is None:
             return
         claimed = self._inspector.claim("state", slot, sequence)

@@ -97,9 +97,6 @@ class Executor:
     def launch(self, plan: StepPlan) -> None:
         assert len(self._launched) < _DEPTH
         work, moves, sums = self.book.prepare(plan), None, BlockSums()
-        if work.opens_grammar:
-            for stage in self._stages.values():
-                stage.expect_grammar()
         for each in work.upkeep:
             if isinstance(each, Acceptance):
                 self._accept(each, sums)
@@ -162,8 +159,8 @@ class Executor:
         """A step's samples. The next step may have needed them before this one is finished."""
         if launched.samples is None and launched.sampled is not None:
             assert launched.forward is not None and launched.forward.products.sampled is not None
-            draws, _, errors = launched.forward.products.sampled
-            drawn = draws.samples(launched.sampled.read(), errors)
+            draws = launched.forward.products.sampled.draws
+            drawn = draws.samples(launched.sampled.read())
             launched.samples = verified(launched.work.sampling, drawn)
             self.book.remember(launched.work, launched.samples)
         return launched.samples or []

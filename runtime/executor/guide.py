@@ -1,18 +1,15 @@
-"""What one sequence's bias, penalties, minimum length and grammar make of its next logits.
+"""What one sequence's bias, penalties and minimum length make of its next logits.
 
 Every rank notes the reply, because a flip can make any of them sample. The rest is derived from
 the reply when a rank does sample, a token at a time, so no step walks the context.
 """
 
 from array import array
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
-from llguidance import LLTokenizer
 
-from runtime.executor.constraint import Constraint, add_bits, new_bits
 from runtime.protocol.plan import History, Sampling
 
 Terms = tuple[np.ndarray, np.ndarray]
@@ -26,10 +23,6 @@ class Advice:
     bias: list[Terms] = field(default_factory=list)
     repeated: np.ndarray | None = None  # bits: the tokens that take the repetition penalty
     penalties: list[Terms] = field(default_factory=list)
-    allowed: np.ndarray | None = None  # bits
-
-    def allows(self, token: int) -> bool:
-        return self.allowed is None or bool(self.allowed[token >> 3] >> (token & 7) & 1)
 
 
 def needs_guide(sampling: Sampling) -> bool:
@@ -41,16 +34,15 @@ class Guide:
 
     def __init__(self, sampling: Sampling, history: History | None) -> None:
         if sampling.needs_history and history is None:
-            raise RuntimeError("a sequence with penalties or a grammar came without its history")
+            raise RuntimeError("a sequence with penalties came without its history")
         self.needs_history = sampling.needs_history
         self._sampling = sampling
-        self._prompt = history.prompt if history else []
+        self._prompt = np.array(history.prompt if history else [], np.int32)
         self._reply = list(history.reply) if history else []
         self._digested = 0  # tokens of the reply that the fields below reflect
         self._bias = [_terms(dict(sampling.logit_bias))] if sampling.logit_bias else []
         self._no_stop = _terms(dict.fromkeys(sampling.stop_tokens, -np.inf))
         self._repeated: np.ndarray | None = None
-        self._constraint: Constraint | None = None
         self._places: dict[int, int] = {}  # by token, in the next two
         self._tokens, self._counts = array("q"), array("q")
 
@@ -66,44 +58,37 @@ class Guide:
         fork = copy(self)
         fork._reply = [*self._reply, draft]
         fork._repeated = copy(self._repeated)
-        fork._constraint = self._constraint and self._constraint.fork()
         fork._places = copy(self._places)
         fork._tokens, fork._counts = copy(self._tokens), copy(self._counts)
         return fork
 
-    def advise(self, index: int, size: int, vocabulary: Callable[[], LLTokenizer]) -> Advice:
-        """For output `index` of a model with `size` logits. May raise `GrammarError`."""
+    def advise(self, index: int, size: int) -> Advice:
+        """For output `index` of a model with `size` logits."""
         sampling, advice = self._sampling, Advice(self._bias)
         if self.needs_history:
             if index != len(self._reply):
                 raise RuntimeError(f"output {index} follows a reply of {len(self._reply)} tokens")
-            self._catch_up(size, vocabulary)
+            self._catch_up(size)
         advice.repeated = self._repeated
         if self._tokens:
             counts = np.array(self._counts)
             amounts = -sampling.presence_penalty - sampling.frequency_penalty * counts
             advice.penalties.append((np.array(self._tokens), amounts))
-        if self._constraint is not None:
-            advice.allowed = self._constraint.allowed(may_stop=index >= sampling.min_tokens)
-        elif index < sampling.min_tokens:
+        if index < sampling.min_tokens:
             advice.penalties.append(self._no_stop)
         return advice
 
-    def _catch_up(self, size: int, vocabulary: Callable[[], LLTokenizer]) -> None:
+    def _catch_up(self, size: int) -> None:
         sampling = self._sampling
-        if sampling.grammar is not None and self._constraint is None:
-            stops = [token for token in sampling.stop_tokens if 0 <= token < size]
-            self._constraint = Constraint(sampling.grammar, stops, vocabulary(), size)
         if sampling.repetition_penalty != 1 and self._repeated is None:
-            self._repeated = new_bits(size)
-            add_bits(self._repeated, self._prompt)
+            seen = np.zeros(size, bool)
+            seen[self._prompt] = True
+            self._repeated = np.packbits(seen, bitorder="little")
         for token in self._reply[self._digested :]:
             if self._repeated is not None:
                 self._repeated[token >> 3] |= 1 << (token & 7)
             if sampling.presence_penalty or sampling.frequency_penalty:
                 self._count(token)
-            if self._constraint is not None:
-                self._constraint.consume(token)
         self._digested = len(self._reply)
 
     def _count(self, token: int) -> None:

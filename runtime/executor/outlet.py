@@ -11,7 +11,7 @@ from runtime.executor.inputs import InputBuffer, Inputs, Rotations, as_batch
 from runtime.executor.proposer import Proposer
 from runtime.executor.sampler import Draws, Sampler
 from runtime.executor.scorer import score
-from runtime.executor.steering import Steered, Steering
+from runtime.executor.steering import Steering
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Batch
 from runtime.models.decoder import Decoder, Wait
@@ -21,7 +21,6 @@ from runtime.models.draft_head import DraftHead
 class Sampled(NamedTuple):
     draws: Draws
     results: Tensor  # the sampler's
-    errors: dict[int, str]  # see `Steered`
 
 
 class Products(NamedTuple):
@@ -93,13 +92,13 @@ class Outlet:
         steered = self._steer(logits, run)
         results = self._sampler.sample(logits, run.draws, steered)
         self._inputs.feed_back(results)
-        return Sampled(run.draws, results, steered.errors if steered else {})
+        return Sampled(run.draws, results)
 
-    def _steer(self, logits: Tensor, run: Run) -> Steered | None:
-        """Penalties and grammars need the last token on the host. That is the only wait in a
+    def _steer(self, logits: Tensor, run: Run) -> Tensor | None:
+        """Penalties need the last token on the host. That is the only wait in a
         step, and the device has the whole forward pass to work on meanwhile."""
         guided = [(chunk, guide) for chunk in run.chunks if (guide := chunk.sequence.guide)]
-        if not guided:
+        if not guided and not any(chunk.masks for chunk in run.chunks):
             return None
         if any(guide.needs_history and chunk.feedback is not None for chunk, guide in guided):
             run.settle()

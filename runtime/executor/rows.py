@@ -33,6 +33,8 @@ class Rows:
         if speculation is not None:
             chunk.tokens = tokens + speculation.drafts
             chunk.drafts, chunk.propose = len(speculation.drafts), speculation.propose
+        if row.mask is not None:
+            chunk.masks = row.mask, *(speculation.masks if speculation else ())
         if not sequence.refused:
             self._check(chunk, row, phase)
         if chunk.drafts:

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from runtime.distributed.group import Group
 from runtime.executor.scorer import merge_best, own_best, to_sample
-from runtime.executor.steering import Steered
 from runtime.kernels.interface import Kernels
 from runtime.protocol.plan import Sample, Sampling
 
@@ -27,8 +26,8 @@ _GREEDY = 1e-5
 _NO_TOP_K = 2**31 - 1
 
 _NO_TOKEN = (
-    "no token can come next: the grammar gave up, or it and the other sampling parameters rule "
-    "out every token; simplify them"
+    "no token can come next: the grammar and the other sampling parameters rule out every token; "
+    "simplify them"
 )
 
 
@@ -72,13 +71,13 @@ class Draws:
     samplings: list[Sampling]
     table: Tensor  # `draw_table` on the device, perhaps with further columns
 
-    def samples(self, results: Tensor, errors: dict[int, str]) -> list[Sample]:
-        """From what `Sampler.sample` returned, once it is on the host, and `Steered.errors`."""
+    def samples(self, results: Tensor) -> list[Sample]:
+        """From what `Sampler.sample` returned, once it is on the host."""
         return [
-            Sample([int(row[0])], [-inf], error=errors.get(at, _NO_TOKEN))
+            Sample([int(row[0])], [-inf], error=_NO_TOKEN)
             if row[1] == inf
             else to_sample([row], sampling.top_logprobs)
-            for at, (sampling, row) in enumerate(zip(self.samplings, results.tolist(), strict=True))
+            for sampling, row in zip(self.samplings, results.tolist(), strict=True)
         ]
 
 
@@ -93,19 +92,16 @@ class Sampler:
         self.own = shares[member]
         self._no_candidate = torch.tensor([-torch.inf, 0.0, 0.0, -torch.inf], device=device)
 
-    def sample(self, logits: Tensor, draws: Draws, steered: Steered | None = None) -> Tensor:
+    def sample(self, logits: Tensor, draws: Draws, steered: Tensor | None = None) -> Tensor:
         """logits: [draws, own part]. Every member gets the same float32 [draws, 2 + 2k]: the token
         (exact up to 2**24), its logprob, and the k best tokens followed by their logprobs.
 
-        A steered row has the logprob +inf if no token was allowed or any member failed."""
+        A steered row has the logprob +inf if no token was allowed."""
         samplings = draws.samplings
-        scores = logits if steered is None else steered.logits
+        scores = logits if steered is None else steered
         if any(map(_random, samplings)):
             scores = self._perturb(scores, samplings, draws.table[:, : len(samplings), None])
         own = self._nominate(logits, scores)
-        if steered is not None and steered.failed is not None:
-            own[:, 0].index_fill_(0, steered.failed, torch.inf)
-
         candidates = self.group.all_gather(own)  # [members, draws, 4]
         results = self._kernels.elect(candidates)
         if not (wanted := [each.top_logprobs for each in samplings if each.top_logprobs]):

@@ -78,7 +78,6 @@ class Stage:
         self._device = device
         self._transport = transport
         self._inputs = inputs
-        self._steering = steering
         self._hidden = spec.hidden
         self._frequencies = inverse_frequencies(spec.attention.rope).to(device.target)
         # All members hold the whole residual stream, so each talks to its own peer next door.
@@ -118,11 +117,6 @@ class Stage:
             self._inputs.upload([], shape)
             self._graphs[size] = self._device.capture(partial(self._decode, shape, output[:size]))
             self._buckets |= dict.fromkeys(range(1, size + 1), size)
-
-    def expect_grammar(self) -> None:
-        """So that the ranks of both layouts load their vocabularies at the same time."""
-        if self._next is None:
-            self._steering.expect_grammar()
 
     def forward(self, chunks: list[Chunk], settle: Callable[[], object] = lambda: None) -> Pass:
         """A refill starts after the upload, which would queue behind it on the copy stream, and

@@ -1,73 +1,54 @@
-"""Applies the guides' advice to a rank's part of the logits.
+"""Applies the guides' advice, and grammars' masks, to a rank's part of the logits.
 
 Only a step with such a row comes here, and it takes one more upload: per row, a bit for each token
 of the rank's part for a repetition penalty and another for a grammar, and 12 bytes for each token
 that is biased or that the reply has used.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+import zlib
 from itertools import accumulate, count
 
 import numpy as np
 import torch
-from llguidance import LLTokenizer
 from torch import Tensor
 
 from runtime.devices.interface import Device
 from runtime.devices.staging import Uploads
 from runtime.executor.guide import Advice, Terms
 from runtime.executor.work import Chunk
-from runtime.grammar import GrammarError
 
 _ALIGN = 16
 _LARGEST = 1e30  # of a penalized logit, so that no temperature makes it infinite
 _DTYPES = {"int64": torch.int64, "float32": torch.float32, "uint8": torch.uint8}
 
 
-@dataclass(frozen=True)
-class Steered:
-    logits: Tensor
-    errors: dict[int, str]  # by row: why this rank cannot say what may come next
-    failed: Tensor | None  # those rows, on the device
-
-
 class Steering:
     """One per rank, for both layouts."""
 
-    def __init__(self, device: Device, size: int, load: Callable[[], LLTokenizer]) -> None:
-        """`size` is the model's vocabulary. `load` is not called before a grammar needs it."""
+    def __init__(self, device: Device, size: int) -> None:
+        """`size` is the model's vocabulary."""
         self._device = device
         self._size = size
-        self._vocabulary = cache(load)
         self._bit_values = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8).to(
             device.target
         )
         # Each is over twice the last. The outgrown ones stay, as a copy may still be using them.
         self._uploads: list[Uploads] = []
 
-    def expect_grammar(self) -> None:
-        with suppress(GrammarError):  # the request's first draw reports it
-            self._vocabulary()
-
-    def steer(self, logits: Tensor, own: range, chunks: list[Chunk]) -> Steered:
+    def steer(self, logits: Tensor, own: range, chunks: list[Chunk]) -> Tensor:
         """logits: [the chunks' draws, own], which stay as they are."""
-        advice, errors = self._advise(chunks)
+        advice, allowed = self._advise(chunks), _masks(chunks)
         samplings = [chunk.sequence.sampling for chunk in chunks for _ in range(chunk.draws)]
         factors = []
         repeated = {row: it.repeated for row, it in advice.items() if it.repeated is not None}
-        allowed = {row: it.allowed for row, it in advice.items() if it.allowed is not None}
         for row in repeated:
             factor = samplings[row].repetition_penalty
             factors.append(min(max(factor, 1 / _LARGEST), _LARGEST))
-        bias, repetition, penalties, masks, failed = self._upload(
+        bias, repetition, penalties, masks = self._upload(
             _flatten({row: it.bias for row, it in advice.items()}, own),
             [*_stack(repeated, own), np.array(factors, np.float32)],
             _flatten({row: it.penalties for row, it in advice.items()}, own),
             _stack(allowed, own),
-            [np.array(list(errors), np.int64)],
         )
 
         if bias or repetition or penalties or masks:
@@ -85,12 +66,11 @@ class Steering:
             rows, bits = masks
             kept = torch.where(self._unpack(bits, own), logits.index_select(0, rows), -torch.inf)
             logits.index_copy_(0, rows, kept)
-        return Steered(logits, errors, failed[0] if failed else None)
+        return logits
 
-    def _advise(self, chunks: list[Chunk]) -> tuple[dict[int, Advice], dict[int, str]]:
-        """By draw. Those after a draft that cannot be drawn mean nothing, and get none."""
-        advice: dict[int, Advice] = {}
-        errors, end = {}, 0
+    def _advise(self, chunks: list[Chunk]) -> dict[int, Advice]:
+        """By draw."""
+        advice, end = {}, 0
         for chunk in chunks:
             first, end = end, end + chunk.draws
             if (guide := chunk.sequence.guide) is None:
@@ -98,16 +78,9 @@ class Steering:
             assert chunk.output_index is not None
             for row, index in zip(range(first, end), count(chunk.output_index)):
                 if row > first:
-                    draft = chunk.tokens[row - end]
-                    if not advice[row - 1].allows(draft):
-                        break
-                    guide = guide.after(draft)
-                try:
-                    advice[row] = guide.advise(index, self._size, self._vocabulary)
-                except GrammarError as error:
-                    errors[row] = str(error)
-                    break
-        return advice, errors
+                    guide = guide.after(chunk.tokens[row - end])
+                advice[row] = guide.advise(index, self._size)
+        return advice
 
     def _unpack(self, bits: Tensor, own: range) -> Tensor:
         unpacked = (bits[..., None] & self._bit_values).flatten(1)
@@ -130,6 +103,16 @@ class Steering:
             tensors.append(uploads.buffer[span].view(_DTYPES[each.dtype.name]).view(each.shape))
         uploads.send(total)
         return [[tensors.pop(0) for _ in group] for group in wanted]
+
+
+def _masks(chunks: list[Chunk]) -> dict[int, np.ndarray]:
+    """By draw, the bits of the tokens that a grammar allows."""
+    firsts = accumulate((chunk.draws for chunk in chunks), initial=0)
+    return {
+        row: np.frombuffer(zlib.decompress(mask), np.uint8)
+        for first, chunk in zip(firsts, chunks, strict=False)
+        for row, mask in enumerate(chunk.masks, first)
+    }
 
 
 def _flatten(terms: dict[int, list[Terms]], own: range) -> list[np.ndarray]:

@@ -75,6 +75,7 @@ class Chunk:
     targets: tuple[int, ...] = ()  # to be scored, each after the token at its index
     drafts: int = 0  # the last of the tokens; one more token is sampled after each
     propose: int = 0
+    masks: tuple[bytes, ...] = ()  # under a grammar, one for each draw
     held: list[Any] = field(default_factory=list)  # what the device keeps of a row with drafts
 
     @property
@@ -102,7 +103,6 @@ class Work:
 
     step: int
     phase: Phase
-    opens_grammar: bool = False
     # In the plan's order, as one may read or overwrite what another writes.
     upkeep: list[Outgoing | Acceptance | Narrowing] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)

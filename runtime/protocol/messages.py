@@ -26,6 +26,7 @@ class Submit(Value, frozen=True, tag=True):
     score_prompt: bool = False  # ignored in a replay that has a reply
     # If the prompt may be prefilled sparsely: the tokens of its system prompt, which are all kept.
     sparse_after: int | None = None
+    call: int | None = None  # shared by the choices of one call; without it, the key stands in
 
 
 class Abort(Value, frozen=True, tag=True):

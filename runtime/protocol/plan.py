@@ -35,18 +35,18 @@ class Sampling(Value, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()  # no token twice
     min_tokens: int = 0  # the reply has this many before one of `stop_tokens` can be drawn
     stop_tokens: tuple[int, ...] = ()  # the only ones that may follow a complete `grammar`
-    grammar: str | None = None  # llguidance's, which the front end has validated
+    grammar: str | None = None  # llguidance's, which the front end has validated; ranks get masks
 
     @property
     def needs_history(self) -> bool:
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
-        return penalties != (0, 0, 1) or self.grammar is not None
+        return penalties != (0, 0, 1)
 
 
 class History(Value, frozen=True):
-    """A request's tokens when an attempt begins. Penalties and grammars are rebuilt from them."""
+    """A request's tokens when an attempt begins. Penalties are rebuilt from them."""
 
-    prompt: list[int]
+    prompt: list[int]  # each of its tokens once, if there is a repetition penalty
     reply: list[int]
 
 
@@ -157,6 +157,7 @@ class Speculate(Value, frozen=True, tag=True):
     sequence: int
     drafts: list[int]
     propose: int
+    masks: list[bytes] = []  # under a grammar, for the token after each draft
 
 
 class OutputOf(Value, frozen=True, array_like=False):
@@ -194,6 +195,7 @@ class Row(Value, frozen=True):
     output_index: int | None  # which token of the reply to sample; None in the middle of a prompt
     captures: tuple[Capture, ...] = ()
     targets: tuple[int, ...] = ()  # the prompt's tokens after the first of `tokens`, to be scored
+    mask: bytes | None = None  # of the tokens that its grammar allows; see `MaskReply`
 
 
 class Forward(Value, frozen=True, tag=True):
@@ -218,7 +220,7 @@ class Sample(Value, frozen=True):
     top_logprobs: list[list[tuple[int, float]]] | None = (
         None  # per token: (id, logprob), best first
     )
-    error: str | None = None  # why the request cannot go on, such as a grammar that gave up
+    error: str | None = None  # why the request cannot go on, such as that no token is allowed
 
     def first(self, count: int) -> "Sample":
         top = self.top_logprobs and self.top_logprobs[:count]

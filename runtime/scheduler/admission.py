@@ -9,6 +9,7 @@ from runtime.scheduler.anchors import (
     wanted_anchors,
 )
 from runtime.scheduler.imports import Imports
+from runtime.scheduler.masks import Masks
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.report import Report
 from runtime.scheduler.request import Attempt, Request
@@ -29,6 +30,7 @@ class Admission:
         report: Report,
         imports: Imports,
         skims: Skims,
+        masks: Masks,
     ) -> None:
         self._settings = settings
         self._roster = roster
@@ -36,6 +38,7 @@ class Admission:
         self._report = report
         self._imports = imports
         self._skims = skims
+        self._masks = masks
         self._blocked: tuple[Request, int] | None = None  # who did not fit, and when
 
     def run(self, drained: bool) -> bool:
@@ -63,6 +66,8 @@ class Admission:
         roster, size = self._roster, self._settings.page_size
         frontier: Frontier | None = None
         while (request := roster.waiting.head) and self._blocked != (request, roster.changes):
+            if not self._masks.admits(request):
+                continue
             hit, matched = Hit(), 0
             if self._memory.caches(request) and request.may_resume:
                 hit, matched = self._memory.cache.match(

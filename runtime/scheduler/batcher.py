@@ -28,6 +28,11 @@ class Batcher:
             end = start + 1
             index = end - attempt.reply_start
             tokens: list[int] | OutputOf
+            mask = None
+            if submit.sampling.grammar is not None:
+                if not attempt.request.masks or start >= len(chain.tokens):
+                    continue
+                mask = attempt.request.masks[0]
             if start < (known := len(chain.tokens)):
                 tokens = [chain.tokens[start]]
             elif look_ahead and start == known and index < submit.max_new_tokens:
@@ -42,7 +47,8 @@ class Batcher:
                 captures = memory.write(attempt, end, phase)
                 if end == len(attempt.pages) * size and index + 1 < submit.max_new_tokens:
                     roster.growing.append(attempt)
-            rows.append(Row(attempt.sequence, start, chain.digest(start), tokens, index, captures))
+            digest = chain.digest(start)
+            rows.append(Row(attempt.sequence, start, digest, tokens, index, captures, (), mask))
             attempts.append(attempt)
             attempt.planned, attempt.last_step = end, step
             if len(rows) == room:
@@ -70,8 +76,10 @@ class Batcher:
             index = end - attempt.reply_start if end == len(chain.tokens) else None
             tokens = chain.tokens[start:end].tolist()
             targets = tuple(chain.tokens[start + 1 : end + 1]) if request.scoring else ()
+            mask = request.masks[0] if request.masks and index is not None else None
+            digest = chain.digest(start)
             agenda.rows.append(
-                Row(attempt.sequence, start, chain.digest(start), tokens, index, captures, targets)
+                Row(attempt.sequence, start, digest, tokens, index, captures, targets, mask)
             )
             agenda.attempts.append(attempt)
             attempt.planned, attempt.last_step = end, agenda.step

@@ -10,6 +10,7 @@ from array import array
 _LEARNING_RATE = 1 / 8
 _SEARCHED = (2, 3, 5, 8)  # lengths of a match
 _LONG = _SEARCHED[-1]  # and longer ones are as good
+_MAX_MISALIGNED = 64  # matches across the tokens' edges, which a prompt can be made of
 _PROBE_TOKENS = 16  # a head that is not trusted proposes one token in so many
 
 
@@ -122,6 +123,10 @@ def _after_last(tokens: "array[int]", length: int) -> int | None:
         return None
     raw, size = tokens.tobytes(), tokens.itemsize
     wanted, end = raw[-length * size :], len(raw) - size
-    while (at := raw.rfind(wanted, 0, end)) > 0 and at % size:  # across the tokens' edges
+    for _ in range(_MAX_MISALIGNED):
+        if (at := raw.rfind(wanted, 0, end)) < 0:
+            break
+        if at % size == 0:
+            return at // size + length
         end = at + len(wanted) - 1
-    return at // size + length if at >= 0 else None
+    return None

@@ -4,6 +4,7 @@ A feature that may be off is a part whose base class does nothing, so a step has
 """
 
 from collections import deque
+from collections.abc import Collection
 from typing import assert_never
 
 from runtime.mem_cache.invariants import Holding, check_invariants
@@ -21,9 +22,11 @@ from runtime.scheduler.exports import make_exports
 from runtime.scheduler.forecast import make_forecast
 from runtime.scheduler.gaps import Gaps
 from runtime.scheduler.imports import make_imports
+from runtime.scheduler.masks import Masks
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.recovery import Recovery
 from runtime.scheduler.report import Report, crossing_bytes
+from runtime.scheduler.request import Attempt
 from runtime.scheduler.roster import Roster
 from runtime.scheduler.settings import Settings
 from runtime.scheduler.sparse import make_skims
@@ -44,11 +47,12 @@ class Leader:
         self._imports = imports = make_imports(settings, roster, memory, self.to_keeper)
         self._skims = skims = make_skims(settings, roster, memory)
         self._speculator = make_speculator(settings, roster, memory, agendas)
+        self.masks = masks = Masks(roster, self._speculator)  # the caller carries its messages
         self._forecast = make_forecast(settings, roster, memory, report.crossing_bytes)
         policy = POLICIES[settings.policy].decide if len(settings.layouts) > 1 else stay
         self._controller = Controller(policy, settings.first_phase, settings.max_decode_stall)
         self._commands = Commands(settings, roster, memory, self._controller, report, exports)
-        self._admission = Admission(settings, roster, memory, report, imports, skims)
+        self._admission = Admission(settings, roster, memory, report, imports, skims, masks)
         self._batcher = Batcher(settings, roster, memory, skims)
         self._recovery = Recovery(roster, memory, report, markers)
         self._gaps = Gaps(settings.max_decode_stall)
@@ -79,7 +83,7 @@ class Leader:
                 assert_never(message)
 
     def plan(self, now: float) -> StepPlan | None:
-        """The next step, or None until a message or a verdict arrives."""
+        """The next step, or None until a message, a mask or a verdict arrives."""
         self._gaps.tick(now)
         if self._commands.paused:
             self._gaps.excuse(self.roster.decoding.values(), now)
@@ -159,6 +163,7 @@ class Leader:
         self._speculator.accept(step)
         self.roster.commit(step)
         self._speculator.commit(step)
+        self.masks.commit(step)
         self._skims.commit(step)
         self._gaps.commit(step)
         self._report.count_step(step)
@@ -181,7 +186,9 @@ class Leader:
         outlook = self._forecast.outlook(
             controller.phase, controller.epoch, agenda.step, self.in_flight
         )
-        streams = roster.decoding.values()
+        streams: Collection[Attempt] = roster.decoding.values()
+        if roster.prefilling:  # no prompt waits for the turn of a stream that cannot take it
+            streams = [each for each in streams if not each.request.lacks_mask]
         stall = self._gaps.longest(streams, now)
         decision = controller.decide(roster.prefill_tokens(), len(streams), stall, outlook, now)
         if decision.phase != controller.phase:
@@ -201,7 +208,8 @@ class Leader:
     def _add_decodes(self, agenda: Agenda) -> None:
         batches = sum(step.agenda.decodes > 0 for step in self.in_flight)
         # Only with one stage does every rank know a sampled token before the leader commits it.
-        ahead = self.stages == 1 and self.settings.overlap and not self._speculator.waits()
+        ahead = self.stages == 1 and self.settings.overlap
+        ahead = ahead and not (self._speculator.waits() or self.masks.waits())
         if ahead or batches < self.stages:  # more would only read the weights more often
             self._batcher.add_decodes(agenda, self._controller.phase, self._controller.epoch, ahead)
             self._speculator.extend(agenda)

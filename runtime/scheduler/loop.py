@@ -14,6 +14,7 @@ from runtime.protocol.messages import Dropped, FromLeader, Ready, ToLeader
 from runtime.protocol.plan import StepPlan, StepResult
 from runtime.protocol.store import ToKeeper
 from runtime.scheduler.leader import Leader
+from runtime.scheduler.mask_client import MaskClient
 
 # The accounts are checked after this much quiet. With a large cache that takes a fifth of a second,
 # for which a request may have to wait, so it is done at most once a minute.
@@ -107,7 +108,7 @@ class LeaderLoop:
                 absent.discard(answer.rank)
         return absent
 
-    def run(self, leader: Leader, executor: Executes, ready: Ready) -> NoReturn:
+    def run(self, leader: Leader, executor: Executes, masks: MaskClient, ready: Ready) -> NoReturn:
         self._updates.send(ready)
         keeper: Sender[ToKeeper] | None = self._connect_keeper() if leader.settings.store else None
         todo: deque[StepPlan] = deque()  # told to all, and not yet launched here
@@ -119,9 +120,11 @@ class LeaderLoop:
                 self._hear(leader, result)
             if leader.has_receipts:  # with the phase asked for, before the policy undoes it
                 self._tell(leader)
+            masks.exchange(leader, self._poller)
             while plan := leader.plan(time.monotonic()):
                 self._plans.send(plan)
                 todo.append(plan)
+            masks.send(leader, self._poller)
             if keeper is not None:
                 for order in leader.to_keeper:
                     keeper.send(order)

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from dataclasses import replace
 from itertools import count
 
+from msgspec import structs
+
 from runtime.mem_cache.allocator import Block
 from runtime.mem_cache.digest import TokenChain
 from runtime.mem_cache.radix import Hit, PrefixCache
@@ -130,15 +132,17 @@ class Memory:
         if attempt.opened:
             return
         submit, slot = attempt.request.submit, attempt.slot
-        history = None
-        if submit.sampling.needs_history:
-            reply = attempt.request.chain.tokens[len(submit.prompt) :]
-            history = History(submit.prompt, reply.tolist())
+        sampling, history = submit.sampling, None
+        if sampling.grammar is not None:  # its masks also hold back the stop tokens
+            sampling = structs.replace(sampling, grammar=None, min_tokens=0, stop_tokens=())
+        if sampling.needs_history:
+            prompt = list(set(submit.prompt)) if sampling.repetition_penalty != 1 else []
+            history = History(prompt, attempt.request.chain.tokens[len(submit.prompt) :].tolist())
         agenda.openings += [
             Open(
                 attempt.sequence,
                 submit.rid,
-                submit.sampling,
+                sampling,
                 salt=attempt.chain.digest(0),
                 slot=slot.blank_stamp() if slot else None,
                 anchor=_stamp(attempt, state, attempt.start) if state else None,

@@ -36,6 +36,13 @@ class Request:
     # Since it was last admitted: reads from the store, and the device's hit and match at the last.
     reads: int = 0
     looked_up: tuple[int, int] | None = None
+    # Under a grammar, once they have come: the masks for its next token and after each draft.
+    masks: list[bytes] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)
+
+    @property
+    def lacks_mask(self) -> bool:
+        return self.submit.sampling.grammar is not None and not self.masks
 
     @property
     def answering(self) -> bool:

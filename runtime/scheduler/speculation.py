@@ -29,6 +29,10 @@ class Speculator:
         """Whether the next decode rows should wait for the tokens in flight."""
         return False
 
+    def foresee(self, attempt: Attempt) -> list[int]:
+        """The drafts that an attempt's next row is likely to get, which need masks beforehand."""
+        return []
+
     def extend(self, agenda: Agenda) -> None:
         """Once its decode rows are chosen."""
 
@@ -73,6 +77,13 @@ class Drafting(Speculator):
             return True  # drafts are in flight
         return self._promising(streams)
 
+    def foresee(self, attempt: Attempt) -> list[int]:
+        if (cost := self._cost(len(self._roster.decoding))) > _HOPELESS:
+            return []
+        drafter = self._drafter(attempt)
+        tokens = drafter.drafts(self._most)
+        return tokens[: _best(drafter.odds(len(tokens)), cost)[0]]
+
     def extend(self, agenda: Agenda) -> None:
         if (cost := self._cost(agenda.decodes)) > _HOPELESS:
             return
@@ -82,6 +93,8 @@ class Drafting(Speculator):
             most = min(self._most, room, -attempt.planned % self._size, _to_come(attempt) - 1)
             drafter = self._drafter(attempt)
             tokens = [] if isinstance(row.tokens, OutputOf) else drafter.drafts(most)
+            if row.mask is not None:
+                tokens = attempt.request.drafts[:most]
             count, surplus = _best(drafter.odds(len(tokens)), cost)
             drafts.append(tokens[:count])
             gain, room = gain + surplus, room - count
@@ -94,7 +107,8 @@ class Drafting(Speculator):
             agenda.tokens += len(tokens)
             propose = self._to_propose(attempt, cost, wanted)
             if tokens or propose:
-                agenda.speculations[number] = Speculate(attempt.sequence, tokens, propose)
+                masks = attempt.request.masks[1 : 1 + len(tokens)]
+                agenda.speculations[number] = Speculate(attempt.sequence, tokens, propose, masks)
 
     def accept(self, step: Step) -> None:
         agenda, samples, accepted = step.agenda, step.outcome.samples, []

@@ -12,6 +12,7 @@ from devtools.emulator.device import LateDevice
 from devtools.oracle import TOLERANCE
 from devtools.sampling_oracle import contest
 from devtools.scripted.engine import scripted, tokens
+from devtools.scripted.masks import InlineMasks
 from devtools.scripted.trace import Trace
 from launcher.assembly import boot_rank
 from launcher.cli import parse_config
@@ -22,6 +23,7 @@ from runtime.observability.markers import Markers
 from runtime.protocol.messages import Continue, FlipTo, Pause, Submit
 from runtime.protocol.plan import Sampling
 from runtime.scheduler.leader import Leader
+from runtime.scheduler.masks import MAX_COMPILING_CALLS
 
 END, LENGTH = 258, 24
 PATTERN = r"\{([a-f]{2}=[0-9]{1,2};){3,4}\}"
@@ -99,7 +101,7 @@ def test_answers_are_the_same_alone_and_in_a_batch_that_flips_in_mid_reply(engin
         alone.append(start(engine, at))
         yield from engine.drain()
         judge(alone[-1])
-    assert len(alone[4].tokens) == 18 and alone[3].ran_ahead
+    assert len(alone[4].tokens) == 18 and alone[2].ran_ahead and not alone[3].ran_ahead
     together = []
     for at in 3, 1, 2, 4, 0, 5:  # each arrival flips there and back
         together.append((at, start(engine, at)))
@@ -151,6 +153,38 @@ def test_a_refusal_is_retried_and_a_grammar_with_no_way_on_fails_alone(engine, j
         judge(request)
 
 
+@scripted
+def test_a_mask_that_is_late_delays_only_its_own_request(engine, judge):
+    """Under the strict policy, where a stream's turn keeps prompts waiting."""
+    stream = start(engine, 3)
+    yield from engine.until(lambda: len(stream.tokens) >= 3)
+    unborn, leaver = start(engine, 3), start(engine, 3)
+    engine.masks.withheld |= {each.submit.key for each in (stream, unborn, leaver)}
+    for at in 5, 2:
+        other = start(engine, at)
+        yield from engine.finish(other)
+        judge(other)
+    assert len(stream.tokens) <= 4 and not unborn.attempts
+    engine.abort(leaver)
+    engine.masks.withheld.clear()
+    yield from engine.drain()
+    judge(stream)
+    assert unborn.tokens == stream.tokens and not leaver.attempts and not engine.masks.open
+
+
+@scripted
+def test_only_so_many_calls_compile_at_once_and_plain_requests_pass_the_rest(engine, judge):
+    prompt, _, fields = order(3)
+    requests = [engine.start(prompt, 1, **fields) for _ in range(MAX_COMPILING_CALLS + 3)]
+    engine.masks.withheld |= {each.submit.key for each in requests}
+    plain = start(engine, 5)
+    yield from engine.finish(plain)
+    assert len(engine.masks.open) == MAX_COMPILING_CALLS
+    engine.masks.withheld.clear()
+    yield from engine.drain()
+    assert {len(each.tokens) for each in requests} == {1}
+
+
 class LateHardware(Hardware):
     def device(self, local_rank):
         return LateDevice(0, lambda _: None)
@@ -169,6 +203,7 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
         Leader(rank.settings, Markers(logging.getLogger())),
         Trace(),
     )
+    masks = InlineMasks(leader, hybrid, job.checkpoint.spec.vocabulary)
     heard, remember = [], executor.book.remember
     monkeypatch.setattr(executor.book, "remember", lambda *it: heard.append(remember(*it)))
 
@@ -181,7 +216,7 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
             trace.note_submit(submit)
         waits = 0
         while True:
-            while plan := leader.plan(0.0):
+            while plan := masks.plan(0.0):
                 before = len(heard)
                 executor.launch(plan)
                 waits += len(heard) - before
@@ -192,7 +227,8 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
                 trace.note_output(output)
 
     assert run(4, 5) == 0
-    assert run(*range(len(SAMPLINGS))) >= LENGTH - 1
+    assert run(0, 1, 2, 4, 5) >= LENGTH - 2  # the first decode step has its token
+    run(*range(len(SAMPLINGS)))
     assert not leader.stats().refusals
     for request in trace.requests:
         judge(request)

@@ -224,6 +224,7 @@ SAMPLINGS = [
     Sampling(0.0, presence_penalty=0.3, frequency_penalty=0.2),
     Sampling(0.7, seed=3, grammar=GRAMMAR, stop_tokens=(END,), frequency_penalty=0.3),
     Sampling(0.0, min_tokens=19, stop_tokens=(END,), logit_bias=((END, 100.0),)),
+    Sampling(0.0, grammar="start: <[0-255]>*"),  # admits most drafts
 ]
 
 
@@ -244,7 +245,8 @@ def test_seeded_penalised_and_constrained_replies_are_those_without_drafts(engin
 
     drafted, plain = yield from twice(engine, batch)
     assert_both_outcomes(*drafted)
-    assert any(attempt.drafts for attempt in drafted[3].attempts)
+    assert any(attempt.drafts for attempt in drafted[5].attempts)
+    assert max(drafted[5].tokens) <= 255
     for ours, theirs in zip(drafted, plain, strict=True):
         assert (ours.tokens, ours.finish) == (theirs.tokens, theirs.finish)
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=TOLERANCE)

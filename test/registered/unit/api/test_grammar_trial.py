@@ -1,13 +1,20 @@
-"""A grammar that would crash or hold up a rank ends only a child process, which is replaced."""
+"""The front end's trials: a costly grammar ends only its own process, and holds up no other."""
+
+import asyncio
+import gc
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from llguidance import LLMatcher
 
-from runtime.api.grammar_trial import GrammarTrial
-from runtime.grammar import GrammarError
+from runtime.api.errors import ApiError
+from runtime.api.grammar_check import MAX_SLOW_WAITING, GrammarCheck
+from runtime.api.request import GenerationRequest, Options
+from runtime.grammar import MOST_CHARACTERS
 
 regex, schema = LLMatcher.grammar_from_regex, LLMatcher.grammar_from_json_schema
+SLOW = regex(".?" * 60_000 + "1")
 
 
 def chain(length):
@@ -15,20 +22,77 @@ def chain(length):
     return schema({"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}})
 
 
-def test_costly_grammars_are_refused_and_the_next_one_is_judged(hybrid):
-    before = set(psutil.Process().children())
-    trial = GrammarTrial(hybrid, 259)
-    assert trial.objection(chain(40)) is None
-    assert "chain of references" in trial.objection(chain(12_000))
-    assert "takes over 0.05 s" in trial.objection(regex("a?" * 50_000), sequences=100)
-    assert "unclosed group" in trial.objection(regex("(é\n"))
-    assert trial.objection(schema({"type": "object"})) is None
-    [child] = set(psutil.Process().children()) - before
-    del trial
-    assert not child.is_running()
+def checker(folder):
+    check = GrammarCheck(SimpleNamespace(model_folder=folder, vocabulary=259, places=100))
+    return lambda *texts: check([GenerationRequest([1], Options(), grammar=it) for it in texts])
+
+
+@pytest.fixture
+def children():
+    """Those of the test, with theirs."""
+    before = set(psutil.Process().children(recursive=True))
+    return lambda: [it for it in psutil.Process().children(recursive=True) if it not in before]
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def test_costly_grammars_are_refused_and_the_next_one_is_judged(hybrid, children):
+    async def run(check):
+        await check(chain(40))
+        for grammar, said in [
+            (chain(20_000), "chain of references"),
+            (SLOW, "takes over (1 s|128 MiB)"),
+            (regex("(é\n"), "unclosed group"),
+            ("a" * (MOST_CHARACTERS + 1), "over the limit"),
+        ]:
+            with pytest.raises(ApiError, match=f"response_format cannot be enforced .*{said}"):
+                await check(grammar)
+        await until(lambda: len(children()) == 1)
+        children()[0].kill()
+        await until(lambda: children()[0].status() == psutil.STATUS_ZOMBIE)
+        await check(schema({"type": "object"}))
+
+    asyncio.run(run(checker(hybrid)))
+    gc.collect()
+    assert not children()
+
+
+def test_neither_many_grammars_nor_slow_ones_hold_up_another_client(hybrid, children):
+    async def run(check):
+        many = asyncio.create_task(check(*(regex(f"a{at}") for at in range(1000))))
+        slow = [asyncio.create_task(check(SLOW)) for _ in range(6)]
+        await asyncio.sleep(0)
+        await check(regex("b"))
+        assert not many.done() and sum(each.done() for each in slow) < 2
+        for task in many, *slow:  # their clients leave
+            task.cancel()
+        await asyncio.wait([many, *slow])
+        await check(regex("c"))
+        await until(lambda: len(children()) == 1)
+
+    asyncio.run(run(checker(hybrid)))
+
+
+def test_slow_grammars_beyond_their_queue_are_told_to_retry(hybrid, monkeypatch):
+    async def run(check):
+        slow = [asyncio.create_task(check(SLOW)) for _ in range(MAX_SLOW_WAITING + 1)]
+        for each in asyncio.as_completed(slow):
+            with pytest.raises(ApiError) as refusal:
+                await each
+            if refusal.value.status == 429:
+                return
+        pytest.fail("all were queued")
+
+    monkeypatch.setattr("runtime.api.grammar_check._QUICK_SECONDS", 0.002)
+    monkeypatch.setattr("runtime.api.grammar_check._SLOW_SECONDS", 60)
+    asyncio.run(run(checker(hybrid)))
 
 
 def test_an_unusable_tokenizer_is_no_fault_of_the_grammar(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {"a": 0}}}')
-    with pytest.raises(GrammarError, match="neither byte-level BPE nor SentencePiece"):
-        GrammarTrial(tmp_path, 1).objection(regex("a"))
+    with pytest.raises(ApiError, match=r"^constrained output .*neither byte-level BPE nor"):
+        asyncio.run(checker(tmp_path)(regex("a")))

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from devtools.allocations import RefuseNewTensors
 from devtools.model_maker import cached_model
+from devtools.scripted.masks import InlineMasks
 from launcher.cli import parse_config
 from launcher.job import Job
 from launcher.sizing import DeviceMemory, make_settings
@@ -24,7 +25,6 @@ from runtime.executor.executor import Executor
 from runtime.executor.inputs import InputBuffer, Shape
 from runtime.executor.stage import Stage
 from runtime.executor.steering import Steering
-from runtime.grammar import load_vocabulary
 from runtime.mem_cache.pool import BytePool
 from runtime.models.decoder import Decoder
 from runtime.models.loader import Loader
@@ -102,10 +102,11 @@ class Ranks:
         self.leader, self.device, self.executors = Leader(settings, MARKERS), MetaDevice(), []
         self.results, self.job, self.stages = [], job, []
         spec, device = job.checkpoint.spec, self.device
+        self.masks = InlineMasks(self.leader, model, spec.vocabulary)
         kernels = TritonKernels(device.target, torch.bfloat16)
         for rank in 0, 1:
             wire, inputs = Nowhere(rank), InputBuffer(device, Shape(600, 4, 33, 64), 32, 16)
-            steering = Steering(device, spec.vocabulary, partial(load_vocabulary, model, 259))
+            steering = Steering(device, spec.vocabulary)
             pools = {
                 pool: BytePool(shape, job.layouts.values(), rank, settings.capacities[pool], device)
                 for pool, shape in job.shapes.items()
@@ -136,7 +137,7 @@ class Ranks:
             self.leader.receive(Submit(key, str(key), [key % 3] * 29, 20, sampling))
 
     def step(self):
-        if (plan := self.leader.plan(0.0)) is None:
+        if (plan := self.masks.plan(0.0)) is None:
             return False
         for executor in self.executors:
             with RefuseHostTensors():

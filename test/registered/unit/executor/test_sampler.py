@@ -19,7 +19,7 @@ def sample(group, shares, member, logits, draws):
     wanted = Draws([sampling for sampling, _ in draws], table_of(draws))
     own = logits[:, shares[member].start : shares[member].stop]
     sampler = Sampler(CpuKernels(1), group, shares, member, own.device)
-    return wanted.samples(sampler.sample(own.contiguous(), wanted), {})
+    return wanted.samples(sampler.sample(own.contiguous(), wanted))
 
 
 def sample_alone(logits, draws):

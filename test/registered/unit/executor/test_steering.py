@@ -6,6 +6,7 @@ from random import Random
 import pytest
 import torch
 from llguidance import LLMatcher
+from msgspec import structs
 
 from devtools.emulator.device import LateDevice
 from devtools.sampling_oracle import contest
@@ -16,6 +17,8 @@ from runtime.executor.steering import Steering
 from runtime.executor.work import Chunk, Sequence
 from runtime.grammar import load_vocabulary
 from runtime.kernels.cpu import CpuKernels
+from runtime.masks.matchers import Matchers
+from runtime.protocol.masks import Grammar, MaskRequest
 from runtime.protocol.plan import History, Sampling
 
 SIZE, END = 270, 258  # the test tokenizer has 259 tokens, so the model has padding
@@ -38,20 +41,26 @@ def draw(load):
         """Each row is (sampling, prompt, reply). Half of the reply comes a token at a time."""
         own, chunks = shares[member], []
         for sampling, prompt, reply in rows:
-            known, guide = len(reply) // 2, None
+            known, guide, masks = len(reply) // 2, None, ()
+            if sampling.grammar:
+                grammar = Grammar(sampling.grammar, 0, 1, sampling.stop_tokens, sampling.min_tokens)
+                matchers = Matchers(load(), SIZE, lambda seconds: None)
+                masks = tuple(matchers.answer(MaskRequest(0, grammar, reply, [])).masks)
+                sampling = structs.replace(sampling, min_tokens=0)
             if needs_guide(sampling):
                 guide = Guide(sampling, History(prompt, reply[:known]))
                 for index in range(known, len(reply)):
                     if index % 3:  # in the other steps, another layout's ranks sampled
-                        guide.advise(index, SIZE, load)
+                        guide.advise(index, SIZE)
                     guide.note(index + 1, reply[index : index + 1])
-            chunks.append(Chunk(Sequence(0, sampling, 0, None, guide=guide), 0, [], len(reply), []))
+            sequence = Sequence(0, sampling, 0, None, guide=guide)
+            chunks.append(Chunk(sequence, 0, [], len(reply), [], masks=masks))
         table = draw_table([(sampling, len(reply)) for sampling, _, reply in rows])
         draws = Draws([sampling for sampling, _, _ in rows], torch.tensor(table))
         part = logits[:, own.start : own.stop].clone()
-        steered = Steering(LateDevice(0, lambda _: None), SIZE, load).steer(part, own, chunks)
+        steered = Steering(LateDevice(0, lambda _: None), SIZE).steer(part, own, chunks)
         sampler = Sampler(CpuKernels(1), group, shares, member, part.device)
-        return draws.samples(sampler.sample(part, draws, steered), steered.errors)
+        return draws.samples(sampler.sample(part, draws, steered))
 
     return draw
 
@@ -116,35 +125,17 @@ def check_logprobs(sample, rows, top):
 
 @pytest.mark.parametrize("filters", [{"temperature": 0}, {}, {"top_p": 0.5, "min_p": 0.1}])
 def test_a_row_with_no_allowed_token_fails_alone(filters, draw, on_members):
-    logits = torch.randn(4, SIZE, generator=torch.Generator().manual_seed(0))
+    logits = torch.randn(3, SIZE, generator=torch.Generator().manual_seed(0))
     samplings = [
         Sampling(min_tokens=1, stop_tokens=tuple(range(SIZE)), **filters),
         Sampling(grammar='start: ""', **filters),  # complete, and without a stop token
-        Sampling(grammar="start: (", **filters),
         Sampling(**filters),
     ]
     rows = [(sampling, [1], []) for sampling in samplings]
     for *failed, sound in on_members([0, 0, 100, SIZE], partial(draw, logits, rows)):
-        assert ["no token can" in each.error for each in failed] == [True, True, False]
-        assert "the grammar gave up" in failed[2].error
+        assert ["no token can" in each.error for each in failed] == [True, True]
         assert all(0 <= each.tokens[0] < SIZE for each in failed)
-        assert sound.error is None and sound.tokens == [contest(logits[3], *rows[3]).argmax()]
-
-
-@pytest.mark.parametrize("member", [0, 1, 2])
-def test_one_rank_that_cannot_follow_a_grammar_fails_the_row_on_all(
-    member, draw, load, on_members, tmp_path
-):
-    def run(group, shares, at):
-        own_load = partial(load_vocabulary, tmp_path, SIZE) if at == member else load
-        return draw(torch.zeros(2, SIZE), rows, group, shares, at, load=own_load)
-
-    (tmp_path / "tokenizer.json").write_text("{")
-    rows = [(Sampling(grammar="start: /.+/"), [1], []), (Sampling(), [1], [])]
-    results = on_members([0, 60, 60, SIZE], run)
-    assert all(failed.error and not sound.error for failed, sound in results)
-    assert len({failed.tokens[0] for failed, _ in results}) == 1
-    assert "this model's tokenizer" in results[member][0].error
+        assert sound.error is None and sound.tokens == [contest(logits[2], *rows[2]).argmax()]
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])

@@ -12,7 +12,7 @@ from runtime.api.agents.events import Arguments, CallEnd, CallStart, Text
 from runtime.api.agents.turn import Turn
 from runtime.api.body import parse
 from runtime.api.generation import Delta
-from runtime.grammar import check_grammar, new_matcher
+from runtime.grammar import new_matcher, objection
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
 SCHEMA = {
@@ -57,7 +57,9 @@ class Asked:
         dialect = Dialect.of(model.tokenizer, flags)
         self.model, self.turn = model, Turn(body.conversation(), dialect, model.tokenizer)
         self.grammar = self.turn.shaped(body.generation(self.turn.chat)).grammar
-        assert check_grammar(self.grammar, model.vocabulary) is None
+        first = new_matcher(self.grammar, model.vocabulary)
+        first.compute_bitmask()
+        assert objection(first) is None
 
     def allows(self, text):
         matcher = new_matcher(self.grammar, self.model.vocabulary)

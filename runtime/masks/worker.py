@@ -1,0 +1,88 @@
+"""The process that does one call's grammar work.
+
+llguidance's own limits leave much uncovered: a short regex can keep one mask busy for minutes, and
+a long chain of references overflows the stack. Only a process can be stopped whatever it is doing.
+"""
+
+import os
+import signal
+import socket
+import traceback
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import psutil
+from llguidance import LLTokenizer
+
+from runtime.masks.channel import Channel
+from runtime.masks.matchers import Matchers
+from runtime.protocol.masks import Failure, MaskReply, Release, ToMasks
+
+_NICENESS = 10  # so that the ranks keep their cores, however many workers are busy
+
+
+class Worker:
+    """A fork of the mask server, which thereby shares its vocabulary."""
+
+    def __init__(self, vocabulary: LLTokenizer, size: int) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            if (pid := os.fork()) == 0:
+                _serve(theirs, vocabulary, size)
+        ours.setblocking(False)
+        self.channel: Channel[MaskReply] = Channel(ours, MaskReply)
+        self.keys: set[int] = set()  # of the replies that it follows
+        self.answers = 0
+        self.bytes = 0  # that it had gained when it was last measured
+        self._process = psutil.Process(pid)
+        self._inherited = _own_bytes(psutil.Process())
+
+    def measure(self) -> None:
+        with suppress(psutil.ZombieProcess):
+            self.bytes = max(_own_bytes(self._process) - self._inherited, 0)
+
+    def end(self) -> int:
+        """Returns its exit status, or minus the signal that ended it."""
+        os.kill(self._process.pid, signal.SIGKILL)
+        self.channel.socket.close()
+        return os.waitstatus_to_exitcode(os.waitpid(self._process.pid, 0)[1])
+
+
+def explain(status: int, seconds: float) -> Failure:
+    """Why a worker ended by itself."""
+    if status == -signal.SIGPROF:
+        return Failure("time", f"compiling it, or one token's mask, takes over {seconds:g} s")
+    if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+        return Failure("grammar", "it is nested too deeply, or has too long a chain of references")
+    return Failure("grammar", f"its process ended with status {status}")
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Resident, but for the pages of libraries where the system tells them apart."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def _serve(end: socket.socket, vocabulary: LLTokenizer, size: int) -> NoReturn:
+    try:
+        # Or the server's sockets would stay open after it has closed them.
+        os.closerange(3, end.fileno())
+        os.closerange(end.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        os.nice(_NICENESS)
+        start_timer = partial(signal.setitimer, signal.ITIMER_PROF)  # its signal ends the process
+        channel: Channel[ToMasks] = Channel(end, ToMasks)
+        matchers = Matchers(vocabulary, size, start_timer)
+        while True:
+            for message in channel.receive():
+                if isinstance(message, Release):
+                    matchers.release(message.key)
+                else:
+                    reply = matchers.answer(message)
+                    start_timer(0)
+                    channel.send(reply)
+    except EOFError:
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)

@@ -1,0 +1,47 @@
+"""What is asked of the mask server, and what it answers."""
+
+from typing import Literal
+
+from runtime.protocol.plan import Value
+
+
+class Grammar(Value, frozen=True):
+    """What one reply must match."""
+
+    text: str  # llguidance's
+    call: int  # the replies of one call share a process, and its bounds
+    seconds: float  # of processor time, for compiling it and for each mask
+    stop_tokens: tuple[int, ...] = ()
+    min_tokens: int = 0
+
+
+class MaskRequest(Value, frozen=True, tag=True):
+    """Ask which tokens may come next in a reply. It gets one `MaskReply`, unless it is released."""
+
+    key: int
+    grammar: Grammar | None  # in a key's first request only
+    tokens: list[int]  # that the reply has gained since its last request
+    drafts: list[int]
+
+
+class Release(Value, frozen=True, tag=True):
+    """Forget a reply, and drop any work on it."""
+
+    key: int
+
+
+ToMasks = MaskRequest | Release
+
+
+class Failure(Value, frozen=True):
+    kind: Literal["grammar", "time", "tokenizer"]
+    cause: str
+
+
+class MaskReply(Value, frozen=True):
+    """A mask is compressed with zlib, and then token t is bit t % 8 of byte t // 8."""
+
+    key: int
+    masks: list[bytes]  # for the next token, and then after each leading draft that may be drawn
+    failure: Failure | None = None
+    seconds: float = 0.0  # since the server got the request
