@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer as transformers builds it, remembered so that only a first boot asks."""
+"""A checkpoint's tokenizer as one file, remembered so that only a first boot asks transformers."""
 
 import subprocess
 import sys

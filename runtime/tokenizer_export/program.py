@@ -1,12 +1,24 @@
-"""A program that writes a checkpoint's tokenizer, as transformers builds it, to standard output.
+"""A program that writes a checkpoint's tokenizer to standard output.
 
-transformers does not use `tokenizer.json` as it stands, so only it can say what the ids are. It
-runs in this short-lived process, without torch, and the front end keeps neither of them.
+transformers gathers the template and the special tokens from half a dozen files, and converts the
+older forms of a vocabulary. It runs in this short-lived process, without torch, and the front end
+keeps neither of them.
 """
 
 import gc
 import json
 import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_EDITED_JSON = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 
 def main(folder: str) -> None:
@@ -14,21 +26,58 @@ def main(folder: str) -> None:
     output, sys.stdout = sys.stdout, sys.stderr
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
-        )
-        template = tokenizer.chat_template
-        exported = {
-            "definition": tokenizer.backend_tokenizer.to_str(),
-            "template": template.get("default") if isinstance(template, dict) else template,
-            "named_tokens": tokenizer.special_tokens_map,
-            "eos": tokenizer.eos_token_id,
-        }
+        with tempfile.TemporaryDirectory() as scratch:
+            exported = _export(_in_plain_utf8(Path(folder).absolute(), Path(scratch)))
     except Exception as error:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
     json.dump(exported, output)
+
+
+def _in_plain_utf8(folder: Path, scratch: Path) -> Path:
+    """Mirror the folder without the BOMs and UTF-16 of Windows' editors. transformers refuses them
+    in JSON, and would put a template's BOM into every prompt."""
+    for path in folder.iterdir():
+        if path.is_file() and (path.name in _EDITED_JSON or path.name == "chat_template.jinja"):
+            data = path.read_bytes()
+            try:
+                text = data.decode(json.detect_encoding(data))
+            except UnicodeDecodeError as error:
+                raise ValueError(f"{path.name} is not in UTF-8: {error}") from None
+            (scratch / path.name).write_bytes(text.encode())
+        else:
+            (scratch / path.name).symlink_to(path)
+    return scratch
+
+
+def _export(folder: Path) -> dict[str, Any]:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    named = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    backend = named.backend_tokenizer
+    if not (folder / "tokenizer.json").is_file():
+        _split_as_configured(backend, named.init_kwargs.get("pretokenize_regex"))
+    elif type(named) is not PreTrainedTokenizerFast:
+        # A family's class knows the default special tokens. But it keeps only that file's
+        # vocabulary, and splits text by rules of its own, which may be another model's.
+        stored = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        backend = stored.backend_tokenizer
+    template = named.chat_template
+    return {
+        "definition": backend.to_str(),
+        "template": template.get("default") if isinstance(template, dict) else template,
+        "named_tokens": named.special_tokens_map,
+        "eos": backend.token_to_id(named.eos_token) if named.eos_token else None,
+    }
+
+
+def _split_as_configured(backend: Any, pattern: str | None) -> None:
+    """Apply the pattern of Qwen's `tokenizer_config.json`, which transformers does not read."""
+    from tokenizers import Regex, pre_tokenizers
+
+    if pattern:
+        split = pre_tokenizers.Split(Regex(pattern), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,71 @@
+"""Token ids are those of the checkpoint's own files, whatever class transformers picks for them."""
+
+import json
+import shutil
+
+import pytest
+import tokenizers
+from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+
+from runtime.api.tokenizer import Tokenizer
+
+# Unlike Qwen2's pattern, this keeps a combining mark with its letter and digits together.
+PATTERN = r" ?[\p{L}\p{M}]+|\p{N}+|[^\s\p{L}\p{M}\p{N}]+|\s+"
+TEXT = "สวัสดีครับ วันนี้อากาศดี नमस्ते दुनिया 20271 cafe\u0301<|im_end|>"
+
+
+@pytest.fixture
+def trained():
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([TEXT], trainer)
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_end|>"])
+    return tokenizer
+
+
+@pytest.fixture
+def folder(hybrid, tmp_path):
+    """A text-only Qwen3.5 that names Qwen2's class, as the published ones do."""
+    shutil.copy(hybrid / "config.json", tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "qwen3_5_text"
+    config = {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": PATTERN}
+    config["extra_special_tokens"] = {"turn_end": "<|im_end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_ids_are_those_of_tokenizer_json(folder, trained):
+    trained.save(str(folder / "tokenizer.json"))
+    ours = Tokenizer.load(folder)
+    assert ours.encode(TEXT, 1000) == trained.encode(TEXT).ids
+    assert trained.token_to_id("<|endoftext|>") in ours.stop_tokens, "the class's default"
+
+
+def test_a_vocabulary_without_that_file_is_split_by_the_configured_pattern(folder, trained):
+    trained.model.save(str(folder))
+    words = TEXT.partition(" cafe")[0]
+    assert Tokenizer.load(folder).encode(words, 1000) == trained.encode(words).ids
+
+
+def test_files_saved_on_windows_give_the_same_chat(hybrid, tmp_path):
+    encodings = {
+        "config.json": "utf-16",
+        "tokenizer.json": "utf-8-sig",
+        "tokenizer_config.json": "utf-8-sig",
+        "chat_template.jinja": "utf-8-sig",
+    }
+    for name, encoding in encodings.items():
+        (tmp_path / name).write_text((hybrid / name).read_text(), encoding, newline="\r\n")
+    chat = [{"role": "user", "content": TEXT}]
+    edited, clean = (
+        Tokenizer.load(each).encode_chat(chat, {}, 1000) for each in (tmp_path, hybrid)
+    )
+    assert edited == clean
