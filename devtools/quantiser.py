@@ -83,6 +83,39 @@ def block_fp8(model: Path, folder: Path, block: Sequence[int], spared: Sequence[
     return pair
 
 
+def modelopt_fp8(model: Path, folder: Path, algorithm: str = "FP8") -> Pair:
+    """As NVIDIA's ModelOpt writes it, with the format only in `hf_quant_config.json`."""
+    weights: dict[str, Any] = {
+        "FP8": {"strategy": "tensor"},
+        "FP8_PER_CHANNEL_PER_TOKEN": {"strategy": "channel"},
+        "FP8_PB_WO": {"strategy": "block", "block_structure": [128, 128]},
+    }
+    fp8 = group(type="float", **weights[algorithm])
+    pair = quantise(model, folder, [fp8], ["lm_head", r"re:model\.layers\.1\."])
+    tensors = load_file(pair.quantised / SINGLE_FILE)
+    for name in [name for name in tensors if name.endswith(".weight_scale")]:
+        scale, module = tensors[name].float(), name.removesuffix(".weight_scale")
+        tensors[name] = scale[:, None, :, None] if algorithm == "FP8_PB_WO" else scale.squeeze()
+        tensors[f"{module}.input_scale"] = torch.tensor(0.05)
+        if module.endswith(("k_proj", "v_proj")):
+            tensors[f"{module}.{module[-6]}_scale"] = torch.tensor(1.0)
+    save_file({name: each.clone() for name, each in tensors.items()}, pair.quantised / SINGLE_FILE)
+    shutil.copy(pair.widened / CONFIG, pair.quantised)
+    section = {"quant_algo": algorithm, "exclude_modules": ["lm_head", "model.layers.1.*"]}
+    (pair.quantised / "hf_quant_config.json").write_text(json.dumps({"quantization": section}))
+    return pair
+
+
+def declare_only(pair: Pair, target: str) -> Pair:
+    """Leave one config group with one target, as tools do that quantise more than they say."""
+    config = json.loads((pair.quantised / CONFIG).read_text())
+    section = config["quantization_config"]
+    (kept,) = (each for each in section["config_groups"].values() if target in each["targets"])
+    section["config_groups"] = {"group_0": kept | {"targets": [target]}}
+    (pair.quantised / CONFIG).write_text(json.dumps(config))
+    return pair
+
+
 def _trimmed(model: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = json.loads((model / CONFIG).read_text())
     tensors: dict[str, Tensor] = {}

@@ -14,7 +14,29 @@ from runtime.errors import BootError
 from runtime.hicache.identity import model_identity
 from runtime.mem_cache.shapes import PoolShape, pool_shapes
 from runtime.models.checkpoint import Checkpoint
+from runtime.models.spec import ModelSpec
 from runtime.protocol.plan import Phase, Pool
+
+
+def longest_request(config: ServerConfig, spec: ModelSpec) -> int:
+    """The most tokens of one request that the flags allow. Memory may allow fewer."""
+    context = config.context_length or spec.context_length
+    pages = -(-(config.max_total_tokens or context) // config.page_size)
+    return min(context, pages * config.page_size)
+
+
+def check_context(config: ServerConfig, spec: ModelSpec) -> None:
+    """Refuse a context beyond the model's positions, or one in which its window would matter."""
+    if (config.context_length or 0) > spec.context_length:
+        raise BootError(
+            f"--context-length {config.context_length:,} is beyond the model's "
+            f"{spec.context_length:,} positions; lower it"
+        )
+    if spec.window and (longest := longest_request(config, spec)) > spec.window:
+        raise BootError(
+            f"a sliding window or attention chunk of {spec.window:,} tokens is not supported in a "
+            f"longer context, here {longest:,}; give --context-length {spec.window}"
+        )
 
 
 @dataclass(frozen=True)
@@ -42,12 +64,7 @@ class Job:
 
     def check(self) -> None:
         """Raise what can be known to be wrong without starting a rank."""
-        trained = self.checkpoint.spec.context_length
-        if self.context_length > trained:
-            raise BootError(
-                f"--context-length {self.context_length:,} is beyond the model's {trained:,} "
-                "positions; lower it"
-            )
+        check_context(self.config, self.checkpoint.spec)
         choose_layouts(self.config, self.checkpoint.spec.geometry)
 
     def weighted(self, rank_weights: tuple[float, ...] | None) -> "Job":
@@ -82,7 +99,8 @@ class Job:
         """The longest prompt that the skimmer scores."""
         assert self.skimmer is not None
         pooled = self.config.max_total_tokens or self.context_length
-        return min(self.skimmer.context_length, self.context_length, pooled)
+        own = self.skimmer.checkpoint.spec.window or self.skimmer.context_length
+        return min(own, self.context_length, pooled)
 
     @cached_property
     def layouts(self) -> dict[Phase, Layout]:

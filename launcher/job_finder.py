@@ -3,12 +3,16 @@
 import os
 import secrets
 import tempfile
-from dataclasses import replace
+from pathlib import Path
 
 from launcher.config import ServerConfig
-from launcher.job import Job
+from launcher.job import Job, check_context
+from launcher.layouts import choose_layouts
 from launcher.skimmer_model import find_skimmer
 from runtime.models.checkpoint import Checkpoint
+from runtime.models.config import read_spec
+from runtime.models.holdings import check_formats
+from runtime.models.source import CONFIG, Source
 
 # A Unix socket's path holds about a hundred bytes, and ours add forty to the temporary folder's.
 _LONGEST_TEMP = 60
@@ -23,8 +27,25 @@ def name_run_folder() -> str:
 
 
 def find_job(config: ServerConfig) -> Job:
-    """Finds the models. The run folder is only named."""
-    checkpoint = Checkpoint.open(config.model, config.has_draft_head)
-    job = Job(config, str(checkpoint.path.resolve()), name_run_folder())
-    job.check()
-    return replace(job, skimmer_folder=find_skimmer(job))
+    """Check the models and the flags, and then fetch weights. The run folder is only named."""
+    source = Source.find(config.model)
+    check_context(config, read_spec(source.folder / CONFIG))
+    checkpoint = Checkpoint.inspect(source, config.has_draft_head).quantised(config.quantization)
+    check_formats(checkpoint)
+    choose_layouts(config, checkpoint.spec.geometry)
+    if source.unfetched(checkpoint.files):  # otherwise these load while the ranks boot
+        _check_text_files(source.folder, config.chat_template)
+    skimmer_folder = find_skimmer(config, source.folder)
+    source.fetch(checkpoint.files)
+    folder = str(source.folder.resolve())
+    return Job(config, folder, name_run_folder(), skimmer_folder=skimmer_folder)
+
+
+def _check_text_files(folder: Path, template: str | None) -> None:
+    """Refuse a broken tokenizer, chat template or generation config."""
+    from runtime.api.sampling import checkpoint_defaults
+    from runtime.api.tokenizer import Tokenizer
+
+    checkpoint_defaults(folder)
+    if template is None or Path(template).expanduser().is_file():  # only the leading node has it
+        Tokenizer.load(folder, template)

@@ -4,26 +4,29 @@ from pathlib import Path
 
 import tokenizers
 
-from launcher.job import Job
+from launcher.config import ServerConfig
 from runtime.errors import BootError
 from runtime.models.checkpoint import Checkpoint
+from runtime.models.holdings import check_formats
 from runtime.models.source import Source
 from runtime.tokenizer_export import export_tokenizer
 
 
-def find_skimmer(job: Job) -> str | None:
-    """Its folder, if the flags name one. The tokenizer is checked before weights are fetched."""
-    config, name = job.config, job.config.sparse_prefill_draft
-    if name is None:
+def find_skimmer(config: ServerConfig, served: Path) -> str | None:
+    """Its folder, if the flags name one. It is checked before its weights are fetched."""
+    if (name := config.sparse_prefill_draft) is None:
         return None
     try:
-        _check_tokenizer(job.checkpoint.path, Source.find(name).folder)
-        checkpoint = Checkpoint.open(name)
+        source = Source.find(name)
+        _check_tokenizer(served, source.folder)
+        checkpoint = Checkpoint.inspect(source)
+        check_formats(checkpoint)
         if (layers := len(checkpoint.spec.mixers)) < config.pp:
             raise BootError(
                 f"its {layers} layers cannot fill the {config.pp} stages of --pp; lower that, or "
                 "choose a deeper draft model"
             )
+        source.fetch(checkpoint.files)
     except BootError as error:
         raise BootError(f"--sparse-prefill-draft {name}: {error}") from None
     return str(checkpoint.path.resolve())

@@ -5,13 +5,14 @@ from dataclasses import asdict, fields, replace
 from typing import Any
 
 from launcher.config import ServerConfig, flag_name
-from launcher.job import Job
+from launcher.job import Job, longest_request
 from launcher.planner.choices import layout_flags
 from launcher.planner.cluster import Cluster
 from launcher.planner.flags import Question
 from launcher.planner.memory import predict_memory
 from launcher.planner.model import planned_job
 from launcher.planner.outcome import break_even
+from launcher.planner.predict import Workload
 from launcher.planner.ranking import Prediction, predict, rank_choices, recommend
 from runtime.distributed.layout import Axis, Layout
 from runtime.errors import BootError
@@ -20,10 +21,12 @@ _CHOSEN = "model", "pp", "tp", "decode_pp", "flip_policy"
 
 
 def answer(question: Question) -> dict[str, Any]:
-    config, cluster, workload = question.config, question.cluster, question.workload
+    config, cluster = question.config, question.cluster
     given = config.ranks == len(cluster.devices)
     # One tensor group suits any model, so what it refuses, such as --rank-weights, all would.
     job = planned_job(config if given else replace(config, tp=len(cluster.devices)))
+    workload = _fitted(question, longest_request(config, job.checkpoint.spec))
+    question = replace(question, workload=workload)
     if workload.length > job.context_length:
         raise BootError(
             f"a request of {workload.length:,} tokens is beyond the context of "
@@ -48,6 +51,17 @@ def answer(question: Question) -> dict[str, Any]:
             "command": _command(best.job.config, cluster),
         },
     }
+
+
+def _fitted(question: Question, context: int) -> Workload:
+    """Shorten the default lengths to fit, so that a short context alone is no refusal."""
+    workload, room = question.workload, context - question.workload.cached
+    if "output" in question.defaulted:
+        most = room // 2 if "prompt" in question.defaulted else room - workload.prompt
+        workload = replace(workload, output=max(1, min(workload.output, most)))
+    if "prompt" in question.defaulted:
+        workload = replace(workload, prompt=max(1, min(workload.prompt, room - workload.output)))
+    return workload
 
 
 def _summary(prediction: Prediction) -> dict[str, Any]:

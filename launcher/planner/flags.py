@@ -36,28 +36,30 @@ class Question:
     config: ServerConfig  # with one rank, if the layouts are left to the planner
     cluster: Cluster
     workload: Workload
+    defaulted: frozenset[str]  # the workload's lengths that no flag gave
     json: bool
 
 
 def parse_question(arguments: Sequence[str]) -> Question:
     values, rest = _parser().parse_known_args(bind_keys(arguments))
     config = parse_config(rest, _PROGRAM)
-    workload = Workload(
-        values.prompt_tokens, values.output_tokens, values.streams, values.cached_tokens
-    )
+    lengths = {"prompt": values.prompt_tokens, "output": values.output_tokens}
+    given = {name: length for name, length in lengths.items() if length}
+    workload = Workload(**given, streams=values.streams, cached=values.cached_tokens)
     if workload.streams > config.running_limit:
         raise BootError(
             f"--streams {workload.streams} is more than --max-running-requests "
             f"{config.running_limit}; raise that too"
         )
-    return Question(config, _cluster(values, config), workload, values.json)
+    defaulted = frozenset(lengths.keys() - given.keys())
+    return Question(config, _cluster(values, config), workload, defaulted, values.json)
 
 
 def _parser() -> Parser:
     parser = Parser(
         _PROGRAM,
         usage="%(prog)s --model MODEL (--card NAME | --memory-gib N ...) [flags]",
-        description="Predict memory and speed from a model's config.json. MODEL is a folder, a "
+        description="Predict memory and speed without a model's weights. MODEL is a folder, a "
         "config file or a hub name. Every flag of launch_server applies, such as --pp, --tp, "
         "--decode-pp and --device cpu. With --devices and no layout, the best one is chosen.",
         allow_abbrev=False,
@@ -93,12 +95,21 @@ def _parser() -> Parser:
     )
     group(
         "workload",
-        ("--prompt-tokens", _count, Workload.prompt, "to prefill for each request"),
-        ("--output-tokens", _count, Workload.output, "to decode for each request"),
+        (
+            "--prompt-tokens",
+            _count,
+            None,
+            _fitted("prefill", Workload.prompt),
+        ),
+        ("--output-tokens", _count, None, _fitted("decode", Workload.output)),
         ("--cached-tokens", _whole, Workload.cached, "before the prompt, from earlier turns"),
         ("--streams", _count, Workload.streams, "requests that arrive together"),
     )
     return parser
+
+
+def _fitted(verb: str, default: int) -> str:
+    return f"to {verb} for each request (default: {default}, or what fits the context)"
 
 
 def _cluster(values: Namespace, config: ServerConfig) -> Cluster:

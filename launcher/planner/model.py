@@ -1,6 +1,7 @@
-"""A job for a model of which only config.json is at hand."""
+"""A job for a model whose weights need not be at hand."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -9,7 +10,10 @@ from launcher.job import Job
 from runtime.errors import BootError
 from runtime.models.checkpoint import Checkpoint
 from runtime.models.fields import read_json
-from runtime.models.source import CONFIG, Source, download
+from runtime.models.headers import read_index
+from runtime.models.holdings import check_formats
+from runtime.models.source import CONFIG, INDEX, MissingFileError, Source
+from runtime.models.stored import IndexInventory
 
 _STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
@@ -28,7 +32,9 @@ class PlannedJob(Job):
     def skimmer(self) -> Job | None:
         if (skimmer := super().skimmer) is None:
             return None
-        return planned_job(skimmer.config, _describe_skimmer(skimmer.config.model))
+        described = _describe_skimmer(skimmer.config.model)
+        # It skims no prompt that is longer than its window.
+        return planned_job(replace(skimmer.config, context_length=described.spec.window), described)
 
 
 def planned_job(config: ServerConfig, checkpoint: Checkpoint | None = None) -> Job:
@@ -48,8 +54,29 @@ def planned_job(config: ServerConfig, checkpoint: Checkpoint | None = None) -> J
 
 
 def describe_checkpoint(model: str, draft_head: bool = False) -> Checkpoint:
-    """The tensors that the config calls for, in its dtype, or in bfloat16 if it names none."""
-    path = _find_config(model)
+    """What the boot would find: from the files' headers, or else the index, or else the config."""
+    path = Path(model).expanduser()
+    if path.suffix == ".json" and not (path.name == CONFIG and path.is_file()):
+        checkpoint = Checkpoint.describe(path, _stored_dtype(path), draft_head)
+    else:
+        folder = str(path.absolute().parent) if path.name == CONFIG else model
+        checkpoint = _describe_source(Source.find(folder, tokenizer=False), draft_head)
+    check_formats(checkpoint)
+    return checkpoint
+
+
+def _describe_source(source: Source, draft_head: bool) -> Checkpoint:
+    with suppress(MissingFileError):
+        return Checkpoint.inspect(source, draft_head)
+    dtype = _stored_dtype(source.folder / CONFIG)
+    if source.has(INDEX):
+        inventory = IndexInventory(source, read_index(source), dtype)
+        return Checkpoint.inspect(source, draft_head, inventory)
+    return Checkpoint.describe(source.folder / CONFIG, dtype, draft_head)
+
+
+def _stored_dtype(path: Path) -> str:
+    """The config's dtype as safetensors spells it, or bfloat16 if it names none."""
     config = read_json(path)
     sections = config.get("text_config"), config
     names = (
@@ -61,18 +88,9 @@ def describe_checkpoint(model: str, draft_head: bool = False) -> Checkpoint:
     name = str(next(filter(None, names), "bfloat16"))
     if name not in _STORED:
         raise BootError(f"{path}: dtype {name!r} is not supported; use one of {', '.join(_STORED)}")
-    return Checkpoint.describe(path, _STORED[name], draft_head)
+    return _STORED[name]
 
 
 @lru_cache(maxsize=1)  # every choice of layouts asks
 def _describe_skimmer(model: str) -> Checkpoint:
     return describe_checkpoint(model).headless()
-
-
-def _find_config(model: str) -> Path:
-    path = Path(model).expanduser()
-    if path.suffix == ".json" or path.name == CONFIG:
-        return path
-    if path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        return Source.find(model).folder / CONFIG
-    return download(model, None, [CONFIG]) / CONFIG

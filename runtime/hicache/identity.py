@@ -62,8 +62,9 @@ def _quantisation(checkpoint: Checkpoint) -> object:
 def _model(spec: ModelSpec) -> Mapping[str, object]:
     """Spelt out, so that renaming or adding a field of the spec changes no identity by accident.
 
-    Left out are `architecture`, a name whose meaning is in the other fields, `context_length`,
-    which limits requests and enters no computation, and `column_group`, which only places cuts.
+    Left out are `architecture`, a name whose meaning is in the other fields, `context_length`
+    and `window`, which limit requests and enter no computation, and `column_group`, which only
+    places cuts.
     """
     attention, rope = spec.attention, spec.attention.rope
     model: dict[str, object] = {

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import chain
 from math import lcm, prod
 from pathlib import Path
 from typing import Self, cast
@@ -12,21 +14,18 @@ from runtime.errors import BootError
 from runtime.kernels.formats import Element, Format
 from runtime.models.config import read_spec
 from runtime.models.families import FAMILIES
-from runtime.models.fields import read_json
-from runtime.models.scheme import Encoding, Scheme, parse_scheme
-from runtime.models.source import CONFIG, INDEX, SINGLE_FILE, Source
+from runtime.models.headers import Shape, StoredTensor, files_by_tensor
+from runtime.models.scheme import Encoding, Scheme, read_scheme, unsupported
+from runtime.models.source import CONFIG, Source
 from runtime.models.spec import ModelSpec
 from runtime.models.stored import (
-    FETCH_AGAIN,
     FLOATS,
     ITEM_BYTES,
     OFFSETS,
     PACKED,
     SCALES,
     Inventory,
-    StoredTensor,
     described_parts,
-    read_header,
 )
 from runtime.models.tensors import (
     DRAFT_HEAD,
@@ -55,40 +54,44 @@ class Checkpoint:
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # of quantised weights, by key
     quantisation: str | None = None  # as --quantization names it; "int8" is done at load
     output_head: bool = True  # whether it is loaded
+    files: tuple[str, ...] = ()  # those that hold the tensors
 
     @classmethod
     def open(cls, model: str, draft_head: bool = False) -> Self:
         """`model` is a folder, which touches no network, or a hub name."""
         source = Source.find(model)
-        spec = read_spec(source.folder / CONFIG)
-        scheme = parse_scheme(read_json(source.folder / CONFIG))
-        files = _files_by_tensor(source)
+        checkpoint = cls.inspect(source, draft_head)
+        source.fetch(checkpoint.files)
+        return checkpoint
+
+    @classmethod
+    def inspect(
+        cls, source: Source, draft_head: bool = False, inventory: Inventory | None = None
+    ) -> Self:
+        """Check the config against the headers, or against `inventory`. It fetches no weights."""
+        spec, scheme = read_spec(source.folder / CONFIG), read_scheme(source.folder / CONFIG)
+        inventory = inventory or Inventory(source, files_by_tensor(source))
         if draft_head:
-            _check_draft_head(spec, files)
+            _check_draft_head(spec, inventory.files)
             spec = spec.with_draft_head()
-        spec, shapes, names = _stored_names(spec, files)
-        inventory = Inventory(source, files)
-        inventory.refuse_other_biases(names.values())
-        inventory.fetch(names.values())
+        spec, shapes, names = _stored_names(spec, inventory.files)
+        files = inventory.open(names.values())
 
         tensors: dict[str, StoredTensor] = {}
         encodings = {}
         for key, shape in shapes.items():
-            name, encoding = names[key], None
+            name = names[key]
             if scheme and _is_matrix(key, shape) and inventory.is_quantised(name):
-                encoding = scheme.encoding(*_as_targeted(spec, name))
-            if encoding:
-                encodings[key] = encoding
-                parts = inventory.quantised(name, shape, encoding)
+                encodings[key], parts = _quantised(inventory, scheme, spec, name, shape)
                 tensors |= {key + end: part for end, part in parts.items()}
             else:
                 tensors[key] = inventory.plain(name, shape)
-        return cls._of(source.folder, spec, tensors, encodings, scheme)
+        return replace(cls._of(source.folder, spec, tensors, encodings, scheme), files=tuple(files))
 
     @classmethod
     def describe(cls, config: Path, dtype: str, draft_head: bool = False) -> Self:
         """What `open` should find, from a config alone. `dtype` is as safetensors spells it."""
-        spec, scheme = read_spec(config), parse_scheme(read_json(config))
+        spec, scheme = read_spec(config), read_scheme(config)
         if draft_head:
             _check_draft_head(spec, [_DRAFT_JOIN])
             spec = spec.with_draft_head()
@@ -98,9 +101,6 @@ class Checkpoint:
         def encoding_of(key: str) -> Encoding | None:
             name = _usual_name(spec, prefix, key)
             if scheme is None or key.endswith(_ROUTERS):
-                return None
-            # That library quantises transformers' modules, and the draft head is none of them.
-            if scheme.method == "compressed-tensors" and name.startswith(DRAFT_HEAD):
                 return None
             module = _as_targeted(spec, name)
             return None if scheme.ignores(*module) else scheme.encoding(*module)
@@ -230,18 +230,25 @@ def _as_targeted(spec: ModelSpec, name: str) -> tuple[list[str], str]:
     return names, "Embedding" if name.endswith(EMBEDDING) else "Linear"
 
 
-def _files_by_tensor(source: Source) -> dict[str, str]:
-    """As in transformers, a single file wins over an index that an earlier save left behind."""
-    single, index = source.folder / SINGLE_FILE, source.folder / INDEX
-    if index.is_file() and not single.is_file():
-        files = read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-            raise BootError(f"{index} has no weight_map from tensors to files; {FETCH_AGAIN}")
-        return files
-    source.fetch([SINGLE_FILE])
-    if not single.is_file():
-        raise source.lacks(f"{SINGLE_FILE} or {INDEX}")
-    return dict.fromkeys(read_header(single), SINGLE_FILE)
+def _quantised(
+    inventory: Inventory, scheme: Scheme, spec: ModelSpec, name: str, shape: Shape
+) -> tuple[Encoding, dict[str, StoredTensor]]:
+    """The encoding and the tensors of a weight that is stored with scales.
+
+    Tools quantise modules that their config leaves out, such as an embedding under the target
+    `Linear`. That takes the first encoding that fits its tensors, the config's own before others.
+    """
+    module = _as_targeted(spec, name)
+    if declared := scheme.encoding(*module):
+        try:
+            return declared, inventory.quantised(name, shape, declared)
+        except BootError:
+            if not scheme.ignores(*module):
+                raise
+    for encoding in chain(scheme.encodings, inventory.implied_encodings(name, shape)):
+        with suppress(BootError):
+            return encoding, inventory.quantised(name, shape, encoding)
+    raise unsupported(f"the tensor {name}, quantised in a way that {CONFIG} does not describe,")
 
 
 def _check_draft_head(spec: ModelSpec, stored: Collection[str]) -> None:

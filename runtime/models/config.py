@@ -20,9 +20,13 @@ from runtime.models.spec import (
     RopeSpec,
 )
 
-_MIXERS = {"full_attention": Axis.KV_HEAD, "linear_attention": Axis.GDN_HEAD}
+_MIXERS = {
+    "full_attention": Axis.KV_HEAD,
+    "sliding_attention": Axis.KV_HEAD,
+    "linear_attention": Axis.GDN_HEAD,
+}
 # transformers obeys these whatever the family, in its base config and in its cache.
-_NEVER_SET = "per_layer_config", "attention_chunk_size", "kv_sharing_modes"
+_NEVER_SET = "per_layer_config", "kv_sharing_modes"
 
 
 def read_spec(path: Path) -> ModelSpec:
@@ -61,6 +65,7 @@ def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
         attention=_attention(text, family),
         gdn=_gdn(text, family) if Axis.GDN_HEAD in mixers else None,
         experts=experts,
+        window=_window(outer, text, family),
     )
 
 
@@ -113,11 +118,6 @@ def _mixers(text: Fields, family: Family) -> tuple[Axis, ...]:
         raise BootError(
             f"layer_types has {len(types)} entries but num_hidden_layers is {layers}; {RESTORE}"
         )
-    if "sliding_attention" in types or _slides(text, family, layers):
-        raise BootError(
-            "a sliding window (sliding_window, sliding_attention) is not supported; "
-            "use a model with full attention"
-        )
     for name in types:
         if name not in family.layer_types:
             raise BootError(
@@ -127,16 +127,27 @@ def _mixers(text: Fields, family: Family) -> tuple[Axis, ...]:
     return tuple(_MIXERS[name] for name in types)
 
 
-def _slides(text: Fields, family: Family, layers: int) -> bool:
+def _window(outer: Fields, text: Fields, family: Family) -> int | None:
+    """The narrowest sliding window or attention chunk that a layer has, if any is in effect."""
+    context, chunk = text.count("max_position_embeddings"), "attention_chunk_size"
+    widths = [fields.count(chunk) for fields in (outer, text) if fields.values.get(chunk)]
+    if _slides(text, family, context):
+        widths.append(text.count("sliding_window"))
+    return min((width for width in widths if width < context), default=None)
+
+
+def _slides(text: Fields, family: Family, context: int) -> bool:
     """Qwen configs carry a window that is seldom on. It starts at layer `max_window_layers`."""
     everywhere = family.window_everywhere
+    if "sliding_attention" in (text.values.get("layer_types") or ()):
+        return True
     if (text.has("layer_types") and not everywhere) or not text.read("use_sliding_window", bool):
         return False
     if text.values.get("sliding_window", family.absent["sliding_window"]) is None:
         return False  # null turns the window off, whereas a missing one may have a width
-    if text.count("sliding_window") >= text.count("max_position_embeddings"):
+    if text.count("sliding_window") >= context:
         return False
-    return everywhere or text.read("max_window_layers", int) < layers
+    return everywhere or text.read("max_window_layers", int) < text.count("num_hidden_layers")
 
 
 def _attention(text: Fields, family: Family) -> AttentionSpec:

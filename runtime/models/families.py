@@ -25,7 +25,7 @@ class Family:
     gated: bool = False
     zero_centred_norms: bool = False
     partial_rotary: bool = False
-    layer_types: tuple[str, ...] = ("full_attention",)
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     prefixes: tuple[str, ...] = ("model.",)  # what the decoder's tensor names may start with
     window_everywhere: bool = False  # a sliding window ignores max_window_layers and layer_types
     interleaved_gdn: bool = False

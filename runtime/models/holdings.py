@@ -152,6 +152,17 @@ class Holdings:
         )
 
 
+def check_formats(checkpoint: Checkpoint) -> None:
+    """Refuse matrices that one kernel reads together, but that are quantised unlike."""
+    holdings, spec = Holdings(checkpoint, checkpoint.dtype), checkpoint.spec
+    for layer in range(len(spec.mixers)) if checkpoint.encodings else ():
+        experts = spec.experts_in(layer)
+        if experts:
+            holdings.expert_format(layer, range(experts.total))
+        columns = experts.shared_columns if experts else spec.mlp_columns
+        holdings.share(Axis.MLP, layer, range(columns))
+
+
 @lru_cache(maxsize=1024)
 def shard_bytes(checkpoint: Checkpoint, dtype: str, layout: Layout, rank: int) -> int:
     """Without a back end's padding. All but the matrices is too small to count."""

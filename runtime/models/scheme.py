@@ -1,14 +1,18 @@
-"""A config's `quantization_config`: how each module's weight is encoded, or why it is refused."""
+"""A checkpoint's quantisation config: how each module's weight is encoded, or why it is refused."""
 
+import fnmatch
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import gcd
+from pathlib import Path
 from typing import Any, Literal
 
 from runtime.errors import BootError
 from runtime.kernels.formats import GROUP_MULTIPLE, Format
+from runtime.models.fields import read_json
+from runtime.models.source import CONFIG, MODELOPT_CONFIG
 
 _REMEDY = (
     "use a compressed-tensors (INT8, INT4, FP8) or FP8 checkpoint, or the 16-bit one with "
@@ -44,6 +48,13 @@ class Encoding:
         return Format(self.element, group, self.offsets)
 
 
+_MODELOPT = {  # by quant_algo
+    "FP8": Encoding("fp8", None, None),
+    "FP8_PER_CHANNEL_PER_TOKEN": Encoding("fp8", 1, None),
+    "FP8_PB_WO": Encoding("fp8", 128, 128),
+}
+
+
 class Targets:
     """Names, `re:` patterns and classes. A config may list a hundred thousand modules by name."""
 
@@ -69,6 +80,12 @@ class Scheme:
         self._encodings = encodings  # by target
         self._targets, self._ignore = Targets(encodings), Targets(ignore)
 
+    @property
+    def encodings(self) -> list[Encoding]:
+        """All that the config uses, that of `Linear` first."""
+        found = self._encodings.get("Linear"), *self._encodings.values()
+        return [each for each in dict.fromkeys(found) if each]
+
     def encoding(self, names: Sequence[str], kind: str) -> Encoding | None:
         """If the module is quantised. Whether it is, only its tensors say for certain."""
         target = self._targets.match(names, kind)
@@ -85,15 +102,27 @@ def unsupported(what: str) -> BootError:
     return BootError(f"{what} is not supported; {_REMEDY}")
 
 
+def read_scheme(config: Path) -> Scheme | None:
+    """From a config file, and from the file that NVIDIA's ModelOpt writes beside config.json."""
+    content, beside = read_json(config), config.with_name(MODELOPT_CONFIG)
+    section = _section(content)
+    if config.name != CONFIG or not beside.is_file() or (section and not _is_modelopt(section)):
+        return parse_scheme(content)
+    content = read_json(beside)
+    try:
+        return _modelopt(section | _typed(content, "quantization", dict, content))
+    except BootError as error:
+        raise BootError(f"{beside}: {error}") from None
+
+
 def parse_scheme(config: Mapping[str, Any]) -> Scheme | None:
-    sections = config, _typed(config, "text_config", dict, {})
-    found = [
-        _typed(section, name, dict, {})
-        for name in ("quantization_config", "compression_config")  # the second is the older name
-        for section in sections
-    ]
-    if not (section := next(filter(None, found), None)):
+    section, mlx = _section(config), config.get("quantization")
+    if isinstance(mlx, dict) and "bits" in mlx and "quant_method" not in section:
+        raise unsupported("MLX's quantization")
+    if not section:
         return None
+    if _is_modelopt(section):
+        return _modelopt(_typed(section, "quantization", dict, section))
     method = section.get("quant_method")
     if method == "compressed-tensors":
         return _compressed_tensors(section)
@@ -103,6 +132,45 @@ def parse_scheme(config: Mapping[str, Any]) -> Scheme | None:
         method = "bitsandbytes"
     variant = f" ({section['quant_algo']})" if section.get("quant_algo") else ""
     raise unsupported(f"quantization_config with quant_method {method!r}{variant}")
+
+
+def _section(config: Mapping[str, Any]) -> dict[str, Any]:
+    sections = config, _typed(config, "text_config", dict, {})
+    found = [
+        _typed(section, name, dict, {})
+        for name in ("quantization_config", "compression_config")  # the second is the older name
+        for section in sections
+    ]
+    return next(filter(None, found), {})
+
+
+def _is_modelopt(section: Mapping[str, Any]) -> bool:
+    method = section.get("quant_method")
+    return "quant_algo" in section if method is None else str(method).startswith("modelopt")
+
+
+def _modelopt(section: Mapping[str, Any]) -> Scheme | None:
+    def encoding(entry: Mapping[str, Any]) -> Encoding:
+        if (algorithm := _typed(entry, "quant_algo", str, "").upper()) not in _MODELOPT:
+            raise unsupported(f"ModelOpt's quant_algo {algorithm!r}")
+        return _MODELOPT[algorithm]
+
+    if not (algorithm := _typed(section, "quant_algo", str, "")):
+        return None  # it quantises only the cache
+    spared = _names(section, "exclude_modules") + _names(section, "ignore")
+    if algorithm.upper() == "MIXED_PRECISION":
+        layers = _typed(section, "quantized_layers", dict, {})
+        # It names a layer's experts as one module.
+        targets = {
+            rf"re:{re.escape(name)}\." if name.endswith(".experts") else name: encoding(
+                _typed(layers, name, dict, {})
+            )
+            for name in layers
+        }
+    else:
+        targets, spared = {"Linear": encoding(section)}, [*spared, "lm_head"]
+    ignore = [f"re:{fnmatch.translate(name)}" if "*" in name else name for name in spared]
+    return Scheme("fp8", targets, ignore)
 
 
 def _fp8(section: Mapping[str, Any]) -> Scheme:

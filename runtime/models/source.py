@@ -1,21 +1,23 @@
 """Where a checkpoint's files come from: a folder, or the hub through its cache."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from runtime.errors import BootError
+from runtime.models import hub
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+MODELOPT_CONFIG = "hf_quant_config.json"
+FETCH_AGAIN = "download or copy the checkpoint again"
 
 _ADAPTER = "adapter_config.json"
-_SMALL_FILES = (
-    CONFIG,
-    _ADAPTER,
-    INDEX,
+_MODEL_FILES = CONFIG, _ADAPTER, INDEX, MODELOPT_CONFIG
+_TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -28,19 +30,28 @@ _SMALL_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+_GIVE_A_MODEL = "give a checkpoint's folder, or a hub name such as Qwen/Qwen3-0.6B"
+_USE_SAFETENSORS = "use the model's safetensors checkpoint, as transformers saves it"
+
+
+class MissingFileError(BootError):
+    """A file is absent or unreadable, which says nothing against the model itself."""
 
 
 @dataclass(frozen=True)
 class Source:
-    folder: Path
-    repository: str | None  # None for a plain folder
+    """A checkpoint's folder, and the files that the hub can add to it."""
+
+    folder: Path  # from the hub, a snapshot, which is named for its commit
+    repository: str | None = None  # None for a plain folder
+    on_hub: frozenset[str] = frozenset()  # that commit's files; none if the hub is out of reach
 
     @classmethod
-    def find(cls, model: str) -> "Source":
+    def find(cls, model: str, tokenizer: bool = True) -> "Source":
         """Fetch all but the weights, so that a model we cannot serve is refused before them."""
         path = Path(os.path.expanduser(model))
         if model and path.is_dir():
-            source = cls(path.resolve(), None)
+            source = cls(path.resolve())
         elif path.suffix.lower() == ".gguf":
             raise BootError(f"{model} is a GGUF file, which is not supported; {_USE_SAFETENSORS}")
         elif path.is_file():
@@ -48,55 +59,54 @@ class Source:
         elif not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise BootError(f"there is no folder {model!r}; {_GIVE_A_MODEL}")
         else:
-            source = cls(download(model, None, _SMALL_FILES), model)
-        if (source.folder / _ADAPTER).is_file():  # transformers applies it to the weights beside it
+            source = cls._from_hub(model, _MODEL_FILES + (_TEXT_FILES if tokenizer else ()))
+        if source.has(_ADAPTER):  # transformers applies it to the weights beside it
             raise BootError(
                 f"{model} holds an adapter, which is not supported; merge it into its base model, "
                 f"or if that is done, serve a copy without {_ADAPTER}"
             )
-        if not (source.folder / CONFIG).is_file():
+        if not source.has(CONFIG):
             raise source.lacks(CONFIG)
         return source
 
-    def fetch(self, files: Sequence[str]) -> None:
-        missing = [name for name in files if not (self.folder / name).is_file()]
-        if self.repository and missing:
-            # A snapshot's folder is named for its commit, which keeps weights and config together.
-            download(self.repository, self.folder.name, missing)
+    @classmethod
+    def _from_hub(cls, repository: str, patterns: Collection[str]) -> "Source":
+        try:
+            commit, files = hub.list_newest(repository)
+        except BootError:
+            if snapshot := hub.cached_snapshot(repository, CONFIG):
+                return cls(snapshot, repository)
+            raise
+        small = [name for name in files if any(fnmatchcase(name, each) for each in patterns)]
+        snapshot = hub.download(repository, commit, small)
+        if CONFIG in files:
+            hub.set_offline_snapshot(snapshot, replace=False)
+        return cls(snapshot, repository, files)
 
-    def lacks(self, what: str) -> BootError:
+    def has(self, file: str) -> bool:
+        return file in self.on_hub or (self.folder / file).is_file()
+
+    def unfetched(self, files: Collection[str]) -> list[str]:
+        """Those of `files` that are only on the hub."""
+        return [it for it in files if it in self.on_hub and not (self.folder / it).is_file()]
+
+    def fetch(self, files: Collection[str]) -> None:
+        """Complete the snapshot with the weights in `files`. From then on it is served offline."""
+        if self.repository and self.on_hub:
+            if missing := self.unfetched(files):
+                hub.download(self.repository, self.folder.name, missing)
+            hub.set_offline_snapshot(self.folder, replace=True)
+
+    def lacks(self, what: str, remedy: str = _USE_SAFETENSORS) -> BootError:
         """The error for a missing file, which names another format if that is what is there."""
         problem = f"{self.repository or self.folder} has no {what}"
-        if not any(self.folder.glob("*.safetensors")):
-            for suffix, name in (("gguf", "GGUF"), ("bin", "pickled .bin")):
-                if any(self.folder.glob(f"*.{suffix}")):
-                    return BootError(f"{problem}, only {name} files; {_USE_SAFETENSORS}")
-        return BootError(f"{problem}; {_USE_SAFETENSORS}")
-
-
-_GIVE_A_MODEL = "give a checkpoint's folder, or a hub name such as Qwen/Qwen3-0.6B"
-_USE_SAFETENSORS = "use the model's safetensors checkpoint, as transformers saves it"
-
-
-def download(repository: str, commit: str | None, files: Sequence[str]) -> Path:
-    """The cache answers when the hub cannot be reached."""
-    # Imported late: every rank opens the checkpoint by its folder, and has no use for the hub.
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, revision=commit, allow_patterns=list(files)))
-    except errors.GatedRepoError:
-        raise BootError(
-            f"{repository} is gated; accept its terms on the hub, then run `hf auth login`"
-        ) from None
-    except (errors.HFValidationError, errors.RepositoryNotFoundError):
-        raise BootError(
-            f"{repository!r} is neither a folder nor a model on the hub; check the spelling, "
-            "or run `hf auth login` if it is private"
-        ) from None
-    except Exception as error:  # the hub's HTTP client and its error types vary by version
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-        raise BootError(
-            f"{repository!r} is not a folder, and cannot be had from the hub or its cache "
-            f"({reason}); check the name, the network and the free disk space"
-        ) from error
+        if self.repository and not self.on_hub:
+            return MissingFileError(
+                f"{problem} in the cache, and the hub cannot be reached; boot once with the "
+                "network and these flags"
+            )
+        suffixes = {Path(name).suffix for name in self.on_hub or os.listdir(self.folder)}
+        for suffix, name in (".gguf", "GGUF"), (".bin", "pickled .bin"):
+            if suffix in suffixes and ".safetensors" not in suffixes:
+                return BootError(f"{problem}, only {name} files; {_USE_SAFETENSORS}")
+        return MissingFileError(f"{problem}; {remedy}")

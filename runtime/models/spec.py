@@ -86,6 +86,9 @@ class ModelSpec:
     draft_head: bool = False  # the last of `mixers` is the draft head's layer, and not the model's
     experts: ExpertSpec | None = None
     column_group: int = GRANULE  # a multiple of every group of MLP columns that shares a scale
+    # The most tokens that some layer attends to, if that is less than `context_length`. No kernel
+    # applies it, so no sequence may be longer.
+    window: int | None = None
 
     def with_draft_head(self) -> "ModelSpec":
         """As one more layer, the head is split, cached, moved and stored like any other."""

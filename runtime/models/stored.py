@@ -1,21 +1,21 @@
 """Finds the tensors that hold one weight in a checkpoint's files, and checks them. No torch."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from runtime.errors import BootError
+from runtime.kernels.formats import GROUP_MULTIPLE
+from runtime.models.headers import Header, Shape, StoredTensor, read_headers
 from runtime.models.scheme import Encoding, unsupported
-from runtime.models.source import CONFIG, Source
+from runtime.models.source import CONFIG, FETCH_AGAIN, Source
 
 # safetensors' name for a dtype: torch's name
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I8": 1, "F8_E4M3": 1}
-FETCH_AGAIN = "download or copy the checkpoint again"
 
 # Appended to a weight's name or key.
 PACKED, SCALES, OFFSETS = "_packed", "_scale", "_zero_point"
@@ -36,44 +36,34 @@ _HARMLESS = (
     "activation_scale",
 )
 
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    file: Path
-    name: str
-    dtype: str  # as safetensors spells it
-    shape: Shape
-
 
 class Inventory:
-    """Of a checkpoint's files. Each is fetched, and its header read, at most once."""
+    """The tensors of a checkpoint's files, checked against the headers."""
 
     def __init__(self, source: Source, files: Mapping[str, str]) -> None:
-        self._source = source
-        self._files = files  # by tensor
-        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        self.source = source
+        self.files = files  # by tensor
+        self._headers: dict[str, Header] = {}
         self._children = defaultdict(list)
         for name in files:
             self._children[name.rpartition(".")[0]].append(name)
 
     def is_quantised(self, name: str) -> bool:
-        return any(name + part in self._files for part in (PACKED, *_SCALE_NAMES))
+        return any(name + part in self.files for part in (PACKED, *_SCALE_NAMES))
 
-    def fetch(self, names: Collection[str]) -> None:
-        needed = sorted({self._files[each] for name in names for each in self._related(name)})
-        self._source.fetch(needed)
-        self._headers = {file: read_header(self._source.folder / file) for file in needed}
-
-    def refuse_other_biases(self, names: Collection[str]) -> None:
-        """`names` are all that will be read."""
+    def open(self, names: Collection[str]) -> list[str]:
+        """Prepare to look up the weights `names`, and no others. Returns the files they need."""
+        if any(name.endswith(".qweight") for name in self.files):
+            raise unsupported(f"GPTQ or AWQ, which the qweight tensors in {self._place} are,")
         biases = {name.removesuffix("weight") + "bias" for name in names}
-        if others := sorted((biases & self._files.keys()).difference(names)):
+        if others := sorted((biases & self.files.keys()).difference(names)):
             raise BootError(
-                f"{self._source.folder} holds the tensor {others[0]}, but {CONFIG} implies no such "
+                f"{self._place} holds the tensor {others[0]}, but {CONFIG} implies no such "
                 "bias; use the config that came with these weights"
             )
+        needed = sorted({self.files[each] for name in names for each in self._related(name)})
+        self._headers = self._read_headers(needed)
+        return needed
 
     def plain(self, name: str, shape: Shape) -> StoredTensor:
         self._refuse_others(name, {name})
@@ -81,9 +71,9 @@ class Inventory:
 
     def quantised(self, name: str, shape: Shape, encoding: Encoding) -> dict[str, StoredTensor]:
         """The values under "", and the others under `SCALES` and `OFFSETS`."""
-        packed = name + PACKED in self._files and encoding.element != "fp8"
+        packed = name + PACKED in self.files and encoding.element != "fp8"
         values = name + PACKED if packed else name
-        scales = next((name + end for end in _SCALE_NAMES if name + end in self._files), None)
+        scales = self._scales(name)
         self._refuse_others(name, {values, scales, name + OFFSETS})
         *experts, rows, columns = shape
         run = _PER_WORD[encoding.element] if packed and encoding.offsets else encoding.rows or 1
@@ -103,9 +93,46 @@ class Inventory:
             if packed and encoding.rows == 1:  # these are packed along the rows
                 dtype, blocks = "I32", (_blocks(rows, _PER_WORD[encoding.element]), blocks[1])
             parts[OFFSETS] = self._checked(name + OFFSETS, [dtype], (*experts, *blocks), loose=True)
-        elif name + OFFSETS in self._files:
-            _check_zeros(self._find(name + OFFSETS))
+        elif name + OFFSETS in self.files:
+            self._check_zeros(name + OFFSETS)
         return parts
+
+    def implied_encodings(self, name: str, shape: Shape) -> Iterator[Encoding]:
+        """What the weight's tensors may mean by their shapes alone. A ragged last group or a
+        block of several rows does not show its size, so only a config can describe those."""
+        columns, scales = shape[-1], self._scales(name)
+        across = prod(self._find(scales).shape[len(shape) - 1 :]) if scales else 1
+        if across > 1 and columns % (across * GROUP_MULTIPLE):
+            return
+        blocks = [(1, columns // across)] if across > 1 else [(1, None), (None, None)]
+        for rows, group in blocks:
+            yield Encoding("fp8", rows, group)
+            for offsets in True, False:
+                yield Encoding("int8", rows, group, offsets)
+                yield Encoding("int4", rows, group, offsets)
+
+    @property
+    def _place(self) -> str | Path:
+        return self.source.repository or self.source.folder
+
+    def _read_headers(self, files: Sequence[str]) -> dict[str, Header]:
+        return read_headers(self.source, files)
+
+    def _scales(self, name: str) -> str | None:
+        return next((name + end for end in _SCALE_NAMES if name + end in self.files), None)
+
+    def _check_zeros(self, name: str) -> None:
+        """Early releases of compressed-tensors saved zero points for symmetric weights too."""
+        offsets = self._find(name)
+        zeros = offsets.dtype == "I8"
+        if zeros and offsets.file.is_file():  # else this is asked again once it is fetched
+            with safe_open(offsets.file, framework="numpy") as opened:
+                zeros = not opened.get_tensor(name).any()
+        if not zeros:
+            raise BootError(
+                f"{offsets.file} holds zero points in {name}, but {CONFIG} calls the "
+                "weights symmetric; use the config that came with these weights"
+            )
 
     def _related(self, name: str) -> list[str]:
         """The stored tensors that bear on the weight `name`: for `weight`, all of its module."""
@@ -120,22 +147,23 @@ class Inventory:
     def _refuse_others(self, name: str, read: set[str | None]) -> None:
         if others := [each for each in self._related(name) if each not in read]:
             raise unsupported(
-                f"the tensor {others[0]} in {self._source.folder}, which would change a weight in "
+                f"the tensor {others[0]} in {self._place}, which would change a weight in "
                 f"a way that {CONFIG} does not describe,"
             )
 
     def _find(self, name: str) -> StoredTensor:
-        if (tensor := self._headers.get(self._files.get(name, ""), {}).get(name)) is None:
+        if (tensor := self._headers.get(self.files.get(name, ""), {}).get(name)) is None:
             raise BootError(
-                f"{self._source.folder} lacks the tensor {name}, which its {CONFIG} calls for; "
+                f"{self._place} lacks the tensor {name}, which its {CONFIG} calls for; "
                 f"{FETCH_AGAIN}"
             )
         return tensor
 
     def _checked(
-        self, name: str, dtypes: Mapping[str, str] | list[str], shape: Shape, loose: bool = False
+        self, name: str, dtypes: Collection[str], shape: Shape, loose: bool = False
     ) -> StoredTensor:
-        """`loose` lets trailing axes of length 1 be left out."""
+        """`loose` lets trailing axes of length 1 be left out, or one follow each axis, as in
+        ModelOpt's blocks."""
         tensor = self._find(name)
         if tensor.dtype not in dtypes:
             raise BootError(
@@ -143,12 +171,37 @@ class Inventory:
                 f"{' or '.join(dtypes)}; use the config that came with these weights"
             )
         cut_short = tensor.shape == shape[: len(tensor.shape)] and prod(tensor.shape) == prod(shape)
-        if tensor.shape != shape and not (loose and cut_short):
+        spaced = tensor.shape == tuple(each for length in shape for each in (length, 1))
+        if tensor.shape != shape and not (loose and (cut_short or spaced)):
             raise BootError(
                 f"the tensor {name} in {tensor.file} has shape {list(tensor.shape)} but "
                 f"{CONFIG} implies {list(shape)}; use the config that came with these weights"
             )
         return tensor
+
+
+class IndexInventory(Inventory):
+    """The tensors that an index names, taken to have the shapes that the config implies."""
+
+    def __init__(self, source: Source, files: Mapping[str, str], dtype: str) -> None:
+        """`dtype` is that of the unquantised ones, as safetensors spells it."""
+        super().__init__(source, files)
+        self._dtype = dtype
+
+    def _read_headers(self, files: Sequence[str]) -> dict[str, Header]:
+        headers: dict[str, Header] = defaultdict(dict)
+        for name, file in self.files.items():
+            headers[file][name] = StoredTensor(self.source.folder, name, self._dtype, ())
+        return headers
+
+    def _check_zeros(self, name: str) -> None:
+        """An index does not show them."""
+
+    def _checked(
+        self, name: str, dtypes: Collection[str], shape: Shape, loose: bool = False
+    ) -> StoredTensor:
+        dtype = self._dtype if self._dtype in dtypes else next(iter(dtypes))
+        return StoredTensor(self._find(name).file, name, dtype, shape)
 
 
 def described_parts(
@@ -164,34 +217,5 @@ def described_parts(
     return {end: StoredTensor(file, key + end, *part) for end, part in parts.items()}
 
 
-def read_header(file: Path) -> dict[str, StoredTensor]:
-    if not file.is_file():
-        raise BootError(f"the shard {file} is missing; {FETCH_AGAIN}")
-    try:
-        with safe_open(file, framework="numpy") as opened:
-            names = opened.keys()
-            views = {name: opened.get_slice(name) for name in names}
-            return {
-                name: StoredTensor(file, name, view.get_dtype(), tuple(view.get_shape()))
-                for name, view in views.items()
-            }
-    except SafetensorError as error:
-        raise BootError(
-            f"{file} is truncated, damaged or a Git LFS pointer ({error}); {FETCH_AGAIN}"
-        ) from None
-    except OSError as error:
-        raise BootError(f"cannot read {file} ({error}); check its permissions") from None
-
-
 def _blocks(length: int, block: int | None) -> int:
     return -(-length // (block or length))
-
-
-def _check_zeros(offsets: StoredTensor) -> None:
-    """Early releases of compressed-tensors saved zero points for symmetric weights too."""
-    with safe_open(offsets.file, framework="numpy") as opened:
-        if offsets.dtype != "I8" or opened.get_tensor(offsets.name).any():
-            raise BootError(
-                f"{offsets.file} holds zero points in {offsets.name}, but {CONFIG} calls the "
-                "weights symmetric; use the config that came with these weights"
-            )

@@ -6,10 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from devtools.draft_head import make_drafting_model
 from devtools.load import ask_together, check_answers, random_prompts
 from devtools.model_maker import cached_model
 from devtools.oracle import Oracle
-from devtools.quantiser import Pair, block_fp8, group, quantise
+from devtools.quantiser import Pair, block_fp8, declare_only, group, modelopt_fp8, quantise
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from devtools.server import Server
@@ -30,6 +31,11 @@ def mixed_hybrid(folder):
         group(["re:.*(gate|up|k)_proj$"], type="float", strategy="block", block_structure=[32, 16]),
     ]
     return quantise(cached_model("tiny-hybrid"), folder, groups, IGNORED[1:])
+
+
+def undeclared_embedding(model, **weights):
+    groups = [group(num_bits=4, group_size=16), group(["Embedding"], **weights)]
+    return lambda to: declare_only(quantise(cached_model(model), to, groups, IGNORED), "Linear")
 
 
 def rounded_at_load(model, folder):
@@ -61,6 +67,9 @@ MAKERS = {
     "int4-biased": uniform("tiny-llama", num_bits=4, group_size=16),
     "int8-packed": uniform("tiny-qwen2", group_size=80),
     "fp8-tensor": uniform("tiny-qwen3", type="float", strategy="tensor"),
+    "modelopt": lambda to: modelopt_fp8(cached_model("tiny-llama"), to),
+    "int8-embedding": undeclared_embedding("tiny-qwen3", group_size=16),
+    "int4-tied-embedding": undeclared_embedding("tiny-hybrid-tied", num_bits=4, group_size=80),
     "load-tied": lambda to: rounded_at_load("tiny-hybrid-tied", to),
     "load-experts": lambda to: rounded_at_load("tiny-hybrid-moe", to),
 }
@@ -97,6 +106,18 @@ def test_quantised_weights_answer_alike_in_both_layouts_and_after_a_hit(quantise
 
     continued = yield from engine.answer(first.text + tokens(9), 6)
     assert continued.cached_tokens == 160
+
+
+@pytest.mark.soak
+def test_a_quantised_draft_head_drafts_tokens_that_are_accepted(hybrid, tmp_path):
+    model = make_drafting_model(hybrid, tmp_path / "drafting")
+    groups = [group(["Linear", "Embedding"], strategy="channel")]
+    pair = declare_only(quantise(model, tmp_path, groups, IGNORED), "Linear")
+    flags = "--pp 2 --speculative-algorithm NEXTN --dtype float32"
+    with Server(pair.quantised, *flags.split()) as server:
+        answers = ask_together(server, random_prompts("drafts", [20]), 64)
+        check_answers(Oracle(pair.widened), answers)
+        assert server.metric("spec_accepted_tokens_total") > 0
 
 
 @pytest.mark.soak

@@ -12,6 +12,7 @@ from runtime.hicache import identity, weight_hashes
 from runtime.hicache.format import page_keys
 from runtime.mem_cache.shapes import pool_shapes
 from runtime.models.checkpoint import Checkpoint
+from runtime.models.headers import StoredTensor
 from runtime.models.scheme import Encoding, parse_scheme
 from runtime.models.spec import (
     AttentionSpec,
@@ -21,7 +22,6 @@ from runtime.models.spec import (
     ModelSpec,
     RopeSpec,
 )
-from runtime.models.stored import StoredTensor
 from runtime.protocol.store import Prefix
 
 ROPE = RopeSpec(theta=1e4, dim=4, scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
@@ -33,6 +33,7 @@ SPEC = ModelSpec(
     mlp_bias=False,
     vocabulary=32,
     context_length=128,
+    window=64,
     norm_eps=1e-6,
     zero_centred_norms=True,
     tied=True,
@@ -41,7 +42,7 @@ SPEC = ModelSpec(
 )
 WEIGHTS = {"a": np.arange(6, dtype="<f4"), "b": np.arange(6, 12, dtype="<f4")}
 OPTIONS = {"cache_dtype": "bfloat16", "weight_dtype": "bfloat16", "page_size": 2}
-NOT_IN_THE_IDENTITY = {"architecture", "context_length", "column_group"}
+NOT_IN_THE_IDENTITY = {"architecture", "context_length", "column_group", "window"}
 
 
 @pytest.fixture(autouse=True)

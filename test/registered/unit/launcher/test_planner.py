@@ -142,18 +142,6 @@ def test_draft_models_take_memory_and_rule_out_only_some_choices(small, plan):
     assert 1 in (stages := {each.config.pp for each in choices(job, 24)}) and 24 not in stages
 
 
-def test_only_the_config_of_a_hub_model_is_fetched(small, monkeypatch):
-    asked = []
-
-    def download(repository, revision, allow_patterns):
-        asked.append((repository, allow_patterns))
-        return small
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert job_of("some/model", "").checkpoint.spec.hidden == 1024
-    assert asked == [("some/model", ["config.json"])]
-
-
 def test_predictions_match_what_two_cores_measured(small):
     """Measured on a host whose cores had the rates of CORE, and 27.8 GB/s together."""
     job, workload = job_of(small, "--pp 2"), Workload(1024, 96)

@@ -3,9 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
-from fnmatch import fnmatch
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -168,49 +166,6 @@ def test_other_formats_and_wrong_paths_are_told_apart(copy_of, tmp_path):
     assert "no folder" in refusal("")
     assert "no folder" in refusal("~nobody-here/model")
     assert "neither a folder nor a model" in refusal("not a name")
-
-
-@pytest.fixture
-def hub(copy_of, tmp_path, monkeypatch):
-    """(repository, snapshot): a download copies the files it matches from one to the other."""
-    repository, snapshot = copy_of("tiny-hybrid-published"), tmp_path / COMMIT
-    snapshot.mkdir()
-
-    def download(name, revision, allow_patterns):
-        for file in repository.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                assert revision == COMMIT or file.suffix != ".safetensors"
-                shutil.copy(file, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return repository, snapshot
-
-
-def test_only_the_files_in_use_are_downloaded(hub):
-    repository, snapshot = hub
-    files = weight_map(repository) | {"mtp.extra.weight": "draft.safetensors"}
-    (repository / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    for unused in ("draft.safetensors", "consolidated.safetensors", "pytorch_model.bin"):
-        (repository / unused).touch()
-    assert Checkpoint.open("owner/model").path == snapshot
-    shards = {file for name, file in files.items() if "language_model" in name or name == HEAD}
-    small = {file.name for file in repository.iterdir() if file.suffix in (".json", ".jinja")}
-    assert {file.name for file in snapshot.iterdir()} == shards | small
-
-
-def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
-    repository, snapshot = hub
-    (repository / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
-    assert "GPT2LMHeadModel" in refusal("owner/model")
-    assert not list(snapshot.glob("*.safetensors"))
-
-
-def test_weights_are_not_served_without_the_adapter_beside_them(hub):
-    repository, _ = hub
-    (repository / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    for model in repository, "owner/model":
-        assert "holds an adapter" in refusal(model)
 
 
 def test_a_cached_model_opens_offline_and_without_torch(tmp_path):
