@@ -11,7 +11,7 @@ from typing import Any
 from launcher.job import Job
 from runtime.hicache.weight_hashes import tensor_hashes
 from runtime.models.checkpoint import Checkpoint
-from runtime.models.stored import StoredTensor
+from runtime.models.headers import StoredTensor
 
 Identity = dict[str, str]
 

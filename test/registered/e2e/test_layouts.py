@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from devtools.load import ask_together, check_answers, mean_errors, random_prompts
 from devtools.model_maker import cached_model
@@ -26,7 +26,7 @@ def in_soak(*values):
 
 @pytest.fixture(scope="module")
 def text_prompts():
-    return AutoTokenizer.from_pretrained(SMOLLM)(TEXTS).input_ids
+    return PreTrainedTokenizerFast.from_pretrained(SMOLLM)(TEXTS).input_ids
 
 
 def assert_right_and_flipped(server, oracle, prompts, count):

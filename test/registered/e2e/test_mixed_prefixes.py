@@ -1,6 +1,6 @@
 """A small few-shot evaluation whose prompts overlap in part, as a benchmark suite's do."""
 
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from devtools.load import ask_together, check_answers
 from devtools.server import SMOLLM, Server
@@ -30,7 +30,7 @@ def test_overlapping_few_shot_prompts_are_right_with_small_chunks_and_flips(smol
         for question in QUESTIONS
         for prefix in PREFIXES
     ]
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOLLM)
     prompts = tokenizer(texts).input_ids
     flags = "--pp 3 --flip-policy strict --dtype float32 --chunked-prefill-size 12 --canary"
     with Server(SMOLLM, *flags.split()) as server:

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from runtime.api.errors import ApiError
 from runtime.api.tokenizer import Tokenizer, TooManyTokens
@@ -41,7 +41,7 @@ REWRITING = """
 
 @pytest.fixture(scope="module")
 def oracle(smollm_folder):
-    return AutoTokenizer.from_pretrained(smollm_folder)
+    return PreTrainedTokenizerFast.from_pretrained(smollm_folder)
 
 
 @pytest.fixture(scope="module")
