@@ -14,6 +14,7 @@ from launcher.arguments import FLAG_NAME, bind_keys, problems, stray_value
 from launcher.config import ServerConfig, flag_name
 from launcher.config_file import CONFIG, FIELDS, config_from, spelling, value_type
 from launcher.garbage import lasting_objects
+from launcher.logs import redact_hub_logs
 from runtime.errors import BootError
 
 # Each module has a `main(arguments) -> int`.
@@ -136,6 +137,7 @@ def _flipserve(arguments: Sequence[str]) -> int:
 
 
 def _exit_status(command: Callable[[], int]) -> int:
+    redact_hub_logs()
     try:
         return command()
     except BootError as error:

@@ -2,8 +2,10 @@
 
 import logging
 import re
+from typing import Any
 
 from runtime.observability.log_limit import LogLimit
+from runtime.redaction import redact
 
 # They log a line, or a traceback, for each malformed request and each connection that breaks.
 _PER_REQUEST_LOGGERS = ("uvicorn", "asyncio")
@@ -38,6 +40,18 @@ def configure_logging(level: str) -> None:
     )
     for package in "launcher", "runtime":
         logging.getLogger(package).setLevel(level.upper())
+
+
+def redact_hub_logs() -> None:
+    """Hide the credentials in the URLs that the hub's client logs, to whichever handler."""
+
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = logging.LogRecord(*args, **kwargs)
+        if (record.name or "").startswith("huggingface_hub"):
+            record.msg, record.args = redact(record.getMessage()), ()
+        return record
+
+    logging.setLogRecordFactory(make_record)
 
 
 def format_bytes(size: float) -> str:

@@ -7,10 +7,12 @@ HIDDEN = "***"
 _AFTER_SCHEME = re.compile(r"(?<=://)(?!\[USER:)\S+")  # but not the form that a remedy shows
 _BARE_USERINFO = re.compile(r"(?<!\S)(?![/.~])[^\s:]*:(?!//)\S*@")  # user:password@host
 _ASSIGNMENT = re.compile(r"(password|api[-_]?key)=\S+", re.IGNORECASE)
+_QUOTED_HEADER = re.compile(r"""b(['"])Bearer .*\1""")  # as an HTTP client refuses a bad token
 
 
 def redact(text: str) -> str:
     """Hide the user, password and query of each URL in `text`, and any `password=` or key."""
+    text = _QUOTED_HEADER.sub(HIDDEN, text)
     text = _AFTER_SCHEME.sub(lambda match: _without_credentials(match[0]), text)
     return _ASSIGNMENT.sub(rf"\1={HIDDEN}", _BARE_USERINFO.sub(f"{HIDDEN}@", text))
 

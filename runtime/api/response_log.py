@@ -63,6 +63,6 @@ def _cause(error: ApiError) -> str:
     cause = str(error)
     if error.param and not _FIELD_PATH.fullmatch(error.param):  # a key that the client made up
         cause = cause.replace(error.param, "a field")
-    if error.status != 503:  # which tells only of the server's own state
+    if error.status not in (401, 403, 503):  # which tell nothing of a request's body
         cause = _QUOTATION.split(cause, maxsplit=1)[0]
     return cause[:_MAX_CAUSE_LENGTH].encode("unicode_escape").decode()

@@ -77,7 +77,9 @@ def assert_harmless(page, server, url):
     server.wait_until_idle()
     cached = server.metric("pool_slots", state="cached")
     page.evaluate(PAUSE_AND_FLUSH, url)
-    assert not server.get("/phase")["paused"]
+    paused = server.get("/phase")["paused"]
+    server.post("/continue_generation")  # other tests share the server
+    assert not paused
     with page.expect_response(f"{url}/flush_cache") as followed:
         page.evaluate("(url) => { location = url; }", f"{url}/flush_cache")
     assert followed.value.status == 403

@@ -1,10 +1,13 @@
 """No command echoes a key or a password, whatever the slip."""
 
 import json
+import logging
 import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socket import create_server
 
+import httpx
 import pytest
 
 from devtools.server import free_port
@@ -122,6 +125,20 @@ def test_a_programs_slip_does_not_quote_a_key(values):
     with pytest.raises(BootError) as raised:
         config_from({"model": "m", **values})
     assert SECRET not in str(raised.value)
+
+
+def test_the_hubs_retries_and_errors_hold_no_credentials(output, monkeypatch):
+    def download(config):
+        with httpx.Client(trust_env=False) as client:
+            logging.getLogger("huggingface_hub.http").warning("HEAD http://me:%s@hub/m", SECRET)
+            with create_server(("127.0.0.1", 0)) as hub, pytest.raises(httpx.HTTPError) as raised:
+                url = f"http://127.0.0.1:{hub.getsockname()[1]}"
+                client.get(url, headers={"Authorization": f"Bearer {SECRET}\v"})
+        raise BootError(f"cannot download ({raised.value})")
+
+    monkeypatch.setattr("launcher.server.serve", download)
+    said = output("serve", "m")
+    assert "HEAD http://***@hub/m" in said and "Illegal header" in said and SECRET not in said
 
 
 class QuotesTheKey(BaseHTTPRequestHandler):
