@@ -28,7 +28,10 @@ from runtime.protocol.messages import FlushCache
 
 T = TypeVar("T")
 
-_HTTP_ONLY = ("--host", "--port", "--api-key", "--admin-api-key", "--drain-timeout")
+_HTTP_ONLY = (
+    *("--host", "--port", "--api-key", "--admin-api-key", "--drain-timeout"),
+    *("--allowed-origins", "--allowed-hosts"),
+)
 _RETRY_SECONDS = 0.02
 _PATIENCE_SECONDS = 60.0
 _GENERATE, _CHAT = CallType(GenerateBody), CallType(ChatBody, ChatCall)
