@@ -66,6 +66,7 @@ class MaskServer:
         self._calls: dict[int, _Call] = {}
         self._ready: dict[_Call, None] = {}  # with a queue and nothing running, oldest first
         self._workers: dict[_Call, Worker] = {}  # the least recently used first
+        self._dying: list[Worker] = []
         self._turn: _Call | None = None  # the throttled call that is running
         self._selector = selectors.PollSelector()  # a fork would share an epoll's state
         self._selector.register(client.socket, selectors.EVENT_READ)
@@ -75,13 +76,14 @@ class MaskServer:
         next_measure = 0.0
         try:
             while True:
-                settled = all(call.measured for call in self._workers)
+                settled = not self._dying and all(call.measured for call in self._workers)
                 for key, _ in self._selector.select(None if settled else _MEASURE_SECONDS):
                     if key.data is None:
                         self._hear_client()
                     elif key.data.worker is not None:
                         self._hear_worker(key.data)
                 if (now := time.monotonic()) >= next_measure:
+                    self._dying = [worker for worker in self._dying if not worker.gone()]
                     self._bound_memory()
                     next_measure = now + _MEASURE_SECONDS
                 for call in list(self._ready):
@@ -90,6 +92,8 @@ class MaskServer:
         finally:
             for call in list(self._workers):
                 self._end_worker(call)
+            for worker in self._dying:
+                worker.wait()
 
     def _hear_client(self) -> None:
         self._client.flush()
@@ -168,14 +172,14 @@ class MaskServer:
     def _fail(self, call: _Call, failure: Failure | None) -> None:
         """End a worker that can go no further. Without a `failure`, it has died."""
         reply, used = call.running, self._workers[call].answers > 0
-        status = self._end_worker(call)
+        self._end_worker(call)
         if reply is None or reply.key not in call.replies:
             return
         if reply.drafts:
             reply.drafts, reply.may_draft = [], False
         elif not used:
             call.queue.remove(reply)
-            failure = failure or explain(status, reply.grammar.seconds)
+            failure = failure or explain(self._dying.pop().wait(), reply.grammar.seconds)
             self._client.send(MaskReply(reply.key, [], failure))
             self._update(call)
 
@@ -193,7 +197,7 @@ class MaskServer:
             largest.throttled = largest.running is not None
             self._end_worker(largest)
 
-    def _end_worker(self, call: _Call) -> int:
+    def _end_worker(self, call: _Call) -> None:
         """Its request goes back to the head of the call's queue."""
         worker = self._workers.pop(call)
         self._selector.unregister(worker.channel.socket)
@@ -201,7 +205,8 @@ class MaskServer:
             call.queue.appendleft(call.running)
         call.worker = call.running = None
         self._update(call)
-        return worker.end()
+        worker.kill()
+        self._dying.append(worker)
 
     def _update(self, call: _Call) -> None:
         """After a change to a call's queue, or to what it runs."""

@@ -20,6 +20,8 @@ from runtime.masks.matchers import Matchers
 from runtime.protocol.masks import Failure, MaskReply, Release, ToMasks
 
 _NICENESS = 10  # so that the ranks keep their cores, however many workers are busy
+_COSTLY_SECONDS = 0.25  # of processor time for one request, after which it yields to other workers
+_COSTLY_NICENESS = 19
 
 
 class Worker:
@@ -35,17 +37,30 @@ class Worker:
         self.keys: set[int] = set()  # of the replies that it follows
         self.answers = 0
         self.bytes = 0  # that it had gained when it was last measured
+        self._began = 0, 0.0  # its answers and processor time when that count was first measured
         self._process = psutil.Process(pid)
         self._inherited = _own_bytes(psutil.Process())
 
     def measure(self) -> None:
-        with suppress(psutil.ZombieProcess):
+        """Update `bytes`, and lower its priority if one request keeps it busy."""
+        with suppress(psutil.NoSuchProcess):
             self.bytes = max(_own_bytes(self._process) - self._inherited, 0)
+            seconds = sum(self._process.cpu_times()[:2])
+            if self._began[0] != self.answers:
+                self._began = self.answers, seconds
+            elif seconds - self._began[1] > _COSTLY_SECONDS:
+                self._process.nice(_COSTLY_NICENESS)
 
-    def end(self) -> int:
-        """Returns its exit status, or minus the signal that ended it."""
+    def kill(self) -> None:
+        """It may need a long time to go, at its priority, so `gone` is asked later."""
         os.kill(self._process.pid, signal.SIGKILL)
         self.channel.socket.close()
+
+    def gone(self) -> bool:
+        return os.waitpid(self._process.pid, os.WNOHANG)[0] != 0
+
+    def wait(self) -> int:
+        """Returns its exit status, or minus the signal that ended it."""
         return os.waitstatus_to_exitcode(os.waitpid(self._process.pid, 0)[1])
 
 
