@@ -13,12 +13,12 @@ from runtime.protocol.plan import (
     Pool,
     Publish,
     Row,
-    Sample,
     Skip,
     Speculate,
     Stamp,
     StepPlan,
 )
+from runtime.protocol.token_table import TokenTable
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class Request:
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
     skipped_tokens: int = 0
-    scores: Sample | None = None
+    scores: TokenTable | None = None
     finish: Finish | None = None
     error: str | None = None
     attempts: list[Sequence] = field(default_factory=list)

@@ -68,8 +68,6 @@ def create_app(link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> AS
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope)
         try:
-            if overload := scope.get("flipserve.refusal"):  # from the limit on connections
-                raise overload
             origins.check(http)
             access.check(http)
         except ApiError as error:

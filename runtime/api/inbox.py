@@ -48,8 +48,7 @@ class Inbox:
                 metrics.inter_token_latency.observe(0.0, count - 1)
                 self.cached_tokens = output.cached_tokens
                 self.skipped_tokens = output.skipped_tokens
-                if output.scores is not None:
-                    self.scores.extend(output.scores)
+                self.scores = output.scores or self.scores
             self.table.extend(output.sample)
             self.reply.extend(output.sample.tokens)
             self._last_token_at = now

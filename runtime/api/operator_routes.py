@@ -87,20 +87,20 @@ def control_routes(frontend: Frontend) -> APIRouter:
 
     @router.post("/phase_flip", openapi_extra=takes(FlipBody))
     async def phase_flip(http: Request) -> Response:
-        body = await _read(frontend, http, FlipBody)
+        body = await _read(http, FlipBody)
         target = FlipTo("tp" if body.direction == "pp_to_tp" else "pp")
         return _phase(frontend, await link.command(target))
 
     @router.post("/abort_request", openapi_extra=takes(AbortBody))
     async def abort_request(http: Request) -> Response:
-        body = await _read(frontend, http, AbortBody)
+        body = await _read(http, AbortBody)
         if not (body.rid or body.abort_all):
             raise ApiError("rid is missing; add it, or set abort_all to true", "rid")
         return json_response({"aborted": link.abort_named(None if body.abort_all else body.rid)})
 
     @router.post("/pause_generation", openapi_extra=takes(PauseBody))
     async def pause_generation(http: Request) -> Response:
-        body = await _read(frontend, http, PauseBody)
+        body = await _read(http, PauseBody)
         await link.command(Pause(body.mode))
         return json_response({"status": "ok", "paused": True})
 
@@ -114,7 +114,7 @@ def control_routes(frontend: Frontend) -> APIRouter:
     async def flush_cache(http: Request, tier: str = "device") -> Response:
         if http.method == "GET" and tier != "device":  # a browser or a crawler could send it
             raise ApiError("GET flushes only the device tier; use POST", "tier", status=405)
-        if (await read(frontend, http, _FlushBody)).tier is not None:
+        if (await read(http, _FlushBody)).tier is not None:
             raise ApiError("tier is not read from the body; send ?tier= in the URL", "tier")
         lower = list(link.store_stats().tiers)
         if tier not in (choices := ["device", *lower, "all"]):
@@ -132,12 +132,12 @@ def control_routes(frontend: Frontend) -> APIRouter:
     return router
 
 
-async def _read(frontend: Frontend, http: Request, schema: type[S]) -> S:
+async def _read(http: Request, schema: type[S]) -> S:
     """If it were ignored, `?mode=retract` would abort every request."""
     for name in schema.__struct_fields__:
         if name in http.query_params:
             raise ApiError(f"{name} is not read from the URL; send it in a JSON body", name)
-    return await read(frontend, http, schema)
+    return await read(http, schema)
 
 
 def _rank(info: RankInfo) -> dict[str, int | str]:

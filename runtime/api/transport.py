@@ -44,7 +44,7 @@ def json_response(
     return Response(data, status, headers, media_type="application/json")
 
 
-async def read(frontend: Frontend, http: Request, schema: type[S]) -> S:
+async def read(http: Request, schema: type[S]) -> S:
     """Read an operator's small body, outside the budget: a full server still takes commands."""
     return parse(await _read_body(http, MAX_COMMAND_BYTES, Claim()), schema)
 

@@ -33,7 +33,7 @@ class Worker:
     Each job belongs to a call, so the calls' budget bounds the queue.
     """
 
-    def __init__(self, name: str, most_jobs: int = 0) -> None:
+    def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
         self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
         self._numbers = itertools.count()

@@ -6,6 +6,7 @@ from msgspec import field
 
 from runtime.protocol.plan import Phase, Sample, Sampling, Value
 from runtime.protocol.store import FromKeeper
+from runtime.protocol.token_table import TokenTable
 
 
 class Submit(Value, frozen=True, tag=True):
@@ -76,7 +77,7 @@ class Output(Value, frozen=True):
     cached_tokens: int  # of the prompt
     finish: Finish | None = None
     error: str | None = None
-    scores: Sample | None = None  # with the first sample, if asked: the prompt but its first token
+    scores: TokenTable | None = None  # of the prompt but its first token; with the first sample
     skipped_tokens: int = 0  # of the prompt, by sparse prefill
 
 

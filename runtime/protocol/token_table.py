@@ -23,10 +23,6 @@ class TokenTable(Struct):
     def __len__(self) -> int:
         return len(self.packed_logprobs) // (8 * (1 + self.width))
 
-    @property
-    def nbytes(self) -> int:
-        return len(self.packed_ids) + len(self.packed_logprobs)
-
     def extend(self, sample: Sample) -> None:
         ids, logprobs = sample.tokens, sample.logprobs
         if sample.top_logprobs:

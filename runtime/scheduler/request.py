@@ -11,6 +11,7 @@ from runtime.mem_cache.radix import Hit
 from runtime.protocol.messages import Finish, Output, Submit
 from runtime.protocol.plan import Pool, Sample
 from runtime.protocol.store import Prefix
+from runtime.protocol.token_table import TokenTable
 from runtime.scheduler.drafters import Drafter
 
 EVERYTHING = maxsize  # tokens
@@ -32,7 +33,7 @@ class Request:
     preemptions: int = 0
     deferrals: int = 0  # times it has waited for another request to compute a shared prefix
     protected: bool = False  # has given way to higher priorities for long enough
-    scores: Sample | None = None  # of the prompt so far, until they go out with the first token
+    scores: TokenTable | None = None  # of the prompt so far; they go out with the first token
     # Since it was last admitted: reads from the store, and the device's hit and match at the last.
     reads: int = 0
     looked_up: tuple[int, int] | None = None
@@ -68,13 +69,6 @@ class Request:
 
     def prefix(self, tokens: int) -> Prefix:
         return Prefix(self.submit.cache_salt, self.chain.tokens[:tokens].tobytes())
-
-    def add_scores(self, more: Sample) -> None:
-        assert self.scores is not None
-        self.scores.tokens.extend(more.tokens)
-        self.scores.logprobs.extend(more.logprobs)
-        if self.scores.top_logprobs is not None:
-            self.scores.top_logprobs.extend(more.top_logprobs or ())
 
     def output(self, sample: Sample | None, error: str | None = None) -> Output:
         scores = None

@@ -5,6 +5,7 @@ from math import isfinite
 from runtime.mem_cache.digest import TokenChain
 from runtime.protocol.messages import Finish, Submit
 from runtime.protocol.plan import OutputOf, Row, Sample
+from runtime.protocol.token_table import TokenTable
 from runtime.scheduler.exports import Exports
 from runtime.scheduler.memory import Memory
 from runtime.scheduler.report import Report
@@ -65,7 +66,7 @@ class Roster:
             request.cached_tokens = min(request.cached_tokens, attempt.start)
         request.tried = True
         if request.scoring:
-            request.scores = Sample([], [], [] if request.submit.sampling.top_logprobs else None)
+            request.scores = TokenTable()
         request.attempt = self.attempts[attempt.sequence] = attempt
         at, precedence = len(self.prefilling), attempt.request.precedence
         for earlier in reversed(self.prefilling):
@@ -153,7 +154,8 @@ class Roster:
         assert not isinstance(row.tokens, OutputOf)
         request, end = attempt.request, row.start + len(row.tokens)
         if scores is not None:
-            request.add_scores(scores)
+            assert request.scores is not None
+            request.scores.extend(scores)
         self._memory.commit(attempt, end)
         self._wake(attempt, end)
         if sample is None or request.finish is not None:
@@ -173,7 +175,7 @@ class Roster:
     def _emit(self, attempt: Attempt, sample: Sample) -> None:
         request = attempt.request
         submit, tokens = request.submit, request.chain.tokens
-        scores = request.scores.logprobs if request.scores else ()
+        scores = request.scores.logprobs(range(len(request.scores))) if request.scores else ()
         if request.finish is not None:
             self._end_if_done(attempt)
         elif sample.error or not all(map(isfinite, [sample.logprobs[-1], *scores])):

@@ -67,10 +67,11 @@ def judge(hybrid, hybrid_oracle):
         own = rows[range(len(rows)), (prompt + reply)[1:]].tolist()
         assert request.logprobs == pytest.approx(own[len(prompt) - 1 :], abs=TOLERANCE)
         if submit.score_prompt:
-            assert request.scores.tokens == prompt[1:]
-            assert request.scores.logprobs == pytest.approx(own[: len(prompt) - 1], abs=TOLERANCE)
+            table, scored = request.scores, range(len(request.scores))
+            assert table.ids(scored) == prompt[1:]
+            assert table.logprobs(scored) == pytest.approx(own[: len(prompt) - 1], abs=TOLERANCE)
             if top := sampling.top_logprobs:
-                ids, values = torch.tensor(request.scores.top_logprobs).unbind(-1)
+                ids, values = torch.tensor(table.entries(scored))[:, 1:].unbind(-1)
                 for expected in rows.gather(1, ids.long()), rows[: len(ids)].topk(top).values:
                     torch.testing.assert_close(values, expected, atol=TOLERANCE, rtol=0)
 

@@ -7,6 +7,7 @@ import pytest
 
 from runtime.protocol.messages import Abort, Output
 from runtime.protocol.plan import Sample
+from runtime.protocol.token_table import TokenTable
 
 pytestmark = pytest.mark.anyio
 
@@ -21,7 +22,9 @@ def first_token(submit, token=100, finish="length"):
     """With the prompt's scores if they were asked for: token `t` has the logprob `-t`."""
     rest, top = submit.prompt[1:], submit.sampling.top_logprobs
     tops = [[(9, -0.25)] for _ in rest] if top else None
-    scores = Sample(rest, [-float(each) for each in rest], tops) if submit.score_prompt else None
+    scores = TokenTable() if submit.score_prompt else None
+    if submit.score_prompt:
+        scores.extend(Sample(rest, [-float(each) for each in rest], tops))
     sample = Sample([token], [-0.5], [[(token, -0.5)]] if top else None)
     return Output(submit.key, sample, 1, finish, scores=scores)
 

@@ -8,7 +8,6 @@ import sys
 import httpx
 import pytest
 
-from runtime.api.errors import ApiError, busy
 from runtime.observability.log_limit import MAX_LINES, WINDOW_SECONDS, LogLimit
 from runtime.observability.store_stats import StoreStats, TierStats
 
@@ -103,31 +102,22 @@ def test_a_line_returns_after_a_minute_and_says_how_many_were_left_out():
     assert [limit.admit(kind) for kind in "ab"] == [" (2 earlier line(s) left out)", ""]
 
 
-@pytest.fixture
-async def marking(rig):
-    """Makes a client whose requests have these keys in their scope, as the transport sets them."""
+async def test_an_error_after_a_200_is_logged_and_a_client_that_left_is_not(rig, caplog):
+    streamed = rig.post("/v1/completions", prompt="a", stream=True)
+    rig.emit(await rig.hear(), [100], "error", "it failed")
+    await streamed
+    messages = iter([{"type": "http.request", "body": b'{"prompt": "a"}'}])
 
-    def client(marks):
-        async def app(scope, receive, send):
-            await rig.app(scope | marks, receive, send)
+    async def leaving(scope, _, send):
+        async def receive():
+            return next(messages, {"type": "http.disconnect"})
 
-        return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://flipserve")
+        await rig.app(scope, receive, send)
 
-    return client
-
-
-async def test_a_connection_over_the_limit_is_refused_in_the_routes_shape(rig, marking, caplog):
-    reply = await marking({"flipserve.refusal": busy("too many")}).post("/v1/messages")
-    assert reply.json()["type"] == "error" and reply.headers["retry-after"] == "1"
-    assert await count(rig, "/v1/messages", 429) == 1
-    assert logged(caplog) == ["answered 429 on /v1/messages: too many"]
-
-
-async def test_an_error_after_a_200_is_logged_and_a_client_that_left_is_not(rig, marking, caplog):
-    await marking({"flipserve.error": ApiError("it failed", status=500)}).get("/v1/models")
-    await marking({"flipserve.refusal": ApiError("it left", status=499)}).get("/v1/models")
-    assert logged(caplog) == ["answered 500 on /v1/models: it failed"]
-    assert [await count(rig, "/v1/models", status) for status in (200, 499, 500)] == [1, 1, 0]
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(leaving), base_url="http://flipserve")
+    await client.post("/v1/completions")
+    assert logged(caplog) == ["answered 500 on /v1/completions: it failed"]
+    assert [await count(rig, "/v1/completions", status) for status in (200, 499, 500)] == [1, 1, 0]
 
 
 def test_malformed_requests_cannot_flood_the_log():
