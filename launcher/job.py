@@ -50,6 +50,7 @@ class Wiring:
     urls: dict[str, str]  # of the channels that cross a network, by name
     store_port: int
     secret: bytes = field(repr=False)  # new for each generation, which shuts the last one out
+    kept_context: int = 0  # see `Job`
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Job:
     only: tuple[int, ...] = ()  # in a cluster, the ranks to start; they are of one host
     skimmer_folder: str | None = None  # of sparse prefill's draft model
     headless: bool = False  # the job of such a model, which gives no logits
+    kept_context: int = 0  # in a restart, the context length that requests were admitted under
 
     def check(self) -> None:
         """Raise what can be known to be wrong without starting a rank."""

@@ -58,7 +58,7 @@ class NodePlacement:
     def endpoints(self) -> Endpoints:
         return self._sockets.endpoints
 
-    async def start(self, context: zmq.Context) -> LeaderChannels:
+    async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
         config = self.job.config
         if self._has_started:  # a node may return with files that have changed here too
             self._identity = await asyncio.to_thread(identify, self.job)
@@ -70,7 +70,7 @@ class NodePlacement:
         offers[0] = self._share.offer
         hosts = hosts_of(config)
         names = [self._name, *(member.name for member in self._running)]
-        wiring = wire(hosts, names, [offers[host] for host in hosts])
+        wiring = wire(hosts, names, [offers[host] for host in hosts], kept_context=kept_context)
         for member in self._running:
             member.offer = None
             self._members.tell(member, Start(wiring, self._identity))

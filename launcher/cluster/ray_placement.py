@@ -71,7 +71,7 @@ class RayPlacement:
     def endpoints(self) -> Endpoints:
         return self._sockets.endpoints
 
-    async def start(self, context: zmq.Context) -> LeaderChannels:
+    async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
         nodes = await self._control(self._hire, await self._reserve())
         flags = msgspec.json.encode(self.job.config)
         identities = await self._answers([s.actor.identify.remote(flags) for s in self._seats])
@@ -88,7 +88,7 @@ class RayPlacement:
         names = list(dict.fromkeys(each.node for each in self._seats))
         hosts = [names.index(each.node) for each in self._seats]
         self._own = Share(await self._control(ray.util.get_node_ip_address), LAUNCHER_CHANNELS)
-        wiring = wire(hosts, names, offers, front_end=self._own.offer)
+        wiring = wire(hosts, names, offers, self._own.offer, kept_context)
         channels = self._sockets.connect(context, replace(self.job, wiring=wiring).endpoints)
         await self._answers([s.actor.start.remote(wiring, self._node_module) for s in self._seats])
         self._has_started = True

@@ -68,6 +68,7 @@ def wire(
     names: Sequence[str],
     offers: Sequence[Offer],
     front_end: Offer | None = None,
+    kept_context: int = 0,
 ) -> Wiring:
     """`offers` are by rank. `front_end` is given if it cannot use rank 0's folder, and otherwise
     its ports are in rank 0's offer."""
@@ -92,11 +93,13 @@ def wire(
         urls=urls,
         store_port=offers[0].ports["store"],
         secret=secrets.token_bytes(32),
+        kept_context=kept_context,
     )
 
 
 def wired(job: Job, wiring: Wiring, ranks: Sequence[int]) -> Job:
     folder = wiring.folders[wiring.hosts[ranks[0]]]
+    job = replace(job, kept_context=wiring.kept_context)
     return replace(job, run_folder=folder, wiring=wiring, only=tuple(ranks))
 
 

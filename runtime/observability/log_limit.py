@@ -8,9 +8,12 @@ MAX_LINES = 10
 
 
 class LogLimit:
-    """Lets through one line of each kind a minute, and `MAX_LINES` in all."""
+    """Lets through one line of each kind a minute, and `max_lines` in all."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, max_lines: int = MAX_LINES
+    ) -> None:
+        self._max_lines = max_lines
         self._clock = clock
         self._written: dict[Hashable, float] = {}  # when, for the last minute's lines
         self._dropped = 0
@@ -19,7 +22,7 @@ class LogLimit:
         """Return None if the line must be dropped, or else what to append to it."""
         now = self._clock()
         self._written = {key: at for key, at in self._written.items() if now - at < WINDOW_SECONDS}
-        if kind in self._written or len(self._written) >= MAX_LINES:
+        if kind in self._written or len(self._written) >= self._max_lines:
             self._dropped += 1
             return None
         self._written[kind] = now
