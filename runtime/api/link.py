@@ -12,6 +12,7 @@ from runtime.api.inbox import Inbox
 from runtime.api.totals import on_top_of, without_ranks
 from runtime.distributed.channels import Receiver, Sender
 from runtime.observability.flip_marker import log_flip
+from runtime.observability.log_limit import LogLimit
 from runtime.observability.metrics import LauncherStats, Metrics
 from runtime.observability.store_stats import StoreStats, StoreTier
 from runtime.protocol.messages import (
@@ -27,6 +28,9 @@ from runtime.protocol.messages import (
     ToLeader,
     Update,
 )
+
+# Lines a minute. /phase_flip can make hundreds of flips a second that run nothing.
+MAX_IDLE_FLIP_LINES = 100
 
 
 class PageStore(Protocol):
@@ -58,6 +62,7 @@ class LeaderLink:
         self._keys = itertools.count()
         self._backlog = Backlog()
         self._commands = Commands(self._send)
+        self._idle_flip_lines = LogLimit(max_lines=MAX_IDLE_FLIP_LINES)
         self._sender: Sender[ToLeader] | None = None
         self._receiver: Receiver[FromLeader] | None = None
         self._heard_ready = asyncio.Event()
@@ -243,7 +248,9 @@ class LeaderLink:
         self._publish()
         for flip in update.flips:
             self.metrics.count_flip(flip)
-            log_flip(flip, self._earlier.epoch if self._earlier else 0)
+            earlier = self._earlier.epoch if self._earlier else 0
+            if flip.requests or self._idle_flip_lines.admit(earlier + flip.epoch) is not None:
+                log_flip(flip, earlier)
         for key in update.admitted:
             self._backlog.admit(key)
         for output in update.outputs:
