@@ -52,6 +52,10 @@ class SabotagedServer(Server):
         draft.write_text(json.dumps([rank, moment, number]))
         draft.rename(self._order)
 
+    def leave_free(self, size: int) -> None:
+        """Ranks that boot from now on find this many bytes free on their host."""
+        self._order.with_name("free").write_text(str(size))
+
     @property
     def obeyed(self) -> bool:
         return not self._order.exists()
@@ -89,10 +93,13 @@ def _be_node() -> NoReturn:
         from launcher.job import Job
         from launcher.node import run_node
         from launcher.rank import run_rank
+        from runtime.devices.cpu import CpuDevice
         from runtime.executor.executor import Executor
         from runtime.phase_flip.mover import Mover
 
     launch, move = Executor.launch, Mover.move
+    if (file := Path(os.environ[_ORDER_FILE]).with_name("free")).exists():
+        patch.object(CpuDevice, "memory", return_value=(int(file.read_text()),) * 2).start()
 
     def run(job: Job, hardware: Hardware, rank: int) -> None:
         flipping = False

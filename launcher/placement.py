@@ -35,9 +35,10 @@ class Placement(Protocol):
     def endpoints(self) -> Endpoints:
         """Of the generation that was started last, as the launcher reaches them."""
 
-    async def start(self, context: zmq.Context) -> LeaderChannels:
+    async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
         """Start fresh ranks, of which no earlier one can reach the channels. Waits for nodes that
-        are away, but not for the boot. Raises BootError if they cannot be started."""
+        are away, but not for the boot. Raises BootError if they cannot be started.
+        `kept_context` is for their `Job`."""
 
     async def failure(self) -> str:
         """Wait until a rank or a node of this generation is lost, and say which and why."""
@@ -69,8 +70,8 @@ class LocalPlacement:
     def endpoints(self) -> Endpoints:
         return self._sockets.endpoints
 
-    async def start(self, context: zmq.Context) -> LeaderChannels:
-        job = replace(self.job, run_folder=name_run_folder())
+    async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
+        job = replace(self.job, run_folder=name_run_folder(), kept_context=kept_context)
         os.mkdir(job.run_folder, 0o700)
         self._ranks = LocalRanks(job, self._node_module)
         return self._sockets.connect(context, job.endpoints)

@@ -138,7 +138,8 @@ def _capacities(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
     config, cost = job.config, _block_bytes(job, memory)
     weights = _held_bytes(job, memory)
     margin = _GPU_MARGIN * len(memory.ranks) if memory.gpu else 0
-    budget = min(int(memory.total * config.mem_fraction_static), weights + memory.free - margin)
+    available = weights + memory.free - margin
+    budget = min(int(memory.total * config.mem_fraction_static), available)
 
     def affordable(pool: Pool, room: int, least: int, most: int) -> int:
         each = max(1, cost[pool])
@@ -161,6 +162,11 @@ def _capacities(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
     else:
         pages = -(-job.context_length // config.page_size)
         capacities["kv"] = affordable("kv", room, pages, pages * config.running_limit)
+        # To keep the context, a restart may use half of what --mem-fraction-static leaves.
+        extra, kept = (available - budget) // 2, -(-job.kept_context // config.page_size)
+        if kept > capacities["kv"]:
+            capacities["kv"] = affordable("kv", room + extra, kept, kept)
+            budget += extra
     pools = sum((capacities[pool] + 1) * cost[pool] for pool in cost)
     if weights + pools > budget:
         raise _too_large(job, memory, pools, budget)

@@ -53,6 +53,7 @@ class Supervisor:
         self._timeout = placement.job.config.watchdog_timeout
         self._context: zmq.Context | None = None
         self._boot_limit: float | None = None  # the first boot has none
+        self._first_context = 0  # the context length of the first boot
         self._failed_boots = 0  # in a row
 
     async def run(self) -> NoReturn:
@@ -95,7 +96,7 @@ class Supervisor:
             if self._store is not None and self.booted.is_set():
                 await asyncio.to_thread(self._store.identify_again)
             async with asyncio.timeout(self._boot_limit):
-                self._link.attach(*await self._placement.start(self._context))
+                self._link.attach(*await self._placement.start(self._context, self._first_context))
         except BootError as error:
             return str(error)
         except TimeoutError:
@@ -135,8 +136,16 @@ class Supervisor:
         if self.booted.is_set():
             pids = ",".join(str(rank.pid) for rank in self._link.ready.ranks)
             logger.info("the ranks are back after a boot of %.1f s, with pids %s", seconds, pids)
+            if (context := self._link.ready.context_length) < self._first_context:
+                logger.warning(
+                    "with less free memory, the context has shrunk from %d to %d tokens; free "
+                    "memory and restart",
+                    self._first_context,
+                    context,
+                )
         else:
             self._boot_limit = self._timeout + _BOOT_SLACK * seconds
+            self._first_context = self._link.ready.context_length
             self.booted.set()
         await first(self._wait_for_silence(), self._report_stalls())
         return (

@@ -105,6 +105,20 @@ def test_a_request_that_crashes_the_ranks_late_in_each_replay_is_failed(server, 
     assert server.metric("restarts_total") <= restarts + 8
 
 
+@pytest.mark.soak
+def test_a_restart_with_a_little_less_memory_keeps_the_context(hybrid):
+    server = SabotagedServer(hybrid, "--pp", "2", "--flip-policy", "strict", "--dtype", "float32")
+    server.leave_free(20 << 20)
+    with server:
+        assert "the KV pool limits the context" in server.log
+        context = server.get("/server_info")["context_length"]
+        server.leave_free(19 << 20)
+        server.order(0, signal.SIGKILL, "decode")
+        streamed(server, [5] * (context - TOKENS))
+        assert server.obeyed
+        assert server.get("/server_info")["context_length"] == context
+
+
 def test_an_idle_hang_is_noticed_and_a_manual_phase_and_a_pause_survive_it(hybrid, hybrid_oracle):
     flags = "--pp", "2", "--flip-policy", "manual", "--dtype", "float32", "--watchdog-timeout", "2"
     with Server(hybrid, *flags) as server:

@@ -83,7 +83,7 @@ class Rig:
         self.supervisor = Supervisor(self, self.link)
         self.supervising = asyncio.create_task(self.supervisor.run())
 
-    async def start(self, context):
+    async def start(self, context, kept_context):
         self.generations += 1
         if self.start_error:
             raise self.start_error

@@ -106,7 +106,7 @@ def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monk
     placement = module.RayPlacement(job, "launcher.node")
     for _ in range(2):
         with pytest.raises(BootError, match=r"a call to Ray failed \(KeyError"):
-            asyncio.run(placement.start(None))
+            asyncio.run(placement.start(None, 0))
         if not ray.util.remove_placement_group.called:
             asyncio.run(placement.stop())
     assert ray.util.remove_placement_group.call_count == 2, "a failed removal is tried again"

@@ -44,6 +44,19 @@ def test_pools_fill_their_fraction_and_limit_the_context(job, fraction):
     assert settings.context_length == settings.capacities["kv"] * 16 < 8192
 
 
+def test_a_restart_with_less_free_memory_keeps_the_context_while_some_is_to_spare(job):
+    def settings(free, kept=0):
+        memory = DeviceMemory([0, 1], False, free, free - weight_bytes(job(), [0, 1]))
+        return make_settings(replace(job(), kept_context=kept), [memory])
+
+    first = settings(20 * MIB).context_length
+    assert settings(19 * MIB).context_length < first == settings(19 * MIB, first).context_length
+    assert settings(30 * MIB, first).capacities == settings(30 * MIB).capacities
+    cramped = settings(14 * MIB, first)
+    assert cramped.context_length < first
+    assert pool_bytes(cramped) + weight_bytes(job(), [0, 1]) <= 0.925 * 14 * MIB
+
+
 def test_the_gpu_with_least_left_after_the_warm_up_sizes_the_pools(job):
     def pages(*free):
         cards = [
