@@ -119,7 +119,7 @@ def test_ranks_restart_only_if_all_nodes_still_have_one_model(hybrid, tmp_path, 
         context = zmq.Context()
         try:
             async with asyncio.timeout(60):
-                await nodes.start(context)
+                await nodes.start(context, 0)
                 return await nodes.failure()
         finally:
             await nodes.stop()
