@@ -29,16 +29,19 @@ class Store:
     def __init__(self, settings: Settings) -> None:
         self.entries: dict[tuple[Pool, str, bytes], Entry] = {}
         self.orders: list[Fetch | Save] = []  # not answered yet
+        self.cancelled: set[int] = set()  # tickets of fetches
         self.parcels: dict[int, dict[Pool, list[Entry]]] = {}  # by ticket
         self._slices: dict[tuple[int, Pool, int], Entry] = {}  # by ticket, pool and place
         self._page_bytes = settings.page_size * 4
         self._hybrid = "state" in settings.shapes
 
     def receive(self, order: ToKeeper) -> None:
-        if isinstance(order, Discard):
-            require(self.parcels.pop(order.ticket, None), f"no parcel to {order}")
-        else:
+        if not isinstance(order, Discard):
             self.orders.append(order)
+        elif any(isinstance(each, Fetch) and each.ticket == order.ticket for each in self.orders):
+            self.cancelled.add(order.ticket)
+        else:
+            require(self.parcels.pop(order.ticket, None), f"no parcel to {order}")
 
     def add_slice(
         self, ticket: int, pool: Pool, at: int, label: Label | None, cells: dict[Cell, int]
@@ -64,6 +67,7 @@ class Store:
         self.orders.remove(order)
         if isinstance(order, Save):
             return self._save(order, give_up)
+        give_up |= order.ticket in self.cancelled
         return Fetched(order.ticket) if give_up else self._fetch(order)
 
     def _save(self, save: Save, give_up: bool) -> Saved:

@@ -37,11 +37,12 @@ class _Read:
     needs_storage: bool = True  # unless its look-up was in the host tier alone
     task: tuple[Workers, Task] | None = None
     outcome: Fetched | None = None  # once the parcel is sealed
+    cancelled: bool = False  # it stays open, with its deadline, until its worker notices
     received: set[int] = field(default_factory=set)  # by these ranks
 
 
 class _Over(Exception):
-    """The read has been given up."""
+    """The read has been given up or cancelled."""
 
 
 class Reads:
@@ -65,6 +66,8 @@ class Reads:
         self._submit(read, self._store.finders, partial(self._find, read))
 
     def discard(self, ticket: int) -> None:
+        if read := self.open.get(ticket):
+            read.cancelled = True
         for rank in self._ranks:
             rank.send(Forget(ticket))
 
@@ -95,12 +98,13 @@ class Reads:
     def _submit(self, read: _Read, workers: Workers, work: Task) -> None:
         def task() -> None:
             try:
-                with suppress(_Over):
-                    work()
-            except Exception:
+                self._check(read)
+                work()
+            except Exception as error:
                 with self._lock:
                     self._miss(read)
-                raise
+                if not isinstance(error, _Over):
+                    raise
 
         read.task = workers, task
         workers.submit(task)
@@ -118,7 +122,7 @@ class Reads:
 
     def _check(self, read: _Read) -> None:
         """With the lock held, this keeps any piece from following its `Forget`."""
-        if read.fetch.ticket not in self.open:
+        if read.cancelled or read.fetch.ticket not in self.open:
             raise _Over
 
     # The rest runs on the workers' threads.

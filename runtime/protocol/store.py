@@ -36,7 +36,8 @@ class Fetched(Value, frozen=True, tag=True):
 
 
 class Discard(Value, frozen=True, tag=True):
-    """No plan will load this parcel."""
+    """No plan will load this parcel. If its `Fetch` is still open, the read stops, and whatever
+    the answer says, there is no parcel."""
 
     ticket: int
 

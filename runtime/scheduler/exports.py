@@ -8,12 +8,13 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import count
 
+from runtime.mem_cache.digest import TokenChain
 from runtime.mem_cache.radix import Node
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.protocol.plan import Export, Pool, Stamp
-from runtime.protocol.store import Save, Saved
+from runtime.protocol.store import Prefix, Save, Saved
 from runtime.scheduler.agenda import Agendas
-from runtime.scheduler.request import Attempt, Request
+from runtime.scheduler.request import Attempt
 from runtime.scheduler.settings import Settings, StoreSettings
 
 _MOST_WAITING = 256  # prefixes; one more drops the oldest
@@ -21,7 +22,10 @@ _MOST_WAITING = 256  # prefixes; one more drops the oldest
 
 @dataclass(slots=True)
 class _Offer:
-    request: Request
+    """A prefix to write. It keeps only the tokens of its request, which it may long outlive."""
+
+    salt: str
+    chain: TokenChain
     nodes: list[Node]
     done: int = 0  # of the nodes
     repeated: bool = False
@@ -66,10 +70,11 @@ class StoreExports(Exports):
         nodes = [page.node for page in pages if page.node is not None]
         while attempt.slot is not None and nodes and nodes[-1].anchor is None:
             nodes.pop()  # they could serve no hit
-        # What led to an error, such as a NaN, must not outlive a restart.
-        if attempt.request.finish != "error" and len(nodes) > attempt.offered:
+        request = attempt.request
+        # What led to an error must not outlive a restart.
+        if request.finish != "error" and len(nodes) > attempt.offered:
             attempt.offered = len(nodes)
-            self._waiting.append(_Offer(attempt.request, nodes))
+            self._waiting.append(_Offer(request.submit.cache_salt, request.chain, nodes))
             self._send()
 
     def answered(self, answer: Saved) -> None:
@@ -80,7 +85,7 @@ class StoreExports(Exports):
             for node in offer.nodes[answer.lacking :]:
                 for _, block in node.blocks():
                     block.stored = False
-            self._waiting.append(_Offer(offer.request, offer.nodes, repeated=True))
+            self._waiting.append(_Offer(offer.salt, offer.chain, offer.nodes, repeated=True))
         self._send()
 
     def _send(self) -> None:
@@ -102,7 +107,7 @@ class StoreExports(Exports):
             for pool, block in node.blocks():
                 if not block.stored:
                     block.stored = True
-                    stamps[pool].append(block.stamp(position, offer.request.chain.digest(position)))
+                    stamps[pool].append(block.stamp(position, offer.chain.digest(position)))
                     size += self._bytes[pool]
         ticket, agenda = next(self._tickets), self._agendas.current
         size = max(size, self._bytes["kv"])  # so that the window bounds mere reminders too
@@ -112,7 +117,7 @@ class StoreExports(Exports):
         agenda.saves.append(
             Save(
                 ticket,
-                offer.request.prefix(offer.done * self._page_size),
+                Prefix(offer.salt, offer.chain.tokens[: offer.done * self._page_size].tobytes()),
                 pages=[stamp.position // self._page_size - 1 for stamp in stamps["kv"]],
                 anchors=[stamp.position // self._page_size for stamp in stamps[self._anchor_pool]],
             )

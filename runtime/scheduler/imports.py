@@ -29,6 +29,7 @@ class _Read:
     most_pages: int
     first_digest: int  # of the first page that is wanted
     requests: list[Request]  # its own, and then those that would have read the same page
+    cancelled: bool = False
 
 
 class Imports:
@@ -48,7 +49,7 @@ class Imports:
         """A parcel that the hit uses is its attempt's from now on."""
 
     def discard_unwanted(self) -> None:
-        """The parcels of requests that have ended."""
+        """Give up the reads and parcels of requests that have ended."""
 
     def observe(self, step: Step) -> None:
         """Learn how fast a prefill is, against which the keeper weighs a read."""
@@ -108,7 +109,7 @@ class StoreImports(Imports):
 
     def answered(self, answer: Fetched) -> None:
         read = self._reads.pop(answer.ticket)
-        if answer.end:
+        if answer.end and not read.cancelled:
             parcel = Parcel(answer.ticket, 0, read.held, answer.end, answer.from_storage)
             self._parcels[read.requests[0]] = parcel
         self._roster.changes += 1
@@ -124,6 +125,10 @@ class StoreImports(Imports):
             self._discard(request)
 
     def discard_unwanted(self) -> None:
+        for ticket, read in self._reads.items():
+            if read.requests[0].finish is not None and not read.cancelled:
+                read.cancelled = True
+                self._to_keeper.append(Discard(ticket))
         for request in [each for each in self._parcels if each.finish is not None]:
             self._discard(request)
             self._roster.changes += 1

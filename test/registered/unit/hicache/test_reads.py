@@ -57,6 +57,22 @@ def test_the_answer_waits_for_the_last_rank_and_a_discard_frees_the_parcel(start
     wait_until(lambda: not ranks.has_parcels(), "the parcel to go")
 
 
+def test_a_discard_stops_a_read_that_is_under_way(start, hang):
+    ranks = start()
+    ranks.save()
+    slow = hang(DirectoryBackend, "get")
+    ranks.ask()
+    slow.entered.wait()
+    ranks.orders.send(Discard(1))
+    ranks.orders.send(Save(9, prefix(), [], []))
+    assert ranks.hear() == Saved(9)
+    slow.release.set()
+    assert ranks.hear() == Fetched(1)
+    stats = ranks.store.stats()
+    assert stats.tiers["storage"].reads < 6 and not stats.reads_given_up
+    assert not ranks.has_parcels() and ranks.fetch() == (6, 6)
+
+
 def test_a_read_is_given_up_only_once_recomputing_would_have_been_quicker(start, hang, monkeypatch):
     ranks = start()
     ranks.save()

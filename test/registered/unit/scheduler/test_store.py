@@ -2,7 +2,7 @@ import pytest
 
 from devtools.simulator.cluster import Cluster
 from devtools.simulator.servers import make_settings
-from runtime.protocol.messages import FlushCache
+from runtime.protocol.messages import Abort, FlushCache
 from runtime.protocol.plan import Sample
 from runtime.protocol.store import Fetch
 
@@ -76,6 +76,25 @@ def test_a_slow_read_holds_up_nobody_else():
     cluster.world.store.orders.append(read)
     cluster.run()
     assert slow.cached_tokens == 32
+
+
+@pytest.mark.parametrize("answered", [False, True], ids=["in time", "crossing its answer"])
+def test_a_read_is_cancelled_when_its_client_leaves_and_a_twin_still_hits(answered):
+    cluster = stored()
+    leaving, twin = cluster.submit(PROMPT, 2), cluster.submit(PROMPT, 2)
+    cluster.plan()
+    store = cluster.world.store
+    [fetch] = store.orders
+    answer = store.answer(fetch) if answered else None
+    cluster.send(Abort(leaving.submit.key))
+    cluster.audit.open.pop(twin.submit.key)  # or an answer on its way would count as a stall
+    cluster.plan()
+    cluster.audit.open[twin.submit.key] = twin
+    assert not store.parcels if answered else store.cancelled == {fetch.ticket}
+    if answer:
+        cluster.send(answer)
+    cluster.run()
+    assert (leaving.finish, twin.cached_tokens) == ("abort", 32)
 
 
 def test_a_read_is_made_while_the_request_waits_for_a_seat():
