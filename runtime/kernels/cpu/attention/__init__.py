@@ -148,7 +148,7 @@ def _write(job: int, scratch: int) -> int:
                     x, norm = (q + g * c.dim, c.q_norm) if g < c.group else (k, c.k_norm)
                     norm_and_rotate(c, batch, token, x, norm)
                 scale(q, c.group * c.dim, 1.0 / math.sqrt(c.dim))
-                mark_overflow(read_record(Pool, c.keys), k, k + c.dim)
+                mark_overflow(read_record(Pool, c.keys), k)
                 for pool, x in (c.keys, k), (c.values, k + c.dim):
                     write_row(read_record(Pool, pool), pages, head, row, x)
         first = claim(job) * _WRITE_TOKENS

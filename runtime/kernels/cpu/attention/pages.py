@@ -8,7 +8,7 @@ import torch
 from runtime.kernels.cpu import simd
 from runtime.kernels.cpu.attention.vectors import TOP_LEVEL, store_levels
 from runtime.kernels.cpu.jit import compiled, keep_apart
-from runtime.kernels.cpu.norm import rms_norm, scale
+from runtime.kernels.cpu.norm import rms_norm, scale, sum_of_squares
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL, WIDE
 from runtime.kernels.cpu.tensors import BatchFields
@@ -89,8 +89,11 @@ def scales_of(pool: Pool, pages: Pointer, head: int, row: int) -> Pointer:
 
 
 @compiled
-def mark_overflow(pool: Pool, key: Pointer, value: Pointer) -> None:
-    """Make the key NaN if the pool cannot hold it or the value, and such a value zeros."""
+def mark_overflow(pool: Pool, key: Pointer) -> None:
+    """Make the key NaN if the pool cannot hold it or the value after it, and such a value zeros."""
+    if sum_of_squares(key, 2 * pool.dim) < pool.overflow * pool.overflow / 2:
+        return  # nearly always, and far cheaper than the exact test
+    value = key + pool.dim
     value_fits = _greatest(value, pool.dim) < pool.overflow
     if not (value_fits and _greatest(key, pool.dim) < pool.overflow):
         for i in range(pool.dim):

@@ -121,6 +121,26 @@ def gdn(kernels, device, *, counts, past, tentative, stride):
             assert broken(states)[changed].all(), (tokens, column, bad)
 
 
+def gdn_error(kernels, device):
+    """Finite inputs whose difference from what the state recalls is too large for float16."""
+    dtype, taps = kernels.activations, torch.tensor([0.0, 1]).view(1, 2, 1).repeat(1, 1, 3 * DIM)
+    params = GdnParams(taps, torch.zeros(1, 1), torch.zeros(1, 1), torch.ones(DIM), 1e-6)
+    projected = torch.ones(8, 4 * DIM + 2, dtype=dtype)
+    projected[:, DIM + 1 : 2 * DIM], projected[:, 4 * DIM] = 0, 20  # one key, written in full
+    projected[4:6, 2 * DIM] = 60_000
+    projected[5, DIM] = -1  # which turns the key round
+
+    def run(count):
+        pools = torch.zeros(1, 1, 1, DIM, DIM), torch.zeros(1, 1, 1, 3 * DIM)
+        mix = kernels.gdn(params, *(pool.to(device) for pool in pools))
+        batch = moved(make_batch([count], [0]), device)
+        return mix(projected[:count].to(device, copy=True), batch).cpu()
+
+    out = run(8)
+    assert torch.equal(out[:5], run(5))
+    assert broken(out).tolist() == [False] * 5 + [dtype is torch.float16] * 3
+
+
 def experts(kernels, device, *, format, stride):
     torch.manual_seed(0)
     dtype, counts = kernels.activations, [1] * 12
@@ -172,5 +192,6 @@ SAMPLED = {
     "not finite: attention": partial(attention, **_FEW, stride=18),
     "not finite: attention, int8": partial(attention, **_FEW, stride=18, cache=torch.int8),
     "not finite: gdn": partial(gdn, counts=[8, 3], past=[2, 15], tentative=[0, 1], stride=8),
+    "not finite: gdn, within a chunk's products": gdn_error,
 }
 EVERYWHERE = {f"not finite everywhere: {name}": case for name, case in cases(stride=1).items()}
