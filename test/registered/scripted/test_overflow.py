@@ -90,10 +90,10 @@ def test_a_reply_that_overflows_fails_and_its_last_page_is_not_cached(engine):
 @scripted
 def test_slots_that_held_an_overflow_make_anchors_again_in_either_layout(hybrid_engine):
     engine = hybrid_engine
-    spoilt = [engine.start([*tokens(9, seed), OVERFLOWING, *tokens(30)], 3) for seed in range(3)]
+    spoilt = [engine.start([*tokens(9, seed), OVERFLOWING, *tokens(30)], 3) for seed in range(8)]
     yield from engine.drain()
     assert all(map(failed, spoilt))
-    sound = [engine.start(tokens(30, seed), 8) for seed in range(3, 6)]
+    sound = [engine.start(tokens(30, seed), 8) for seed in range(8, 11)]
     yield from engine.drain()
     assert [sorted(each.anchors) for each in sound] == [[16, 32]] * 3
 
