@@ -27,7 +27,12 @@ def main(folder: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            exported = _export(_in_plain_utf8(Path(folder).absolute(), Path(scratch)))
+            mirror = _in_plain_utf8(Path(folder).absolute(), Path(scratch))
+            try:
+                exported = _export(mirror)
+            except json.JSONDecodeError as error:  # which does not name its file
+                files = (it for it in mirror.glob("*.json") if it.read_text("utf-8") == error.doc)
+                sys.exit(f"{next(files, Path('a file')).name} is not valid JSON: {error}")
     except Exception as error:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
     json.dump(exported, output)

@@ -111,7 +111,7 @@ def test_quantised_weights_answer_alike_in_both_layouts_and_after_a_hit(quantise
 @pytest.mark.soak
 def test_a_quantised_draft_head_drafts_tokens_that_are_accepted(hybrid, tmp_path):
     model = make_drafting_model(hybrid, tmp_path / "drafting")
-    groups = [group(["Linear", "Embedding"], strategy="channel")]
+    groups = [group(strategy="channel"), group(["Embedding"], group_size=16)]
     pair = declare_only(quantise(model, tmp_path, groups, IGNORED), "Linear")
     flags = "--pp 2 --speculative-algorithm NEXTN --dtype float32"
     with Server(pair.quantised, *flags.split()) as server:

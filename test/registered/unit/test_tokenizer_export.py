@@ -54,6 +54,15 @@ def test_another_release_of_transformers_is_asked_anew(folder, program, monkeypa
     assert program.call_count == 2
 
 
+def test_an_export_by_an_earlier_release_is_not_reused(folder, program, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        (tmp_path / "program.py").write_text("an earlier release's")
+        earlier.setattr("runtime.tokenizer_export._PROGRAM", tmp_path / "program.py")
+        export_tokenizer(folder)
+    export_tokenizer(folder)
+    assert program.call_count == 2
+
+
 def test_a_damaged_entry_is_not_believed(folder, program):
     exported = export_tokenizer(folder)
     (entry,) = cache_folder("tokenizers").iterdir()

@@ -151,7 +151,11 @@ def test_flags_that_do_not_fit_the_model_are_refused_before_its_weights(hub, fla
 
 
 @pytest.mark.parametrize(
-    ("file", "said"), [("tokenizer.json", "tokenizer"), ("generation_config.json", "sampling")]
+    ("file", "said"),
+    [
+        ("tokenizer_config.json", "tokenizer_config.json is not valid"),
+        ("generation_config.json", "sampling"),
+    ],
 )
 def test_a_broken_text_file_is_refused_before_the_weights(hub, model_with, file, said):
     ((folder := model_with("tiny-llama")) / file).write_text("{")
