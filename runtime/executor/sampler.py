@@ -24,6 +24,7 @@ from runtime.protocol.plan import Sample, Sampling
 # Below this, dividing by the temperature would overflow, and the draw is greedy anyway.
 _GREEDY = 1e-5
 _NO_TOP_K = 2**31 - 1
+_FEW = 1024
 
 _NO_TOKEN = (
     "no token can come next: the grammar and the other sampling parameters rule out every token; "
@@ -148,6 +149,13 @@ class Sampler:
         )
 
 
+def _highest(scores: Tensor, count: int) -> Tensor:
+    """[rows, count], descending. For many on a CPU, NumPy is several times as fast as `topk`."""
+    if scores.is_cpu and count > _FEW:
+        return torch.from_numpy(np.sort(scores.numpy())[:, ::-1][:, :count].copy())
+    return scores.topk(count).values
+
+
 def _floors(scores: Tensor, top_k: Tensor, top_p: Tensor, filters: list[Sampling]) -> Tensor:
     """[rows, 1]: the lowest score that top-k, and then top-p among what is left, let through."""
     vocabulary = scores.shape[1]
@@ -158,7 +166,7 @@ def _floors(scores: Tensor, top_k: Tensor, top_p: Tensor, filters: list[Sampling
     count = min(count, vocabulary) if scores.is_cpu or not open_ended else vocabulary
     everything = scores.logsumexp(-1, keepdim=True)
     while True:
-        best = scores.topk(count).values
+        best = _highest(scores, count)
         in_top_k = torch.arange(count, device=scores.device) < top_k
         among = best.masked_fill(~in_top_k, -torch.inf).logsumexp(-1, keepdim=True)
         mass = (best - torch.where(top_k <= count, among, everything)).exp()
@@ -167,4 +175,4 @@ def _floors(scores: Tensor, top_k: Tensor, top_p: Tensor, filters: list[Sampling
         if count == vocabulary or not open_ended or not (unbounded & (top_p < 1)).any():
             floors = best.gather(1, (kept - 1).clamp_(min=0))
             return floors.masked_fill_(unbounded, -torch.inf)
-        count = min(count * 16, vocabulary)
+        count = min(count * 16, vocabulary) if count < _FEW else vocabulary
