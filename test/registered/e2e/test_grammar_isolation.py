@@ -4,6 +4,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import psutil
@@ -53,12 +54,13 @@ def test_a_schema_works_however_often_it_has_been_used(smollm):
 
 
 def test_others_are_served_while_a_calls_masks_are_computed(smollm):
-    before = smollm.metric("computed_tokens_total", kind="decode")
+    smollm.wait_until_idle()
+    decoded = partial(smollm.metric, "computed_tokens_total", kind="decode")
+    before = decoded()
     with ThreadPoolExecutor(1) as pool:
-        costly = pool.submit(costly_call, smollm)
-        decoded = lambda: smollm.metric("computed_tokens_total", kind="decode") - before  # noqa: E731
-        wait_until(lambda: decoded() or costly.done(), "the call's first tokens", every=0.05)
-        assert len(ask(smollm, 0, 6, ignore_eos=True)) == len(ask(smollm, 0, 6, **DIGITS)) == 6
+        costly = pool.submit(costly_call, smollm, prompts=8)
+        wait_until(lambda: decoded() > before or costly.done(), "the call's tokens", every=0.05)
+        assert len(ask(smollm, 0, 3, ignore_eos=True)) == len(ask(smollm, 0, 3, **DIGITS)) == 3
         assert not costly.done()
         smollm.post("/abort_request", abort_all=True)
     smollm.wait_until_idle()
@@ -117,3 +119,16 @@ def test_long_replies_under_a_length_limit_all_finish():
     with Server(SMOLLM) as server, ThreadPoolExecutor(16) as pool:
         replies = pool.map(lambda seed: ask(server, seed, 1000, json_schema=schema), range(16))
         assert {len(reply) for reply in replies} == {1000}
+
+
+@pytest.mark.soak
+def test_a_reply_outlives_its_worker_and_its_mask_server(hybrid):
+    with Server(hybrid, "--pp", "2", "--dtype", "float32") as server:
+        expected, victims = server.generate([1, 2], 1500, DIGITS).tokens, ["server", "worker"]
+        leader = psutil.Process(server.pids()[0])
+        for answer in server.stream([1, 2], 1500, DIGITS):
+            if victims and len(answer.tokens) > 100 * (3 - len(victims)):
+                [masks] = leader.children()
+                for each in masks.children() if victims.pop() == "worker" else [masks]:
+                    each.kill()
+        assert answer.tokens == expected and server.pids()[0] != leader.pid
