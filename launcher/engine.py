@@ -16,7 +16,7 @@ from launcher.config_file import config_from, spelling
 from launcher.logs import configure_logging
 from runtime.api.agents.chat_body import ChatBody
 from runtime.api.agents.turn import ChatCall
-from runtime.api.body import parse
+from runtime.api.body import BodyBuffer, parse
 from runtime.api.budget import Claim
 from runtime.api.errors import ApiError
 from runtime.api.exchange import CallType, Exchange, begin
@@ -190,7 +190,7 @@ class Engine:
             exchange.abort()
 
     async def _begin(self, kind: CallType, data: bytes) -> Exchange:
-        return await _patiently(partial(begin, self._frontend, data, kind, Claim()))
+        return await _patiently(lambda: begin(self._frontend, BodyBuffer(data), kind, Claim()))
 
 
 async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:

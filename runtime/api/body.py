@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -49,6 +50,28 @@ _HARMLESS = frozenset(
     }
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class BodyBuffer:
+    """A body's bytes until they are parsed, in pages that the system gets back at once.
+
+    The heap would keep what a burst of large bodies took, in pieces that little else fits.
+    """
+
+    def __init__(self, data: bytes = b"") -> None:
+        self._pages = mmap.mmap(-1, 1, mmap.MAP_PRIVATE)
+        self.size = 0
+        self.append(data)
+
+    def append(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        self._pages.resize(max(self.size, 1))
+        self._pages.write(chunk)
+
+    def take(self) -> bytes:
+        """Return the body, once."""
+        with self._pages as pages:
+            return pages[: self.size]
 
 
 def parse(data: bytes, schema: type[S]) -> S:

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from copy import copy
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -130,8 +131,8 @@ class Budget:
                 raise
         else:
             return
-        # Out here, it does not keep the interrupted frames and their data alive.
-        raise claim.error
+        # The claim's own would gain a traceback, and keep the interrupted frames alive.
+        raise copy(claim.error)
 
     def make_room(self, claim: BudgetClaim, size: int) -> None:
         """Make room for `claim` to hold `size` bytes, or raise a 429."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from runtime.api.body import parse
+from runtime.api.body import BodyBuffer, parse
 from runtime.api.budget import Claim, size_in_memory
 from runtime.api.frontend import Frontend, Prepared
 from runtime.api.generation import Delta, Reply
@@ -63,7 +63,7 @@ class Exchange:
 
 async def begin(
     frontend: Frontend,
-    data: bytes,
+    data: BodyBuffer,
     kind: CallType,
     claim: Claim,
     rid: str | None = None,
@@ -73,7 +73,7 @@ async def begin(
     arrived = arrived or time.monotonic()
 
     def prepare() -> tuple[Call, list[Prepared], int]:
-        call = kind.to_call(body := parse(data, kind.body))
+        call = kind.to_call(body := parse(data.take(), kind.body))
         prepared = frontend.prepare(call.requests(frontend))
         # Lists of token ids are counted with their choices.
         prompts = [each.prompt for each in prepared]
@@ -81,8 +81,8 @@ async def begin(
         return call, prepared, kept + sum(each.nbytes for each in prepared)
 
     frontend.check_room(1)
-    call, prepared, size = await frontend.compute(len(data), prepare)
-    claim.admit(len(data) + size)
+    call, prepared, size = await frontend.compute(data.size, prepare)
+    claim.admit(size)
     await frontend.check_grammars([each.request for each in prepared])
     reply = frontend.start(prepared, rid or secrets.token_hex(16), arrived, claim)
     try:

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.api.body import S, parse
+from runtime.api.body import BodyBuffer, S, parse
 from runtime.api.budget import Claim
 from runtime.api.errors import ApiError
 from runtime.api.exchange import CallType, Exchange, begin
@@ -46,14 +46,14 @@ def json_response(
 
 async def read(http: Request, schema: type[S]) -> S:
     """Read an operator's small body, outside the budget: a full server still takes commands."""
-    return parse(await _read_body(http, MAX_COMMAND_BYTES, Claim()), schema)
+    return parse((await _read_body(http, MAX_COMMAND_BYTES, Claim())).take(), schema)
 
 
 def computed_response(frontend: Frontend, job: Callable[[bytes], Any]) -> Response:
     """Answer with the JSON value that `job` makes of the body, maybe on another thread."""
 
-    async def respond(data: bytes, writer: ResponseWriter) -> None:
-        answer = await frontend.compute(len(data), lambda: msgspec.json.encode(job(data)))
+    async def respond(data: BodyBuffer, writer: ResponseWriter) -> None:
+        answer = await frontend.compute(data.size, lambda: msgspec.json.encode(job(data.take())))
         await writer.send_json(iter([answer]), 0)
 
     return _BudgetedResponse(frontend, respond)
@@ -69,7 +69,9 @@ def add_generation_route(
 ) -> None:
     """`to_call` is for a body that is not a `Call` itself. It may run on another thread."""
 
-    async def respond(rid: str | None, arrived: float, data: bytes, writer: ResponseWriter) -> None:
+    async def respond(
+        rid: str | None, arrived: float, data: BodyBuffer, writer: ResponseWriter
+    ) -> None:
         exchange = await begin(frontend, data, CallType(body, to_call), writer.claim, rid, arrived)
         try:
             await (_send_events if exchange.stream else _send_whole)(exchange, writer)
@@ -91,7 +93,7 @@ class _BudgetedResponse(Response):
     """Reads a body and responds to it within the budget. All work ends when the client leaves."""
 
     def __init__(
-        self, frontend: Frontend, respond: Callable[[bytes, ResponseWriter], Awaitable[None]]
+        self, frontend: Frontend, respond: Callable[[BodyBuffer, ResponseWriter], Awaitable[None]]
     ) -> None:
         super().__init__()
         self._frontend = frontend
@@ -133,21 +135,21 @@ def _hung_up() -> ApiError:
     return ApiError("the client closed the connection before the response was complete", status=499)
 
 
-async def _read_body(http: Request, limit: int, claim: Claim) -> bytes:
-    chunks, size = [], 0
+async def _read_body(http: Request, limit: int, claim: Claim) -> BodyBuffer:
+    body = BodyBuffer()
     announced, loop = int(http.headers.get("content-length", 0)), asyncio.get_running_loop()
     deadline = loop.time() + BODY_SECONDS
     try:
         async with asyncio.timeout(min(BODY_SECONDS, SILENCE_SECONDS)) as timeout:
             async for chunk in http.stream():
-                size += len(chunk)
+                size = body.size + len(chunk)
                 if max(size, announced) > limit:
                     most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
                     raise ApiError(f"the body is larger than {most}; send less", status=413)
                 claim.admit(size)
-                chunks.append(chunk)
+                body.append(chunk)
                 timeout.reschedule(min(deadline, loop.time() + SILENCE_SECONDS))
-        return b"".join(chunks)
+        return body
     except ClientDisconnect:
         raise _hung_up() from None
     except TimeoutError:

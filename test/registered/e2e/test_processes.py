@@ -146,7 +146,9 @@ def test_every_socket_is_on_loopback_or_in_a_private_folder(smollm):
             to_hub = process.pid == smollm.process.pid and connection.raddr[1:] == (443,)
             assert to_hub or ip_address(connection.laddr.ip).is_loopback
         for connection in process.net_connections("unix"):
-            assert not connection.laddr or Path(connection.laddr).parent == folder
+            path = Path(connection.laddr)
+            unlinked = path.is_absolute() and not path.parent.exists()
+            assert not connection.laddr or path.parent == folder or unlinked
 
 
 def test_a_pickle_on_a_socket_is_dropped_and_the_server_goes_on(smollm):

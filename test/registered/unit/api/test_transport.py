@@ -1,9 +1,11 @@
 """Clients that are slow, over a real socket, with the test as the leader."""
 
 import asyncio
+import gc
 import json
 import socket
 import threading
+import tracemalloc
 from types import SimpleNamespace
 
 import httpx
@@ -164,3 +166,35 @@ async def test_a_reader_that_stopped_gives_its_memory_to_a_new_call(rig, http, m
             await asyncio.sleep(0.02)
     with pytest.raises(httpx.RemoteProtocolError):  # never a short body that looks complete
         await stopped.aread()
+
+
+@pytest.mark.parametrize("ending", ["refused", "left", "left a stream", "failed", "answered"])
+async def test_a_calls_memory_is_free_without_a_garbage_collection(rig, http, ending):
+    """A launcher's heap is large, so its full collections are rare."""
+    fields = {"stream": "stream" in ending, "max_tokens": 999 if ending == "refused" else 9}
+    kept = {"ballast": ["a" * 1000] * 2000}
+    messages = [{"role": "user", "content": "a"}]
+    data = post("/v1/chat/completions", messages=messages, chat_template_kwargs=kept, **fields)
+
+    async def call():
+        reader, writer = await connect(http, data)
+        if ending != "refused":
+            submit = await rig.hear()
+            if "left" in ending:
+                writer.close()
+                await rig.hear()
+            rig.emit(submit, [100], "error" if ending == "failed" else "length")
+        await reader.readline()
+        writer.close()
+        await rig.settle()
+
+    await call()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            await call()
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()
+        gc.enable()
