@@ -1,11 +1,13 @@
 """One request's grammar harms no later request, and none beside it."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import psutil
 import pytest
@@ -31,18 +33,15 @@ def costly_call(server, first=0, prompts=32):
     return server.http.post("/generate", json={"text": ["a"] * prompts, "sampling_params": params})
 
 
-def family(server):
-    launcher = psutil.Process(server.process.pid)
-    return [launcher, *launcher.children(recursive=True)]
-
-
 def mebibytes(server):
-    """Of all the server's processes. A page that several share counts once."""
-    total = 0
-    for process in family(server):
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total / 2**20
+    """Of all the server's processes. A page that several share counts once, and mapped files not
+    at all, since their share depends on what else the machine runs."""
+    launcher, total = psutil.Process(server.process.pid), 0
+    for process in launcher, *launcher.children(recursive=True):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            total += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
+    return total / 1024
 
 
 def test_a_schema_works_however_often_it_has_been_used(smollm):
@@ -69,7 +68,8 @@ def test_others_are_served_while_a_calls_masks_are_computed(smollm):
 @pytest.mark.soak
 def test_one_schema_is_used_5000_times_in_flat_memory(hybrid):
     schema, sizes, firsts = json.dumps(PATTERN), [], []
-    with Server(hybrid, "--pp", "2") as server, ThreadPoolExecutor(8) as pool:
+    flags = "--pp", "2", "--max-total-tokens", "4096"  # pools take memory as the cache fills them
+    with Server(hybrid, *flags) as server, ThreadPoolExecutor(8) as pool:
         began = time.monotonic()
         for start in range(0, 5000, 500):
             firsts.append(ask(server, 0, 30, json_schema=schema))
