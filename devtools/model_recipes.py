@@ -162,6 +162,11 @@ RECIPES: Mapping[str, Recipe] = {
     "tiny-hybrid-moe-published": Recipe(
         "Qwen3_5MoeForConditionalGeneration", _TINY_HYBRID_MOE, _TINY_VISION
     ),
+    "tiny-hybrid-text": Recipe(
+        "Qwen3_5ForCausalLM",
+        {**_TINY_HYBRID, "vocab_size": 49_152, "max_position_embeddings": 262_144},
+        tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
+    ),
     "hybrid-0.8b": Recipe(
         "Qwen3_5ForCausalLM", _HYBRID_0_8B, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct"
     ),

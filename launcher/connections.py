@@ -9,8 +9,10 @@ import heapq
 import logging
 import resource
 import socket
+import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -26,7 +28,8 @@ SPARE_CONNECTIONS = 4096  # beyond one for each request that may run or queue
 _WANTED_FILES = 1 << 16
 # The launcher's own: pipes and sockets to the ranks, twice during a restart, and the store's files.
 _RESERVED_FILES, _RESERVED_PER_RANK = 128, 8
-_GRACE_SECONDS = 0.25  # for a new connection to send its request, however full the server is
+# However full the server is, a new connection has this long to send its headers, or a begun body.
+_GRACE_SECONDS, _BODY_GRACE_SECONDS = 1.0, 0.25
 _STALL_SECONDS = 2.0  # after which a client that reads nothing may lose its place
 _SWEEP_SECONDS = 1.0
 _RETRY_SECONDS = 0.02
@@ -35,7 +38,15 @@ _LOG_SECONDS = 60.0
 _ACCEPTS_PER_TURN = 64
 _BUFFER_BYTES = 32 << 10
 
-_FULL = unavailable("it has too many connections, and closed this idle one; retry on a new one")
+_FULL = msgspec.json.encode(
+    unavailable("it has too many connections, and closed this one; retry later").body()
+)
+_FULL_RESPONSE = (
+    b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n"
+    b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_FULL), _FULL)
+)
+_TCP_INFO = struct.Struct("=52xI")  # from Linux's: the milliseconds since data last came
+_CALL_STARTS = (b"POST /v1/", b"POST /generate")  # of the requests that are no probe or command
 
 
 def raise_file_limit() -> None:
@@ -66,7 +77,7 @@ class Connection(asyncio.BufferedProtocol):
         self._on_close = on_close
         self._transport: asyncio.Transport | None = None
         self._handlers = 0
-        self._awaits_body = False
+        self._awaits_body = self._answered = False
 
     async def handle(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Run `app` for one of this connection's requests."""
@@ -88,7 +99,7 @@ class Connection(asyncio.BufferedProtocol):
             await app(scope, tracked_receive, tracked_send)
         finally:
             self._handlers -= 1
-            self._awaits_body, self._idle_since = False, time.monotonic()
+            self._awaits_body, self._answered, self._idle_since = False, True, time.monotonic()
 
     def expired(self, now: float) -> bool:
         if self._has_unsent:
@@ -99,17 +110,14 @@ class Connection(asyncio.BufferedProtocol):
         """Whether it waits for its client, and has had a fair chance."""
         if self._has_unsent:
             return now - self.last_active > _STALL_SECONDS
-        return (self._awaits_body or not self._handlers) and now - self._opened > _GRACE_SECONDS
+        if self._handlers:
+            return self._awaits_body and now - self._opened > _BODY_GRACE_SECONDS
+        return self._answered or now - self._opened > _GRACE_SECONDS
 
     def evict(self) -> None:
         """Close it with a 503, which answers a request that may be on its way."""
         if self._transport is not None and not (self._has_unsent or self._transport.is_closing()):
-            body = msgspec.json.encode(_FULL.body())
-            self._transport.write(
-                b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n"
-                b"retry-after: 1\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
-                % (len(body), body)
-            )
+            self._transport.write(_FULL_RESPONSE)
         self.abort()
 
     def abort(self) -> None:
@@ -158,7 +166,9 @@ class Acceptor:
         listener: socket.socket,
         limit: int,
         new_protocol: Callable[[Connection], asyncio.Protocol],
+        on_refusal: Callable[[], None],
     ) -> None:
+        self._on_refusal = on_refusal
         self._listener = listener
         self._limit = limit
         self._new_protocol = new_protocol
@@ -186,16 +196,30 @@ class Acceptor:
         self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
-        room = min(self._limit - len(self._open), _ACCEPTS_PER_TURN)
-        if not room:
+        if len(self._open) >= self._limit:
             return self._make_room()
-        for _ in range(room):
+        enough = min(len(self._open) + _ACCEPTS_PER_TURN, self._limit)
+        for _ in range(8 * _ACCEPTS_PER_TURN):  # turning one away takes far less than serving it
             try:
-                self._adopt(self._listener.accept()[0])
+                accepted = self._listener.accept()[0]
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError:  # no descriptor or no memory after all
                 return self._make_room()
+            # If clients come faster than they can be served, the kernel's queue would overflow
+            # and keep probes out as well.
+            if len(self._open) > self._limit // 2 and _is_excess(accepted):
+                self._turn_away(accepted)
+                continue
+            self._adopt(accepted)
+            if len(self._open) >= enough:
+                return
+
+    def _turn_away(self, accepted: socket.socket) -> None:
+        self._on_refusal()
+        with accepted, suppress(OSError):
+            accepted.send(_FULL_RESPONSE, socket.MSG_DONTWAIT)
+            accepted.recv_into(self._buffer, 0, socket.MSG_DONTWAIT)  # unread data would reset it
 
     def _adopt(self, accepted: socket.socket) -> None:
         connection = Connection(self._new_protocol, self._buffer, self._open.discard)
@@ -210,8 +234,10 @@ class Acceptor:
         """Close the connections that have been silent for longest, and try again shortly."""
         now = time.monotonic()
         evictable = (each for each in self._open if each.evictable(now))
-        for each in heapq.nsmallest(1 + self._limit // 16, evictable, lambda it: it.last_active):
+        victims = heapq.nsmallest(1 + self._limit // 16, evictable, lambda each: each.last_active)
+        for each in victims:
             each.evict()
+            self._on_refusal()
         if now - self._logged_at >= _LOG_SECONDS:
             self._logged_at = now
             logger.warning(
@@ -220,10 +246,21 @@ class Acceptor:
                 len(self._open),
             )
         self._loop.remove_reader(self._listener)
-        self._resuming = self._loop.call_later(_RETRY_SECONDS, self._resume)
+        self._resuming = self._loop.call_later(0 if victims else _RETRY_SECONDS, self._resume)
 
     def _sweep(self) -> None:
         now = time.monotonic()
         for connection in [each for each in self._open if each.expired(now)]:
             connection.abort()
         self._sweeping = self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+
+
+def _is_excess(accepted: socket.socket) -> bool:
+    """Whether a connection waited long in the kernel's queue, and is silent or brings a call."""
+    info = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    if _TCP_INFO.unpack(info)[0] <= 1000 * _GRACE_SECONDS:
+        return False
+    try:
+        return accepted.recv(16, socket.MSG_PEEK | socket.MSG_DONTWAIT).startswith(_CALL_STARTS)
+    except OSError:
+        return True

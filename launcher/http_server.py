@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -48,7 +48,7 @@ class HttpServer:
 
     def __init__(self, listener: socket.socket, max_connections: int) -> None:
         # The rest stay free for probes, operators and refusals.
-        self.max_calls = max_connections * 7 // 8
+        self.max_calls = max_connections * 3 // 4
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.app: ASGIApp = json_response(unavailable(STARTING).body(), 503)
@@ -62,7 +62,10 @@ class HttpServer:
                 access_log=False,
             )
         )
-        self._acceptor = Acceptor(listener, max_connections, self._new_protocol)
+        self.on_refusal: Callable[[], None] = lambda: None  # of a connection, without the app
+        self._acceptor = Acceptor(
+            listener, max_connections, self._new_protocol, lambda: self.on_refusal()
+        )
         self.serving = asyncio.create_task(self._uvicorn.serve(sockets=[]))
 
     def close(self) -> None:

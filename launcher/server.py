@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from launcher.config import ServerConfig
 from launcher.connections import connection_limit, raise_file_limit
@@ -21,6 +22,7 @@ from launcher.signals import StopRequests, ignore_signals, stop_on_signal
 from launcher.supervisor import Supervisor, first
 from runtime.api.app import create_app
 from runtime.api.link import LeaderLink
+from runtime.api.response_log import UNKNOWN_ROUTE
 from runtime.errors import BootError
 from runtime.hicache.store import Store
 from runtime.hicache.tiers.opening import storage_backend
@@ -103,6 +105,7 @@ async def _serve_when_ready(
 ) -> None:
     tokenizer, facts = await when_ready(job, supervisor, link)
     http.app = create_app(link, tokenizer, replace(facts, max_calls=http.max_calls))
+    http.on_refusal = partial(link.metrics.count_response, UNKNOWN_ROUTE, 503)
     logger.info("ready at %s", http.url)
     await asyncio.shield(http.serving)
 

@@ -98,7 +98,10 @@ class TimedServer:
         seconds = (latency - (costs.stages - 1) * costs.link_seconds * tokens) / costs.stages
         samples = [_SAMPLE for row in agenda.rows if row.output_index is not None]
         relevance = [1.0] * agenda.skim[1].length if agenda.skim else []
-        results = [StepResult(agenda.step, 0, [], samples, moving, seconds, relevance=relevance)]
+        scored = [list(row.targets) for row in agenda.rows if row.targets]
+        outcome: dict[str, Any] = {"relevance": relevance}
+        outcome["scores"] = [Sample(targets, [-1.0] * len(targets)) for targets in scored]
+        results = [StepResult(agenda.step, 0, [], samples, moving, seconds, **outcome)]
         for rank in range(1, self._settings.ranks):
             results.append(StepResult(agenda.step, rank, [], [], moving, seconds))
         self._in_flight.append((max(start + latency, last_end), results))

@@ -65,7 +65,8 @@ class BodyBuffer:
 
     def append(self, chunk: bytes) -> None:
         self.size += len(chunk)
-        self._pages.resize(max(self.size, 1))
+        if self.size > len(self._pages):
+            self._pages.resize(2 * self.size)  # a page costs nothing until it is written
         self._pages.write(chunk)
 
     def take(self) -> bytes:

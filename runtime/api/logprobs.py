@@ -37,7 +37,7 @@ def completion_logprobs(tokenizer: Tokenizer, runs: list[TokenRun]) -> dict[str,
     def alternatives(table: TokenTable, rows: range) -> list[dict[str, float]]:
         return [_by_name(tokenizer, (*top, own)) for own, *top in table.entries(rows)]
 
-    names = (_name(tokenizer, token) for run in runs for token in run.ids)
+    names = (tokenizer.token_name(token) for run in runs for token in run.ids)
     return {
         "tokens": lazy_list(in_batches(names)),
         "token_logprobs": lazy_list(column(logprobs)),
@@ -48,7 +48,7 @@ def completion_logprobs(tokenizer: Tokenizer, runs: list[TokenRun]) -> dict[str,
 
 def chat_logprobs(tokenizer: Tokenizer, choice: Generation, rows: range) -> Lazy:
     def entry(token: int, logprob: float, data: bytes) -> dict[str, Any]:
-        name = _name(tokenizer, token)
+        name = tokenizer.token_name(token)
         return {"token": name, "logprob": max(logprob, _LEAST), "bytes": list(data)}
 
     def row(own: tuple[int, float], *top: tuple[int, float]) -> dict[str, Any]:
@@ -60,13 +60,5 @@ def chat_logprobs(tokenizer: Tokenizer, choice: Generation, rows: range) -> Lazy
 
 
 def _by_name(tokenizer: Tokenizer, logprobs: Iterable[tuple[int, float]]) -> dict[str, float]:
-    return {_name(tokenizer, token): max(logprob, _LEAST) for token, logprob in logprobs}
-
-
-def _name(tokenizer: Tokenizer, token: int) -> str:
-    """Names are keys of `top_logprobs`, so tokens that are no text still get distinct ones."""
-    data = tokenizer.token_bytes(token)
-    try:
-        return data.decode() or f"token_id:{token}"
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    name = tokenizer.token_name
+    return {name(token): value if value > _LEAST else _LEAST for token, value in logprobs}

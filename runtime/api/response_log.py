@@ -14,7 +14,7 @@ from runtime.observability.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_UNKNOWN_ROUTE = "other"
+UNKNOWN_ROUTE = "other"
 _CLIENT_LEFT = 499
 _MAX_CAUSE_LENGTH = 300
 # An error's message quotes a request, or what a library said of it, only after one of these.
@@ -34,11 +34,11 @@ class ResponseLog:
         self._patterns = {route.path_format: route.path_regex for route in routes}
         # By status, so that a flood of bad requests cannot hide a failure of the server.
         self._limits: defaultdict[int, LogLimit] = defaultdict(LogLimit)
-        metrics.declare_routes([*self._patterns, _UNKNOWN_ROUTE])
+        metrics.declare_routes([*self._patterns, UNKNOWN_ROUTE])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         matches = (name for name, pattern in self._patterns.items() if pattern.match(scope["path"]))
-        route = next(matches, _UNKNOWN_ROUTE)
+        route = next(matches, UNKNOWN_ROUTE)
 
         async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":

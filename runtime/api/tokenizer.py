@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class Tokenizer:
         self._byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
         self._byte_fallback = bool(definition["model"].get("byte_fallback"))
         self._bytes: dict[int, bytes] = {token["id"]: token["content"].encode() for token in added}
+        self.token_name = cache(self._name)
         self.template = ChatTemplate(template, named_tokens) if template else None
         self._closers = self._find_closers(control)
 
@@ -176,6 +178,14 @@ class Tokenizer:
         if known is None:
             known = self._bytes[token] = self._spell(token)
         return known
+
+    def _name(self, token: int) -> str:
+        """A token's name in logprobs. Names are keys there, so no two tokens share one."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         stop_if_abandoned()

@@ -1,5 +1,7 @@
 """Chooses the rows of one step, from attempts that already have their memory."""
 
+from math import ceil
+
 from runtime.phase_flip.costs import chunk_tokens
 from runtime.protocol.plan import Capture, OutputOf, Phase, Row
 from runtime.scheduler.agenda import Agenda
@@ -61,12 +63,17 @@ class Batcher:
         stages = settings.layouts[phase].pp
         budget = chunk_tokens(backlog, stages, settings.min_chunk, settings.chunk_size)
         budget = min(budget, limit or budget)
+        # The last stage runs the output head for each such token, beside its share of the layers.
+        geometry = settings.geometry
+        scoring_weight = 1 + stages * geometry.head_layers / len(geometry.mixers)
         for attempt in self._roster.prefilling:
             if attempt.unskimmed:
                 budget -= self._skims.add(attempt, agenda, budget)
                 continue
             request, chain, start = attempt.request, attempt.chain, attempt.planned
-            end = min(len(chain.tokens), start + budget)
+            # A limit is the time that streams can wait, and a scored token takes more of it.
+            weight = scoring_weight if limit and request.scoring else 1.0
+            end = min(len(chain.tokens), start + ceil(budget / weight))
             if end == start:
                 continue
             if attempt.epoch != epoch:
@@ -83,5 +90,5 @@ class Batcher:
             )
             agenda.attempts.append(attempt)
             attempt.planned, attempt.last_step = end, agenda.step
-            budget -= end - start
+            budget = max(0, budget - ceil((end - start) * weight))
             agenda.tokens += end - start

@@ -23,7 +23,7 @@ def costs_at(rate, flip_seconds=0.0):
     return Costs({"pp": pp, "tp": LayoutCosts(1, tp, tp)}, 1 / (2 * rate), flip_seconds)
 
 
-def serve(truth, policy="auto", seed=None, stall=2.0, sparse=None):
+def serve(truth, policy="auto", seed=None, stall=2.0, sparse=None, head_layers=0.0):
     """`policy` may also be a phase, for a static layout."""
     settings = make_settings(
         "ggga" * 6, gdn_heads=16, pages=4096, slots=64, page_size=16, policy="strict"
@@ -33,10 +33,12 @@ def serve(truth, policy="auto", seed=None, stall=2.0, sparse=None):
         pool: PoolShape(shape.axis, (Component("bytes", (cells[pool] // 4,), "float32"),))
         for pool, shape in settings.shapes.items()
     }
-    static = policy in settings.layouts
+    geometry = replace(settings.geometry, head_layers=head_layers)
+    layouts = {phase: replace(each, geometry=geometry) for phase, each in settings.layouts.items()}
+    static = policy in layouts
     settings = replace(
         settings,
-        layouts={policy: settings.layouts[policy]} if static else settings.layouts,
+        layouts={policy: layouts[policy]} if static else layouts,
         shapes=shapes,
         chunk_size=512,
         min_chunk=32,
@@ -212,3 +214,22 @@ def test_real_steps_correct_a_wrong_seed():
     server.run()
     waits = [stream.times[0] - stream.sent for stream in server.streams]
     assert waits[-1] < 0.6 * waits[0]
+
+
+def test_a_prompt_that_is_scored_goes_in_smaller_chunks_beside_a_stream():
+    def largest_chunk(**fields):
+        server, sizes = serve(costs_at(FAST), stall=0.7, head_layers=24), []
+        server.submit(text(0, 4), 300)
+        server.submit(text(1, 2000), 1, at=1.0, **fields)
+        plan = server.leader.plan
+
+        def noted(now):
+            if made := plan(now):
+                sizes.append(server.leader.in_flight[-1].agenda.tokens)
+            return made
+
+        server.leader.plan = noted
+        server.run()
+        return max(sizes)
+
+    assert largest_chunk(score_prompt=True) <= largest_chunk() / 2 + 1
