@@ -11,6 +11,7 @@ from runtime.errors import BootError
 from runtime.models import hub
 from runtime.models.fields import read_json
 from runtime.models.source import FETCH_AGAIN, INDEX, SINGLE_FILE, MissingFileError, Source
+from runtime.models.tensors import DRAFT_HEAD
 
 _PARALLEL_REQUESTS = 8
 
@@ -31,7 +32,7 @@ Header = dict[str, StoredTensor]
 def files_by_tensor(source: Source) -> dict[str, str]:
     """Which file holds each tensor.
 
-    An index counts beside a single file if it names that file, or only adds tensors to it. Any
+    An index counts beside a single file if it names that file, or only adds a draft head. Any
     other was left behind by an earlier save, and as in transformers the single file wins.
     """
     if not source.has(SINGLE_FILE):
@@ -43,7 +44,8 @@ def files_by_tensor(source: Source) -> dict[str, str]:
         index = read_index(source) if source.has(INDEX) else {}
     except BootError:  # transformers would not have opened it
         return single
-    if SINGLE_FILE not in index.values() and single.keys() & index.keys():
+    only_adds = all(name.startswith(DRAFT_HEAD) and name not in single for name in index)
+    if SINGLE_FILE not in index.values() and not only_adds:
         return single
     others = {file: source.has(file) for file in set(index.values()) - {SINGLE_FILE}}
     return single | {

@@ -80,6 +80,19 @@ def test_a_single_file_wins_over_the_index_of_an_earlier_save(hub, model_with, s
         assert {each.file.name for each in boot(model=model).tensors.values()} == {SINGLE}
 
 
+@pytest.mark.parametrize("stale", ["old.safetensors", "gone.safetensors"])
+def test_an_earlier_save_under_other_tensor_names_is_not_served(model_with, stale):
+    """transformers may save a tied Qwen3.5 so that no name is shared with the one it loaded."""
+    folder = model_with("tiny-hybrid-tied")
+    old = {name: each.clone() for name, each in load_file(folder / SINGLE).items()}
+    save_file(old, folder / "old.safetensors")
+    write(folder / INDEX, {"weight_map": dict.fromkeys(old, stale)})
+    new = {name.replace("model.", "model.language_model.", 1): it for name, it in old.items()}
+    save_file(new, folder / SINGLE)
+    for find in boot, plan:
+        assert {each.file.name for each in find(model=folder).tensors.values()} == {SINGLE}
+
+
 def test_only_the_files_in_use_are_downloaded(hub, split_head):
     for unused in "consolidated.safetensors", "pytorch_model.bin":
         (split_head / unused).touch()
