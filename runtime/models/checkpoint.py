@@ -247,7 +247,9 @@ def _quantised(
                 raise
     for encoding in chain(scheme.encodings, inventory.implied_encodings(name, shape)):
         with suppress(BootError):
-            return encoding, inventory.quantised(name, shape, encoding)
+            parts = inventory.quantised(name, shape, encoding)
+            # Nothing shows that a value in a byte of its own needs only half of it.
+            return replace(encoding, element="int8") if parts[""].dtype == "I8" else encoding, parts
     raise unsupported(f"the tensor {name}, quantised in a way that {CONFIG} does not describe,")
 
 

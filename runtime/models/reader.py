@@ -9,10 +9,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from runtime.errors import BootError
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import Matrix
 from runtime.models.checkpoint import Checkpoint
 from runtime.models.scheme import Encoding
+from runtime.models.source import CONFIG
 from runtime.models.stored import OFFSETS, SCALES
 
 _WIDENED_AT_ONCE = 1 << 22  # values; an output head in float32 would take gigabytes
@@ -121,6 +123,12 @@ class Reader:
                 table = _unpack(words.mT, encoding.element)[..., :down].mT
             offsets = per_row(table)
 
+        unpacked_int4 = encoding.element == "int4" and values.dtype == torch.int8
+        if unpacked_int4 and (values.min() < -8 or values.max() > 7):
+            raise BootError(
+                f"the tensor {self._checkpoint.tensors[key].name} has values beyond 4 bits, but "
+                f"{CONFIG} calls it INT4; use the config that came with these weights"
+            )
         if values.dtype == torch.int32 and held.element == "int4":  # packed as the kernels want it
             weight = values.view(torch.uint8)[:, columns.start // 2 : columns.stop // 2]
         else:

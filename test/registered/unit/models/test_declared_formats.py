@@ -122,6 +122,30 @@ def test_an_embedding_in_a_format_of_its_own_is_read_by_its_tensors(tmp_path, em
     assert describe_checkpoint(str(pair.quantised)).format("embed_tokens", "") == expected
 
 
+def with_unpacked_int8_embedding(folder):
+    """Its scales have the shape of the 4-bit layers', so only its values show its width."""
+    pair = with_embedding(folder, INT4, {"group_size": 16})
+    file, name = pair.quantised / "model.safetensors", "model.embed_tokens.weight"
+    tensors = {k: v.clone() for k, v in load_file(file).items()}
+    if (words := tensors.pop(f"{name}_packed", None)) is not None:
+        tensors[name] = (words.view(torch.uint8) ^ 0x80).view(torch.int8)
+    save_file(tensors, file)
+    return pair
+
+
+def test_an_undeclared_weight_in_whole_bytes_keeps_all_its_bits(tmp_path):
+    assert_read_as_widened(with_unpacked_int8_embedding(tmp_path), ["embed_tokens", OUT])
+
+
+def test_8_bit_values_that_the_config_calls_4_bit_are_refused(tmp_path):
+    folder = with_unpacked_int8_embedding(tmp_path).quantised
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["config_groups"]["group_0"]["targets"].append("Embedding")
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(BootError, match=r"embed_tokens.* beyond 4 bits"):
+        Reader(Checkpoint.open(str(folder)), torch.float32).rows("embed_tokens")
+
+
 def test_undeclared_blocks_are_not_guessed(tmp_path):
     pair = with_embedding(tmp_path, INT4, INT8)
     tensors = {k: v.clone() for k, v in load_file(pair.quantised / "model.safetensors").items()}
