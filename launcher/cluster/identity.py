@@ -88,7 +88,7 @@ def _state(file: Path) -> tuple[int, ...]:
 
 
 def _tokenizer_digest(checkpoint: Checkpoint) -> str:
-    """Each rank spells a grammar's tokens from its own node's file."""
+    """The leader spells a grammar's tokens from its own node's file."""
     try:
         return _short((checkpoint.path / "tokenizer.json").read_bytes())
     except OSError:
