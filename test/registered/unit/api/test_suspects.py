@@ -42,9 +42,9 @@ def serve(crashes, poisons, requests=6, tokens_a_step=1):
             tokens_alone += (end - at) * (len(places) == 1 and submit.key not in poisons)
             if finish:
                 running.remove(submit)
-    failed = {key for key, inbox in enumerate(inboxes) if inbox.take()[-1].finish == "error"}
+    failed = {key for key, inbox in enumerate(inboxes) if inbox.failure}
     for key, inbox in enumerate(inboxes):
-        assert key in failed or inbox.reply == [*range(LENGTH)]
+        assert key in failed or inbox.reply.tolist() == [*range(LENGTH)]
     return failed, restarts, tokens_alone
 
 
