@@ -100,6 +100,28 @@ def test_a_call_cut_by_max_tokens_finishes_with_length(client):
     assert call.function.arguments.startswith("{") and not call.function.arguments.endswith("}")
 
 
+@pytest.mark.soak
+def test_required_calls_among_dozens_of_tools_validate(client):
+    def schema(at):
+        path = {"type": "string", "pattern": f"^/[a-z]{{1,{at + 1}}}$"}
+        line = {"type": "integer", "minimum": at, "maximum": 1000 + at}
+        place = {"properties": {"path": path, "line": line}, "required": ["path", "line"]}
+        return [WEATHER, PERSON, {"type": "object", **place}][at % 3]
+
+    schemas = {f"mcp__files__tool_{at}": schema(at) for at in range(36)}
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": each}}
+        for name, each in schemas.items()
+    ]
+    fields = {"model": "any", "messages": [QUESTION], "tools": tools, "max_tokens": 200}
+    fields |= {"tool_choice": "required", "parallel_tool_calls": False}
+    reply = client.chat.completions.create(n=4, temperature=1, seed=0, **fields)
+    assert [choice.finish_reason for choice in reply.choices] == ["tool_calls"] * 4
+    for choice in reply.choices:
+        (call,) = choice.message.tool_calls
+        jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
+
+
 @pytest.mark.parametrize("count", [2, pytest.param(50, marks=pytest.mark.soak)])
 def test_sampled_forced_calls_and_schemas_always_validate(client, count):
     def sample(seed, **fields):
