@@ -73,7 +73,7 @@ class Masks:
         opened = self._open.get(reply.key)
         if opened is None or (request := opened.request).finish is not None:
             return
-        self._compiled(reply.key)
+        self._leave_compiling(reply.key, answered=True)
         if (failure := reply.failure) is not None:
             error = f"the grammar gave up ({failure.cause}); simplify the schema or pattern"
             error = failure.cause if failure.kind == "tokenizer" else error
@@ -88,7 +88,7 @@ class Masks:
         """What the mask server has not been told yet. Call it before and after planning."""
         for key in [key for key, each in self._open.items() if each.request.finish is not None]:
             del self._open[key]
-            self._compiled(key)
+            self._leave_compiling(key, answered=False)
             self._requests.append(Release(key))
         requests, self._requests = self._requests, []
         return requests
@@ -103,10 +103,13 @@ class Masks:
         self._open[submit.key] = _Open(request, len(tokens))
         self._requests.append(MaskRequest(submit.key, grammar, reply, []))
 
-    def _compiled(self, key: int) -> None:
+    def _leave_compiling(self, key: int, answered: bool) -> None:
+        """One answer frees a call's place, or a few calls of many grammars would keep them all."""
         for call, keys in list(self._compiling.items()):
-            keys.discard(key)
-            if not keys:
+            if key not in keys:
+                continue
+            keys.remove(key)
+            if answered or not keys:
                 del self._compiling[call]
                 deferred, self._deferred = self._deferred, []
                 for request in deferred:

@@ -186,6 +186,19 @@ def test_only_so_many_calls_compile_at_once_and_plain_requests_pass_the_rest(eng
     assert {len(each.tokens) for each in requests} == {1}
 
 
+@scripted
+def test_calls_of_many_slow_grammars_do_not_keep_another_from_compiling(engine, judge):
+    prompt, _, fields = order(3)
+    for call in range(100, 100 + MAX_COMPILING_CALLS):
+        _, slow = (engine.start(prompt, 1, call=call, **fields) for _ in range(2))
+        engine.masks.withheld.add(slow.submit.key)
+    other = start(engine, 3)
+    yield from engine.finish(other)
+    judge(other)
+    engine.masks.withheld.clear()
+    yield from engine.drain()
+
+
 class LateHardware(Hardware):
     def device(self, local_rank):
         return LateDevice(0, lambda _: None)
