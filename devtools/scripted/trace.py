@@ -53,6 +53,7 @@ class Request:
     scores: TokenTable | None = None
     finish: Finish | None = None
     error: str | None = None
+    retryable: bool = False
     attempts: list[Sequence] = field(default_factory=list)
     anchors: dict[int, Stamp] = field(default_factory=dict)  # that it published, by position
 
@@ -129,3 +130,4 @@ class Trace:
         request.cached_tokens = output.cached_tokens
         request.skipped_tokens = output.skipped_tokens
         request.finish, request.error = output.finish, output.error
+        request.retryable = output.retryable

@@ -81,7 +81,7 @@ def create_app(link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> AS
         allow_methods=["*"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["Retry-After", "X-Request-Id"],
+        expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry"],
     )
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:

@@ -41,6 +41,11 @@ def busy(what: str) -> ApiError:
     return ApiError(what, status=429, code="queue_full", headers={"Retry-After": "1"})
 
 
+def failed(cause: str, retryable: bool) -> ApiError:
+    """OpenAI's and Anthropic's SDKs retry after a 500, unless this header says no."""
+    return ApiError(cause, status=500, headers={} if retryable else {"X-Should-Retry": "false"})
+
+
 def unavailable(reason: str) -> ApiError:
     return ApiError(f"the server is unavailable: {reason}", status=503, code="unavailable")
 

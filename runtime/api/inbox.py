@@ -5,7 +5,7 @@ import time
 from array import array
 
 from runtime.api.budget import Claim
-from runtime.api.errors import ApiError, unavailable
+from runtime.api.errors import ApiError, failed, unavailable
 from runtime.observability.metrics import Metrics
 from runtime.protocol.messages import Finish, Output, Submit
 from runtime.protocol.token_table import ENTRY_BYTES, TokenTable
@@ -57,7 +57,7 @@ class Inbox:
             metrics.request_latency.observe(now - self._arrived)
             metrics.count_finish("stop" if self.stopped else output.finish)
             if output.finish == "error":
-                self.failure = ApiError(output.error or "the request failed", status=500)
+                self.failure = failed(output.error or "the request failed", output.retryable)
             else:
                 self.finish = output.finish
         self.news.set()

@@ -79,6 +79,7 @@ class Output(Value, frozen=True):
     error: str | None = None
     scores: TokenTable | None = None  # of the prompt but its first token; with the first sample
     skipped_tokens: int = 0  # of the prompt, by sparse prefill
+    retryable: bool = False  # its error is no fault of the request's
 
 
 class Receipt(Value, frozen=True):

@@ -49,7 +49,7 @@ class Recovery:
                     f"rank {rank} refused this request's cache {request.refusals} times "
                     f"({refusal.reason}); search the server's log for REFUSING, and retry"
                 )
-                self._roster.finish(request, "error", error=error)
+                self._roster.finish(request, "error", error=error, retryable=True)
         worst = max(requests, key=lambda request: request.refusals, default=None)
         self._report.refusals[refusal.reason] += 1
         self._markers.refusal(

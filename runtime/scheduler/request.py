@@ -70,12 +70,16 @@ class Request:
     def prefix(self, tokens: int) -> Prefix:
         return Prefix(self.submit.cache_salt, self.chain.tokens[:tokens].tobytes())
 
-    def output(self, sample: Sample | None, error: str | None = None) -> Output:
+    def output(
+        self, sample: Sample | None, error: str | None = None, retryable: bool = False
+    ) -> Output:
         scores = None
         if self.scores is not None and sample is not None:
             scores, self.scores = self.scores, None
         key, cached = self.submit.key, self.cached_tokens
-        return Output(key, sample, cached, self.finish, error, scores, self.skipped_tokens)
+        return Output(
+            key, sample, cached, self.finish, error, scores, self.skipped_tokens, retryable
+        )
 
 
 class State(NamedTuple):

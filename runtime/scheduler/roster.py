@@ -118,13 +118,14 @@ class Roster:
         finish: Finish,
         sample: Sample | None = None,
         error: str | None = None,
+        retryable: bool = False,
     ) -> None:
         request.finish = finish
         if finish == "stop":
             length = len(request.chain.tokens) - len(request.submit.prompt)
             self.usual_reply += (length - self.usual_reply) / 8
         del self.requests[request.submit.key]
-        self._report.outputs.append(request.output(sample, error))
+        self._report.outputs.append(request.output(sample, error, retryable))
         if (attempt := request.attempt) is None:
             self.waiting.discard(request)
         elif attempt.in_flight:

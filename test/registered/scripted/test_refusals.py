@@ -129,7 +129,7 @@ def test_a_second_refusal_turns_the_cache_off_and_a_third_fails(engine, times, f
         yield from spoil_its_next_decode()
     yield from engine.finish(request)
 
-    assert request.finish == finish
+    assert (request.finish, request.retryable) == (finish, finish == "error")
     assert [attempt.start for attempt in request.attempts] == [0, 32, 0]
     levels = [line.split()[0] for line in engine.leader_log]
     assert levels == ["WARNING", "ERROR", "ERROR"][:times]

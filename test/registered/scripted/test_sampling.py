@@ -150,6 +150,7 @@ def test_a_refusal_is_retried_and_a_grammar_with_no_way_on_fails_alone(engine, j
     yield from engine.drain()
     assert len(requests[0].attempts) == 2
     assert (len(stuck.tokens), stuck.finish) == (3, "error") and "no token can" in stuck.error
+    assert not stuck.retryable
     for request in requests:
         judge(request)
 

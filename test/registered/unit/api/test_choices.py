@@ -84,6 +84,17 @@ async def test_one_failed_choice_fails_the_call_and_frees_the_others(rig):
     assert await rig.hear() == Abort(first.key)
 
 
+@pytest.mark.parametrize("retryable", [False, True])
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages"])
+async def test_the_sdks_are_told_not_to_repeat_a_request_that_caused_its_failure(
+    rig, route, retryable
+):
+    reply = rig.post(route, model="any", messages=[{"role": "user", "content": "Hi"}], max_tokens=5)
+    rig.tell([Output((await rig.hear()).key, None, 0, "error", "why", retryable=retryable)])
+    assert (await reply).status_code == 500
+    assert (await reply).headers.get("x-should-retry") == (None if retryable else "false")
+
+
 async def test_one_choice_scores_the_prompt_for_all_even_if_it_is_the_last(rig):
     reply = rig.post(COMPLETE, prompt=[50, 60, 70], n=2, echo=True, logprobs=1, stream=True)
     first, second = await hear(rig, 2)

@@ -168,7 +168,7 @@ async def test_suspects_run_alone_and_only_the_one_that_crashes_twice_more_is_fa
         assert not replies["poison"].done()
         await restart(rig)
     failed = await replies.pop("poison")
-    assert failed.status_code == 500
+    assert (failed.status_code, failed.headers["x-should-retry"]) == (500, "false")
     assert "ran alone (rank 0 died)" in failed.text
 
     submits = await hear_all(rig)
