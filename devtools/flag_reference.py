@@ -6,8 +6,8 @@ from dataclasses import Field, fields
 from pathlib import Path
 
 from launcher.cli import placeholder, shown_default
-from launcher.config import ServerConfig, flag_name
-from launcher.foreign_flags import FOREIGN
+from launcher.config.foreign_flags import FOREIGN
+from launcher.config.server_config import ServerConfig, flag_name
 
 PATH = Path(__file__).parent.parent / "docs" / "flags.md"
 

@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from devtools.model_recipes import RECIPES, Recipe
+from devtools.models.recipes import RECIPES, Recipe
 from runtime.files import cache_folder
 
 if TYPE_CHECKING:

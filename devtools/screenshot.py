@@ -12,8 +12,8 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import expect
 
-from devtools.browser import chromium
-from devtools.server import SMOLLM, Server
+from devtools.rigs.browser import chromium
+from devtools.rigs.server import SMOLLM, Server
 
 _USERS = 3
 _MOST_BYTES = 200_000

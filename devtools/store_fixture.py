@@ -9,9 +9,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from devtools.load import random_prompts
 from devtools.model_maker import make_model
-from devtools.server import Server
+from devtools.rigs.load import random_prompts
+from devtools.rigs.server import Server
 
 
 def stored_entries(store: Path) -> list[Path]:

@@ -10,19 +10,22 @@ from importlib.metadata import version
 from math import inf
 from typing import Any, NoReturn
 
-from launcher.arguments import FLAG_NAME, bind_keys, problems, stray_value
-from launcher.config import ServerConfig, flag_name
-from launcher.config_file import CONFIG, FIELDS, config_from, spelling, value_type
-from launcher.garbage import lasting_objects
+from launcher.config.arguments import FLAG_NAME, bind_keys, problems, stray_value
+from launcher.config.loading import CONFIG, FIELDS, config_from, spelling, value_type
+from launcher.config.server_config import ServerConfig, flag_name
+from launcher.gc_freeze import lasting_objects
 from launcher.logs import redact_hub_logs
 from runtime.errors import BootError
 
 # Each module has a `main(arguments) -> int`.
 _TOOLS = {
-    "plan": ("launcher.planner.command", "predict both layouts from a model's config"),
-    "bench": ("launcher.loadgen.command", "load any OpenAI-style URL"),
-    "verify": ("launcher.verify.command", "compare a server's cold, cached and flipped answers"),
-    "store": ("launcher.store_command", "look after a page store"),
+    "plan": ("launcher.tools.plan.command", "predict both layouts from a model's config"),
+    "bench": ("launcher.tools.bench.command", "load any OpenAI-style URL"),
+    "verify": (
+        "launcher.tools.verify.command",
+        "compare a server's cold, cached and flipped answers",
+    ),
+    "store": ("launcher.tools.store", "look after a page store"),
 }
 
 
@@ -114,9 +117,9 @@ def _serve(arguments: Sequence[str], program: str) -> int:
     config = parse_config(arguments, program)
     with lasting_objects():
         if config.node_rank > 0:
-            from launcher.cluster.follower import follow as run
+            from launcher.placement.nodes.follower import follow as run
         else:
-            from launcher.server import serve as run
+            from launcher.serve.server import serve as run
     run(config)
     return 0
 

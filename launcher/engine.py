@@ -11,18 +11,18 @@ from typing import Any, Self, TypeVar
 import msgspec
 from tqdm.auto import tqdm
 
-from launcher.background import Background
-from launcher.config_file import config_from, spelling
+from launcher.config.loading import config_from, spelling
 from launcher.logs import configure_logging
-from runtime.api.agents.chat_body import ChatBody
-from runtime.api.agents.turn import ChatCall
+from launcher.serve.engine_thread import Background
 from runtime.api.body import BodyBuffer, parse
 from runtime.api.budget import Claim
 from runtime.api.errors import ApiError
-from runtime.api.exchange import CallType, Exchange, begin
 from runtime.api.frontend import Frontend
-from runtime.api.lazy_json import encode
-from runtime.api.native_api import GenerateBody
+from runtime.api.protocols.exchange import CallType, Exchange, begin
+from runtime.api.protocols.generate import GenerateBody
+from runtime.api.protocols.lazy_json import encode
+from runtime.api.protocols.openai.chat_body import ChatBody
+from runtime.api.protocols.turn import ChatCall
 from runtime.errors import BootError
 from runtime.protocol.messages import FlushCache
 

@@ -15,9 +15,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from devtools.bench.loads import MODELS
-from devtools.server import SMOLLM
+from devtools.rigs.server import SMOLLM
 from launcher import Engine
-from runtime.models.source import Source
+from runtime.models.checkpoint.source import Source
 
 # As llama-perplexity does it: each window starts afresh, and only its second half is scored.
 WINDOW, WINDOWS = 512, 16

@@ -9,8 +9,8 @@ import psutil
 
 from devtools.bench.budget_server import PARTS, TALLY_FILE
 from devtools.bench.loads import LOADS, WARM_UP, Load, open_model
-from devtools.server import Server
-from launcher.host import processor_name
+from devtools.rigs.server import Server
+from launcher.worker.cores import processor_name
 
 _RANKS = 2
 _ROWS = [*PARTS, "Python and sockets", "HTTP", "the client", "idle", "whole", "tokens run in TP"]

@@ -26,11 +26,11 @@ def _run_node() -> NoReturn:
     import numba
     import numpy as np
 
-    from launcher.node import run_node
-    from launcher.rank import run_rank
+    from launcher.worker.node import run_node
+    from launcher.worker.rank import run_rank
     from runtime.devices import tape
-    from runtime.distributed.host_group import HostGroup
-    from runtime.executor.sampler import Sampler
+    from runtime.distributed.cpu.host_group import HostGroup
+    from runtime.executor.sampling.sampler import Sampler
     from runtime.kernels.cpu import jit, team
 
     kinds: dict[int, int] = {}  # by a kernel's address
@@ -98,6 +98,6 @@ if __name__ == "__main__":
     if not sys.argv[1:]:
         _run_node()
     from launcher.cli import parse_config
-    from launcher.server import serve
+    from launcher.serve.server import serve
 
     serve(parse_config(sys.argv[1:]), "devtools.bench.budget_server")

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Iterator, Sequence
 from statistics import mean
 
-from devtools.load import ask_together, random_prompts
 from devtools.model_maker import cached_model
-from devtools.server import Server
+from devtools.rigs.load import ask_together, random_prompts
+from devtools.rigs.server import Server
 
 MODELS = ["tiny-hybrid", "hybrid-0.8b"]
 FLAGS = "--dtype", "float32", "--context-length", "2048", "--max-running-requests", "16"

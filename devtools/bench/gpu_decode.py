@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 from devtools.bench.timing import time_stream
-from devtools.load import random_prompts
 from devtools.model_maker import cached_model
-from devtools.server import Server
+from devtools.rigs.load import random_prompts
+from devtools.rigs.server import Server
 from runtime.models.config import read_spec
 from runtime.models.tensors import EMBEDDING, HEAD, expected_shapes
 

@@ -6,7 +6,7 @@ from functools import cache
 from pydoc_data.topics import topics
 from random import Random
 
-from runtime.api.tokenizer import Tokenizer
+from runtime.api.chat.tokenizer import Tokenizer
 
 _OWNERS = (
     "Alice",

@@ -11,8 +11,8 @@ from devtools.bench import llama
 from devtools.bench.figures import Rates, markdown, ratios, spread
 from devtools.bench.loads import LOADS, MODELS, WARM_UP, Load, open_model
 from devtools.bench.quiet import wait_for_quiet
-from devtools.server import Server
-from launcher.host import processor_name, usable_cores
+from devtools.rigs.server import Server
+from launcher.worker.cores import processor_name, usable_cores
 
 PLAIN, INT8, LLAMA = "Flipserve, 16-bit", "Flipserve, int8", "llama.cpp, Q8_0"
 _LOADS = "prefill", "decode"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from devtools.bench.loads import Load, Timing
-from runtime.distributed.layout import Axis, Layout
+from runtime.layout import Axis, Layout
 from runtime.models.spec import ModelSpec
 from runtime.models.tensors import shard_parameters
 

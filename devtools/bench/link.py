@@ -5,12 +5,12 @@ Both servers stay up and take turns, so a ratio compares figures taken seconds a
 
 from devtools.bench.figures import print_spreads, ratios
 from devtools.bench.timing import time_stream
-from devtools.cluster import two_nodes
-from devtools.load import random_prompts
 from devtools.model_maker import cached_model
-from devtools.network import two_hosts
-from devtools.server import Server
-from launcher.host import processor_name
+from devtools.rigs.cluster import two_nodes
+from devtools.rigs.load import random_prompts
+from devtools.rigs.network import two_hosts
+from devtools.rigs.server import Server
+from launcher.worker.cores import processor_name
 
 RATE = "1gbit"
 ROUNDS = 7

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 
 from devtools.bench.loads import LOADS
-from devtools.server import free_port
-from runtime.models.checkpoint import Checkpoint
+from devtools.rigs.server import free_port
+from runtime.models.checkpoint.checkpoint import Checkpoint
 
 FORMATS = "f16", "bf16"
 HOW_TO_GET_IT = """\

@@ -21,10 +21,10 @@ from devtools.bench.limits import Limits
 from devtools.bench.loads import LOADS, WARM_UP, Load, Timing, open_model
 from devtools.bench.machine import Bandwidth, peak_flops
 from devtools.bench.quiet import wait_for_quiet
-from devtools.oracle import Oracle
-from devtools.server import Server
-from launcher.host import processor_name, usable_cores
-from runtime.models.checkpoint import Checkpoint
+from devtools.models.oracle import Oracle
+from devtools.rigs.server import Server
+from launcher.worker.cores import processor_name, usable_cores
+from runtime.models.checkpoint.checkpoint import Checkpoint
 
 OURS, LLAMA, TRANSFORMERS, LIMIT = "Flipserve", "llama.cpp", "transformers", "the limit"
 _CONTENDER = 0.8  # of the best other peer's rate

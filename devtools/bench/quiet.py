@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from devtools.server import Server, wait_until
+from devtools.rigs.server import Server, wait_until
 
 
 def idle_load(server: Server, seconds: float) -> float:

@@ -16,9 +16,9 @@ from devtools.bench.loads import MODELS, WARM_UP, Load, open_model
 from devtools.bench.machine import Bandwidth, peak_flops
 from devtools.bench.memory import SampledPeak, family, recent_peak
 from devtools.bench.timing import StreamTimes, time_stream
-from devtools.server import Server
-from launcher.host import processor_name, usable_cores
-from runtime.models.checkpoint import Checkpoint
+from devtools.rigs.server import Server
+from launcher.worker.cores import processor_name, usable_cores
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.spec import ModelSpec
 
 _CONTEXTS = Load(1, 800, 66), Load(1, 8000, 66)

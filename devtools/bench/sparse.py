@@ -8,13 +8,13 @@ from typing import Any
 
 from devtools.bench.figures import print_spreads, ratios
 from devtools.bench.hidden_facts import Question, question
-from devtools.load import random_prompts
 from devtools.model_maker import cached_model
-from devtools.model_recipes import RECIPES
-from devtools.server import SMOLLM, Server
-from launcher.host import processor_name
-from runtime.api.tokenizer import Tokenizer
-from runtime.models.source import Source
+from devtools.models.recipes import RECIPES
+from devtools.rigs.load import random_prompts
+from devtools.rigs.server import SMOLLM, Server
+from launcher.worker.cores import processor_name
+from runtime.api.chat.tokenizer import Tokenizer
+from runtime.models.checkpoint.source import Source
 
 KEEP = 0.3
 FLAGS = (

@@ -9,9 +9,9 @@ def _run_node() -> NoReturn:
     # The launcher, which runs this module too, must stay without torch.
     import torch
 
-    from launcher.node import run_node
-    from launcher.rank import run_rank
-    from runtime.executor.skimmer import Skimmer
+    from launcher.worker.node import run_node
+    from launcher.worker.rank import run_rank
+    from runtime.executor.sparse.token_scorer import Skimmer
     from runtime.protocol.plan import Skim
 
     generator = torch.Generator().manual_seed(0)
@@ -28,6 +28,6 @@ if __name__ == "__main__":
     if not sys.argv[1:]:
         _run_node()
     from launcher.cli import parse_config
-    from launcher.server import serve
+    from launcher.serve.server import serve
 
     serve(parse_config(sys.argv[1:]), "devtools.bench.sparse_server")

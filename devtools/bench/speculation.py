@@ -7,8 +7,8 @@ import json
 import time
 from statistics import geometric_mean, median
 
-from devtools.server import SMOLLM, Server
-from launcher.host import processor_name
+from devtools.rigs.server import SMOLLM, Server
+from launcher.worker.cores import processor_name
 
 ROUNDS, TOKENS = 4, 128
 

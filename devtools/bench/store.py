@@ -9,12 +9,12 @@ from itertools import count
 from pathlib import Path
 
 from devtools.bench.figures import print_spreads, ratios
-from devtools.load import random_prompts
 from devtools.model_maker import cached_model
-from devtools.model_recipes import RECIPES
-from devtools.server import Server
+from devtools.models.recipes import RECIPES
+from devtools.rigs.load import random_prompts
+from devtools.rigs.server import Server
 from devtools.store_fixture import stored_entries
-from launcher.host import processor_name
+from launcher.worker.cores import processor_name
 
 PREFIX, TAIL, PREFIXES = 2048, 8, 2
 STREAM_TOKENS, VISITORS, VISITOR_PROMPT, VISITOR_REPLY = 64, 2, 72, 12

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import median
 
-from devtools import redis_server
-from devtools.toy_store import PAGE, ToyPrefix
-from launcher.host import processor_name
+from devtools.rigs import redis_server
+from devtools.rigs.toy_store import PAGE, ToyPrefix
+from launcher.worker.cores import processor_name
 from runtime.hicache.format import Unsealed
 from runtime.hicache.tiers.opening import open_storage
 from runtime.hicache.tiers.tier import Tier

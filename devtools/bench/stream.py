@@ -13,11 +13,11 @@ from devtools.bench.figures import print_spreads
 from devtools.bench.machine import Bandwidth
 from devtools.bench.quiet import idle_load
 from devtools.bench.timing import time_stream
-from devtools.load import random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import Server
-from launcher.host import processor_name
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import random_prompts
+from devtools.rigs.server import Server
+from launcher.worker.cores import processor_name
 
 ROUNDS = 5
 

@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import dataclass
 
-from devtools.server import Server
+from devtools.rigs.server import Server
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,17 @@ import torch
 
 from devtools.emulator.collectives import Recorder
 from devtools.emulator.device import LateDevice
-from launcher import assembly
-from launcher.config import ServerConfig
-from launcher.hardware import Hardware
-from launcher.job import Job
-from launcher.node import run_node
-from launcher.rank import run_rank
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job
+from launcher.worker import assembly
+from launcher.worker.hardware import Hardware
+from launcher.worker.node import run_node
+from launcher.worker.rank import run_rank
 from runtime.devices.interface import Device
 from runtime.distributed.transport import Transport
 from runtime.distributed.world import World
-from runtime.executor.bookkeeper import Bookkeeper
-from runtime.hicache.courier import Courier
+from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.hicache.prefetch_receiver import Courier
 from runtime.hicache.wire import Seal, ToRank
 from runtime.protocol.plan import Publish
 

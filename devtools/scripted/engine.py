@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from devtools.oracle import Oracle
+from devtools.models.oracle import Oracle
 from devtools.scripted.masks import InlineMasks
 from devtools.scripted.orders import Activity, Delay, Fault, Plant
 from devtools.scripted.ranks import RankSet

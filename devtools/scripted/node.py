@@ -7,12 +7,12 @@ import zmq
 
 from devtools.scripted.orders import Census, Delay, FromRank, Plant, Reset, Tally, ToRank, log_file
 from devtools.scripted.rig import Rig
-from launcher.assembly import boot_rank
-from launcher.hardware import Hardware
-from launcher.job import Job
-from launcher.node import run_node
-from launcher.rank import join_world
-from runtime.distributed.channels import Receiver, Sender
+from launcher.job.job import Job
+from launcher.worker.assembly import boot_rank
+from launcher.worker.hardware import Hardware
+from launcher.worker.node import run_node
+from launcher.worker.rank import join_world
+from runtime.distributed.control.channels import Receiver, Sender
 from runtime.protocol.plan import StepPlan
 
 

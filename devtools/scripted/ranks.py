@@ -14,12 +14,12 @@ from typing import Any
 import zmq
 
 from devtools.scripted.orders import Census, FromRank, Reset, Tally, ToRank, log_file
-from launcher.config import ServerConfig
-from launcher.job import Job
-from launcher.job_finder import find_job
-from launcher.ranks import LocalRanks
-from launcher.sizing import DeviceMemory, make_settings
-from runtime.distributed.channels import Receiver, Sender
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job
+from launcher.job.resolve import find_job
+from launcher.job.sizing import DeviceMemory, make_settings
+from launcher.placement.local_ranks import LocalRanks
+from runtime.distributed.control.channels import Receiver, Sender
 from runtime.protocol.plan import StepResult
 
 _POLL_MS = 200

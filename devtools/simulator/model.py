@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import chain, count
 from math import nan
 
-from runtime.distributed.layout import Axis, Cell, Geometry
+from runtime.layout import Axis, Cell, Geometry
 from runtime.mem_cache.digest import TokenChain
 from runtime.protocol.messages import Submit
 from runtime.protocol.plan import Sample

@@ -7,11 +7,11 @@ from itertools import count
 from devtools.simulator import model
 from devtools.simulator.audit import require
 from devtools.simulator.store import Store
-from runtime.distributed.layout import Axis, Cell, most_cells
-from runtime.executor.bookkeeper import Bookkeeper
-from runtime.executor.verification import verified
+from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.executor.speculative.verification import verified
 from runtime.executor.work import Acceptance, Chunk, Narrowing, Sequence, Work
 from runtime.hicache.work import Outgoing, kind
+from runtime.layout import Axis, Cell, most_cells
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.observability.markers import Markers
 from runtime.phase_flip.routes import plan_routes

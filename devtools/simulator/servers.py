@@ -3,14 +3,14 @@
 from random import Random
 
 from devtools.simulator.model import VOCABULARY
-from runtime.distributed.layout import Axis, Geometry, Layout
+from runtime.layout import Axis, Geometry, Layout
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 from runtime.phase_flip.policies import POLICIES
 from runtime.protocol.plan import Phase, Pool
-from runtime.scheduler.drafters import DRAFTERS
-from runtime.scheduler.selection import BLOCK, choose
 from runtime.scheduler.settings import Settings, SparseSettings, SpeculationSettings, StoreSettings
+from runtime.scheduler.sparse.selection import BLOCK, choose
+from runtime.scheduler.speculative.drafters import DRAFTERS
 
 _MIXERS = {"a": Axis.KV_HEAD, "g": Axis.GDN_HEAD}
 

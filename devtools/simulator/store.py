@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from devtools.simulator.audit import require
-from runtime.distributed.layout import Cell
 from runtime.hicache.work import Label, kind
+from runtime.layout import Cell
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import (
     Discard,

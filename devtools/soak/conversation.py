@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from devtools.oracle import Oracle
-from devtools.server import Answer
+from devtools.models.oracle import Oracle
+from devtools.rigs.server import Answer
 
 # A hundredth of the usual. One wrong page among 2,000 moves a logprob by only 1e-4.
 _TOLERANCE = 2e-5

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
-from devtools.saboteur import SabotagedServer
-from devtools.server import Server, wait_until
+from devtools.rigs.saboteur import SabotagedServer
+from devtools.rigs.server import Server, wait_until
 from devtools.soak.timetable import LAUNCHER_WINDOWS, NO_KILLS, RANK_WINDOWS
 
 _KILL_SECONDS = 45.0  # so far apart that the longest turn advances between two

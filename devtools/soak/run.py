@@ -9,11 +9,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from devtools.draft_head import make_drafting_model
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.saboteur import SabotagedServer
-from devtools.server import Server, wait_until
+from devtools.models.draft_head import make_drafting_model
+from devtools.models.oracle import Oracle
+from devtools.rigs.saboteur import SabotagedServer
+from devtools.rigs.server import Server, wait_until
 from devtools.soak.operator import Growth, Operator, assert_no_leak
 from devtools.soak.traffic import POOL_TOKENS, SPARSE_FROM, Client
 

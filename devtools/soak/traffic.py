@@ -14,9 +14,9 @@ from typing import Any
 
 import httpx
 
-from devtools.load import random_prompts
-from devtools.oracle import Oracle
-from devtools.server import Answer, Server
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import random_prompts
+from devtools.rigs.server import Answer, Server
 from devtools.soak.conversation import Conversation
 from devtools.soak.timetable import HEAVY_ROUNDS
 

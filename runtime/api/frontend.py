@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from runtime.api.budget import Budget, Claim
+from runtime.api.chat.tokenizer import Tokenizer, TooManyTokens
+from runtime.api.client.inbox import Inbox
+from runtime.api.client.scheduler_client import LeaderLink
 from runtime.api.errors import ApiError, busy, overlong
 from runtime.api.facts import ServerFacts
 from runtime.api.generation import Generation, Reply
-from runtime.api.grammar_check import GrammarCheck
-from runtime.api.inbox import Inbox
-from runtime.api.link import LeaderLink
+from runtime.api.grammar.check import GrammarCheck
 from runtime.api.request import MAX_CHOICES, Chat, GenerationRequest, Prompt, TextPrompt
 from runtime.api.sampling import checkpoint_defaults, for_choice, sampling_for
-from runtime.api.tokenizer import Tokenizer, TooManyTokens
 from runtime.api.worker import Worker
 from runtime.protocol.messages import Submit
 from runtime.protocol.plan import Sampling

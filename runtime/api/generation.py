@@ -10,12 +10,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from runtime.api.budget import Claim
+from runtime.api.chat.tokenizer import Tokenizer
+from runtime.api.client.inbox import Inbox
+from runtime.api.client.scheduler_client import LeaderLink
 from runtime.api.errors import ApiError
-from runtime.api.inbox import Inbox
-from runtime.api.link import LeaderLink
 from runtime.api.reply_text import ReplyText
 from runtime.api.request import GenerationRequest
-from runtime.api.tokenizer import Tokenizer
 from runtime.protocol.messages import Finish
 from runtime.protocol.token_table import TokenTable
 

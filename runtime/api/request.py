@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from runtime.api.chat_template import Message
-from runtime.api.constraints import Constraint, ConstraintFields
+from runtime.api.chat.template import Message
+from runtime.api.grammar.constraints import Constraint, ConstraintFields
 from runtime.protocol.plan import MOST_TOP_LOGPROBS
 
 MAX_STOPS = 32

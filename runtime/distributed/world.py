@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore
 
-from runtime.distributed import crossing, exchange, rendezvous
+from runtime.distributed.cpu import crossing, exchange, rendezvous
+from runtime.distributed.cpu.host_group import HostGroup
+from runtime.distributed.cpu.links import GlooLinks
+from runtime.distributed.cpu.spanning_group import SpanningGroup
 from runtime.distributed.group import Group, SoloGroup
-from runtime.distributed.host_group import HostGroup
-from runtime.distributed.links import GlooLinks
 from runtime.distributed.network import Network
-from runtime.distributed.spanning_group import SpanningGroup
 
 # A slow peer is not a fault, and a dead one is the launcher's job.
 _STORE_TIMEOUT = timedelta(hours=24)

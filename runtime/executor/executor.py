@@ -9,15 +9,15 @@ import torch
 
 from runtime.devices.interface import Device, Event
 from runtime.devices.staging import Download, Downloads
-from runtime.executor.bookkeeper import Bookkeeper
-from runtime.executor.canary import Canary
-from runtime.executor.finite_check import BlockSums
 from runtime.executor.inputs import Shape
-from runtime.executor.proposer import proposals
-from runtime.executor.scorer import scores
-from runtime.executor.skimmer import Skimmer
+from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.executor.integrity.canary import Canary
+from runtime.executor.integrity.finite_check import BlockSums
+from runtime.executor.sampling.logprobs import scores
+from runtime.executor.sparse.token_scorer import Skimmer
+from runtime.executor.speculative.proposer import proposals
+from runtime.executor.speculative.verification import verified
 from runtime.executor.stage import Pass, Stage
-from runtime.executor.verification import verified
 from runtime.executor.work import Acceptance, Narrowing, Sequence, Work
 from runtime.hicache.work import Carrier, Outgoing
 from runtime.kernels.interface import MOST_TENTATIVE

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from runtime.devices.interface import Device
 from runtime.devices.staging import Uploads
-from runtime.executor.sampler import Draws, draw_table
+from runtime.executor.sampling.sampler import Draws, draw_table
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Batch
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from runtime.devices.interface import Device, Event
-from runtime.distributed.layout import Axis, Layout
 from runtime.distributed.transport import Transport
-from runtime.executor.finite_check import FiniteCheck
-from runtime.executor.held import Hold, accepted_rows
 from runtime.executor.inputs import InputBuffer, Inputs, Shape, as_batch
-from runtime.executor.outlet import Outlet, Products, Run
-from runtime.executor.sampler import Sampler
-from runtime.executor.steering import Steering
+from runtime.executor.integrity.finite_check import FiniteCheck
+from runtime.executor.output_head import Outlet, Products, Run
+from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.sampling.sampler import Sampler
+from runtime.executor.speculative.pending_inputs import Hold, accepted_rows
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Kernels
+from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import BytePool
 from runtime.models.decoder import Decoder, Wait
 from runtime.models.draft_head import DraftHead

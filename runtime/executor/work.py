@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime.executor.guide import Guide
+from runtime.executor.sampling.logits_state import Guide
 from runtime.hicache.work import Incoming, Outgoing
 from runtime.protocol.plan import Phase, Pool, Refusal, Sampling, Skim, Stamp
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from runtime.distributed.layout import Cell, Geometry
 from runtime.hicache.finite import all_finite, seems_finite
 from runtime.hicache.work import Label
+from runtime.layout import Cell, Geometry
 from runtime.mem_cache.shapes import PoolShape
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import Prefix

@@ -8,10 +8,10 @@ import json
 from collections.abc import Mapping
 from hashlib import sha256
 
-from runtime.distributed.layout import Axis
 from runtime.hicache.weight_hashes import tensor_hashes
+from runtime.layout import Axis
 from runtime.mem_cache.shapes import PoolShape
-from runtime.models.checkpoint import Checkpoint
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.spec import ModelSpec
 from runtime.protocol.plan import Pool
 

@@ -11,7 +11,7 @@ from functools import partial
 
 import zmq
 
-from runtime.distributed.channels import Sender
+from runtime.distributed.control.channels import Sender
 from runtime.hicache.format import Entry
 from runtime.hicache.slices import cut
 from runtime.hicache.store import Store, Trail

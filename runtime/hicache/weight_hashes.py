@@ -13,7 +13,7 @@ from zlib import crc32
 
 from runtime.errors import BootError
 from runtime.files import cache_folder, recall, remember
-from runtime.models.headers import StoredTensor
+from runtime.models.checkpoint.headers import StoredTensor
 
 logger = logging.getLogger(__name__)
 

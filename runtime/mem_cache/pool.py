@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices.interface import Device
-from runtime.distributed.layout import Layout, most_cells
+from runtime.layout import Layout, most_cells
 from runtime.mem_cache.shapes import PoolShape
 
 TORCH_DTYPES = {

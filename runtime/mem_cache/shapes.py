@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import TypeVar
 
-from runtime.distributed.layout import Axis
+from runtime.layout import Axis
 from runtime.models.spec import ModelSpec
 from runtime.protocol.plan import Pool
 

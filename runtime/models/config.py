@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runtime.distributed.layout import Axis
 from runtime.errors import BootError
+from runtime.layout import Axis
+from runtime.models.checkpoint.fields import RESTORE, Fields, read_json
+from runtime.models.checkpoint.scheme import parse_scheme
+from runtime.models.checkpoint.source import INDEX, SINGLE_FILE
 from runtime.models.families import FAMILIES, Family, Routing
-from runtime.models.fields import RESTORE, Fields, read_json
-from runtime.models.scheme import parse_scheme
-from runtime.models.source import INDEX, SINGLE_FILE
 from runtime.models.spec import (
     AttentionSpec,
     ExpertSpec,

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.distributed.group import Group
-from runtime.distributed.layout import Axis, Layout
 from runtime.kernels.interface import Batch, Kernels
+from runtime.layout import Axis, Layout
 from runtime.models.decoder import CacheViews, Decoder, Hold, Wait
 from runtime.models.shard import Shard
 

@@ -6,10 +6,10 @@ from functools import lru_cache
 from itertools import groupby
 from math import gcd
 
-from runtime.distributed.layout import Axis, Layout
 from runtime.errors import BootError
 from runtime.kernels.formats import Format
-from runtime.models.checkpoint import Checkpoint
+from runtime.layout import Axis, Layout
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.tensors import (
     DRAFT_HEAD,
     EMBEDDING,

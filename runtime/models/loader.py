@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
-from runtime.models.checkpoint import Checkpoint
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.reader import Reader, concatenate
 from runtime.models.holdings import Holdings
-from runtime.models.reader import Reader, concatenate
 from runtime.models.tensors import (
     DRAFT_HEAD,
     EMBEDDING,

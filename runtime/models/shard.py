@@ -8,7 +8,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from runtime.distributed.layout import Axis, Layout
 from runtime.kernels.interface import (
     Allocate,
     AttentionParams,
@@ -19,6 +18,7 @@ from runtime.kernels.interface import (
     Norm,
     Transform,
 )
+from runtime.layout import Axis, Layout
 from runtime.models.holdings import HeldExperts
 from runtime.models.loader import Loader
 from runtime.models.spec import ModelSpec

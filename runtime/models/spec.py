@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from runtime.distributed.layout import GRANULE, Axis, Geometry
+from runtime.layout import GRANULE, Axis, Geometry
 
 
 @dataclass(frozen=True)

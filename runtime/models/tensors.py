@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from runtime.distributed.layout import Axis, Layout
+from runtime.layout import Axis, Layout
 from runtime.models.spec import GdnSpec, ModelSpec
 
 EMBEDDING = "embed_tokens.weight"

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from runtime.distributed.layout import Layout
+from runtime.layout import Layout
 from runtime.mem_cache.ledger import Entry
 from runtime.mem_cache.shapes import PoolShape
 from runtime.protocol.plan import Phase, Pool, Refusal

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from runtime.devices.interface import Device
 from runtime.devices.staging import Uploads
-from runtime.distributed.layout import Axis, Layout, most_cells
 from runtime.kernels.interface import Kernels
+from runtime.layout import Axis, Layout, most_cells
 from runtime.mem_cache.shapes import PoolShape
 from runtime.phase_flip.routes import plan_routes
 from runtime.protocol.plan import Phase, other

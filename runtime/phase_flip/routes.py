@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime.distributed.layout import Axis, Cell, Layout
+from runtime.layout import Axis, Cell, Layout
 
 
 @dataclass(frozen=True)

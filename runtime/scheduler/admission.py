@@ -8,14 +8,14 @@ from runtime.scheduler.anchors import (
     shared_prefix,
     wanted_anchors,
 )
-from runtime.scheduler.imports import Imports
+from runtime.scheduler.cache_manager import Memory
 from runtime.scheduler.masks import Masks
-from runtime.scheduler.memory import Memory
 from runtime.scheduler.report import Report
 from runtime.scheduler.request import Attempt, Request
-from runtime.scheduler.roster import Roster
+from runtime.scheduler.request_table import Roster
 from runtime.scheduler.settings import Settings
-from runtime.scheduler.sparse import Skims
+from runtime.scheduler.sparse.prefill import Skims
+from runtime.scheduler.store.prefetcher import Imports
 
 # How often one request may wait for others to compute a prefix that it shares.
 _MOST_DEFERRALS = 4

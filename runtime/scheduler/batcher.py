@@ -4,11 +4,11 @@ from math import ceil
 
 from runtime.phase_flip.costs import chunk_tokens
 from runtime.protocol.plan import Capture, OutputOf, Phase, Row
-from runtime.scheduler.agenda import Agenda
-from runtime.scheduler.memory import Memory
-from runtime.scheduler.roster import Roster
+from runtime.scheduler.cache_manager import Memory
+from runtime.scheduler.plan_builder import Agenda
+from runtime.scheduler.request_table import Roster
 from runtime.scheduler.settings import Settings
-from runtime.scheduler.sparse import Skims
+from runtime.scheduler.sparse.prefill import Skims
 
 
 class Batcher:

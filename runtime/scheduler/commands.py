@@ -14,12 +14,12 @@ from runtime.protocol.messages import (
     Ping,
     Receipt,
 )
-from runtime.scheduler.agenda import Agenda
-from runtime.scheduler.exports import Exports
-from runtime.scheduler.memory import Memory
+from runtime.scheduler.cache_manager import Memory
+from runtime.scheduler.plan_builder import Agenda
 from runtime.scheduler.report import Report
-from runtime.scheduler.roster import Roster
+from runtime.scheduler.request_table import Roster
 from runtime.scheduler.settings import Settings
+from runtime.scheduler.store.writer import Exports
 
 
 class Commands:

@@ -7,9 +7,9 @@ from runtime.phase_flip.cost_model import CostModel
 from runtime.phase_flip.costs import Costs
 from runtime.phase_flip.situation import Outlook
 from runtime.protocol.plan import Phase, Pool, other
-from runtime.scheduler.memory import Memory
+from runtime.scheduler.cache_manager import Memory
 from runtime.scheduler.request import Attempt
-from runtime.scheduler.roster import Roster
+from runtime.scheduler.request_table import Roster
 from runtime.scheduler.settings import Settings
 from runtime.scheduler.step import Step
 

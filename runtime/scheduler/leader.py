@@ -15,23 +15,23 @@ from runtime.protocol.messages import Abort, Command, Stats, Submit, ToLeader, U
 from runtime.protocol.plan import StepPlan, StepResult
 from runtime.protocol.store import Fetched, Saved, ToKeeper
 from runtime.scheduler.admission import Admission
-from runtime.scheduler.agenda import Agenda, Agendas
 from runtime.scheduler.batcher import Batcher
+from runtime.scheduler.cache_manager import Memory
 from runtime.scheduler.commands import Commands
-from runtime.scheduler.exports import make_exports
 from runtime.scheduler.forecast import make_forecast
-from runtime.scheduler.gaps import Gaps
-from runtime.scheduler.imports import make_imports
 from runtime.scheduler.masks import Masks
-from runtime.scheduler.memory import Memory
+from runtime.scheduler.plan_builder import Agenda, Agendas
 from runtime.scheduler.recovery import Recovery
 from runtime.scheduler.report import Report, crossing_bytes
 from runtime.scheduler.request import Attempt
-from runtime.scheduler.roster import Roster
+from runtime.scheduler.request_table import Roster
 from runtime.scheduler.settings import Settings
-from runtime.scheduler.sparse import make_skims
-from runtime.scheduler.speculation import make_speculator
+from runtime.scheduler.sparse.prefill import make_skims
+from runtime.scheduler.speculative.speculator import make_speculator
+from runtime.scheduler.stall_tracker import Gaps
 from runtime.scheduler.step import Step
+from runtime.scheduler.store.prefetcher import make_imports
+from runtime.scheduler.store.writer import make_exports
 
 
 class Leader:

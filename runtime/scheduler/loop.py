@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 
 import zmq
 
-from runtime.distributed.channels import Endpoints, Receiver, Sender
+from runtime.distributed.control.channels import Endpoints, Receiver, Sender
 from runtime.errors import BootError
 from runtime.protocol.messages import Dropped, FromLeader, Ready, ToLeader
 from runtime.protocol.plan import StepPlan, StepResult

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from runtime.protocol.masks import Grammar, MaskReply, MaskRequest, Release, ToMasks
 from runtime.scheduler.request import Request
-from runtime.scheduler.roster import Roster
-from runtime.scheduler.speculation import Speculator
+from runtime.scheduler.request_table import Roster
+from runtime.scheduler.speculative.speculator import Speculator
 from runtime.scheduler.step import Step
 
 _SECONDS = 2.0  # of processor time for compiling or one mask: twice what the front end's trial had

@@ -2,10 +2,10 @@
 
 from runtime.observability.markers import Markers
 from runtime.protocol.plan import Refusal
-from runtime.scheduler.memory import Memory
+from runtime.scheduler.cache_manager import Memory
 from runtime.scheduler.report import Report
 from runtime.scheduler.request import Attempt
-from runtime.scheduler.roster import Roster
+from runtime.scheduler.request_table import Roster
 from runtime.scheduler.step import Step
 
 _MOST_REFUSALS = 3

@@ -12,7 +12,7 @@ from runtime.protocol.messages import Finish, Output, Submit
 from runtime.protocol.plan import Pool, Sample
 from runtime.protocol.store import Prefix
 from runtime.protocol.token_table import TokenTable
-from runtime.scheduler.drafters import Drafter
+from runtime.scheduler.speculative.drafters import Drafter
 
 EVERYTHING = maxsize  # tokens
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from runtime.distributed.layout import Geometry, Layout
+from runtime.layout import Geometry, Layout
 from runtime.mem_cache.shapes import PoolShape
 from runtime.phase_flip.costs import Costs
 from runtime.protocol.plan import Phase, Pool
-from runtime.scheduler import selection
+from runtime.scheduler.sparse import selection
 
 
 @dataclass(frozen=True)

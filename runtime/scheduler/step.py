@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from runtime.protocol.plan import Phase, StepResult
-from runtime.scheduler.agenda import Agenda
+from runtime.scheduler.plan_builder import Agenda
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from devtools.model_maker import cached_model
-from devtools.server import SMOLLM, Server
+from devtools.rigs.server import SMOLLM, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,7 +53,7 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def smollm_oracle():
-    from devtools.oracle import Oracle
+    from devtools.models.oracle import Oracle
 
     return Oracle(SMOLLM)
 
@@ -65,6 +65,6 @@ def hybrid():
 
 @pytest.fixture(scope="session")
 def hybrid_oracle(hybrid):
-    from devtools.oracle import Oracle
+    from devtools.models.oracle import Oracle
 
     return Oracle(hybrid)

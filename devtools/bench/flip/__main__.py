@@ -14,6 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+from launcher.tools.plan.cluster import CARDS
+from launcher.tools.plan.model import describe_checkpoint
 
 from devtools.bench.flip import moves
 from devtools.bench.flip.loads import WARM_UP, compare, load_for, orders
@@ -22,14 +24,12 @@ from devtools.bench.flip.plot import draw
 from devtools.bench.flip.predictions import Predictions
 from devtools.bench.flip.results import FLIPS, LINKS, LOADS, ONE_HOST, LinkResults, Results, Setup
 from devtools.bench.flip.tables import tables
-from devtools.cluster import two_nodes
 from devtools.model_maker import cached_model
-from devtools.model_recipes import RECIPES
-from devtools.network import Hosts, two_hosts
-from devtools.server import Server
-from launcher.host import processor_name
-from launcher.planner.cluster import CARDS
-from launcher.planner.model import describe_checkpoint
+from devtools.models.recipes import RECIPES
+from devtools.rigs.cluster import two_nodes
+from devtools.rigs.network import Hosts, two_hosts
+from devtools.rigs.server import Server
+from launcher.worker.cores import processor_name
 from runtime.errors import BootError
 
 _POOL_TOKENS = 8192  # at scale 1. Default pools, of three servers, would not fit one machine

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from devtools.bench.flip.results import Flip, Flips
-from devtools.load import ask_together, random_prompts
-from devtools.server import Server
-from runtime.distributed.layout import Axis, Geometry, Layout
+from devtools.rigs.load import ask_together, random_prompts
+from devtools.rigs.server import Server
+from runtime.layout import Axis, Geometry, Layout
 from runtime.phase_flip.routes import crossing_cells, plan_routes
 
 _SAMPLES = 5

@@ -8,7 +8,7 @@ from msgspec import structs
 from devtools.bench.figures import markdown
 from devtools.bench.flip.predictions import Predictions
 from devtools.bench.flip.results import LINKS, LOADS, ONE_HOST, SERVERS, Results, against_static
-from devtools.network import bits_per_second
+from devtools.rigs.network import bits_per_second
 
 # A move may take this many times as long as its bytes need on the link, and this much more.
 _MOVE_FACTOR, _MOVE_SLACK_SECONDS = 1.5, 5e-3

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from devtools.server import wait_until
+from devtools.rigs.server import wait_until
 
 # The client marks `completions.create` as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

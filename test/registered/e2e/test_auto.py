@@ -2,8 +2,8 @@
 
 import re
 
-from devtools.load import ask_together, check_answers, random_prompts
-from devtools.server import Server
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
 
 
 def test_the_probe_leaves_no_trace_and_decisions_come_with_numbers(hybrid, hybrid_oracle, tmp_path):

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from devtools.browser import CHROMIUM, chromium
-from devtools.nginx import NGINX, nginx
-from devtools.server import Server
+from devtools.rigs.browser import CHROMIUM, chromium
+from devtools.rigs.nginx import NGINX, nginx
+from devtools.rigs.server import Server
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
 

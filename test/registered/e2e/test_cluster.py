@@ -14,12 +14,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from devtools.cluster import two_nodes
-from devtools.load import ask_together, check_answers, random_prompts
-from devtools.network import two_hosts
-from devtools.ray_cluster import QUIET_RAY, two_ray_nodes
-from devtools.server import Server, running, wait_until
-from launcher.ranks import TOKEN_VARIABLE
+from devtools.rigs.cluster import two_nodes
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.network import two_hosts
+from devtools.rigs.ray_cluster import QUIET_RAY, two_ray_nodes
+from devtools.rigs.server import Server, running, wait_until
+from launcher.placement.local_ranks import TOKEN_VARIABLE
 
 FLAGS = (
     *("--pp", "3", "--flip-policy", "strict", "--dtype", "float32"),
@@ -29,8 +29,8 @@ FLAGS = (
 KNOCK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2]))).send(b'hi')"
 BABBLE = """
 import sys, zmq
-from launcher.cluster.talk import read_keys
-from runtime.distributed.curve import Secured
+from launcher.placement.nodes.messages import read_keys
+from runtime.distributed.control.curve import Secured
 with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
     Secured(sys.argv[1], read_keys()).connect(socket)
     socket.linger = -1

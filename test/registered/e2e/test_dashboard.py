@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from devtools.browser import CHROMIUM, chromium
-from devtools.server import Server
+from devtools.rigs.browser import CHROMIUM, chromium
+from devtools.rigs.server import Server
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
 

@@ -4,7 +4,7 @@ import weakref
 import psutil
 import pytest
 
-from devtools.server import running, wait_until
+from devtools.rigs.server import running, wait_until
 from launcher import ApiError, BootError, Engine
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from devtools.load import ask_together, check_answers, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import Server
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
 
 FLAGS = "--pp 3 --rank-weights 3,2,1 --flip-weights swap --flip-policy strict --dtype float32"
 

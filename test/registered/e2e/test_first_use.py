@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from launcher.cli import parse_config
-from launcher.config import ServerConfig
+from launcher.config.server_config import ServerConfig
 
 ROOT = Path(__file__).parents[3]
 README = (ROOT / "README.md").read_text()

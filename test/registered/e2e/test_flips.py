@@ -8,8 +8,8 @@ from itertools import count
 
 import pytest
 
-from devtools.load import ask_together, check_answers, random_prompts
-from devtools.server import Server
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
 
 CHUNK = 24
 SMALL_CHUNKS = ("--dtype", "float32", "--chunked-prefill-size", str(CHUNK))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from devtools.server import Server
+from devtools.rigs.server import Server
 
 FLAGS = "--pp 2 --flip-policy strict --dtype float32 --context-length 192 --admin-api-key admin"
 CONTROL = "^/(phase_flip|abort_request|pause_generation|continue_generation|flush_cache)$"

@@ -5,12 +5,12 @@ from importlib.util import find_spec
 
 import pytest
 
-from devtools.draft_head import make_drafting_model
 from devtools.emulator.collectives import Call, check_no_deadlock, read_records
-from devtools.load import ask_together, check_answers, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import Server
+from devtools.models.draft_head import make_drafting_model
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
 
 FLAGS = "--dtype float32 --chunked-prefill-size 24 --max-running-requests 6 --context-length 512"
 

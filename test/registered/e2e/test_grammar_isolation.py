@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from devtools.server import SMOLLM, Server, wait_until
+from devtools.rigs.server import SMOLLM, Server, wait_until
 
 # Each mask of these adds hundreds of states to the lexer.
 PATTERN = {"type": "string", "pattern": "e.{40}$"}

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from devtools.check_log import check_log
-from devtools.load import ask_together, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import TOLERANCE
-from devtools.server import Server
+from devtools.models.oracle import TOLERANCE
+from devtools.rigs.load import ask_together, random_prompts
+from devtools.rigs.server import Server
 from launcher.cli import parse_config
-from launcher.job_finder import find_job
-from launcher.page_store import open_store
+from launcher.job.resolve import find_job
+from launcher.serve.page_store import open_store
 from runtime.protocol.store import Prefix
 
 FLAGS = "--dtype float32 --flip-policy strict --context-length 512 --max-mamba-cache-size 32"

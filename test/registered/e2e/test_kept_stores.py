@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from devtools.oracle import TOLERANCE, Oracle
-from devtools.server import Server
+from devtools.models.oracle import TOLERANCE, Oracle
+from devtools.rigs.server import Server
 from devtools.store_fixture import stored_entries
 from launcher.cli import parse_config
-from launcher.job_finder import find_job
-from launcher.page_store import open_store
+from launcher.job.resolve import find_job
+from launcher.serve.page_store import open_store
 from runtime.protocol.store import Prefix
 
 HERE = Path(__file__).parent

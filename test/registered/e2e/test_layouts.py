@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from devtools.load import ask_together, check_answers, mean_errors, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import SMOLLM, Server
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import ask_together, check_answers, mean_errors, random_prompts
+from devtools.rigs.server import SMOLLM, Server
 
 EXACT = ("--dtype", "float32", "--flip-policy", "strict")
 

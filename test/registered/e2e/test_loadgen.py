@@ -2,7 +2,7 @@
 
 import json
 
-from launcher.loadgen.command import main
+from launcher.tools.bench.command import main
 
 
 def bench(server, capsys, flags, status=0):

@@ -2,8 +2,8 @@
 
 from transformers import PreTrainedTokenizerFast
 
-from devtools.load import ask_together, check_answers
-from devtools.server import SMOLLM, Server
+from devtools.rigs.load import ask_together, check_answers
+from devtools.rigs.server import SMOLLM, Server
 
 SHOTS = [
     ("What is the capital of Spain?", "Madrid"),

@@ -11,9 +11,9 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from devtools.load import random_prompts
-from devtools.prometheus import DEPLOY, scraping
-from devtools.server import wait_until
+from devtools.rigs.load import random_prompts
+from devtools.rigs.prometheus import DEPLOY, scraping
+from devtools.rigs.server import wait_until
 
 MANUAL = (DEPLOY.parent / "docs/monitoring.md").read_text()
 RULES = yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"][0]["rules"]

@@ -19,9 +19,9 @@ import psutil
 import pytest
 
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import Server, wait_until
-from runtime.api.tokenizer import Tokenizer
+from devtools.models.oracle import Oracle
+from devtools.rigs.server import Server, wait_until
+from runtime.api.chat.tokenizer import Tokenizer
 
 PROMPT = list(range(100, 140))
 SECONDS = 60

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from devtools.check_log import check_log
-from devtools.saboteur import SabotagedServer
-from devtools.server import SMOLLM, Server
+from devtools.rigs.saboteur import SabotagedServer
+from devtools.rigs.server import SMOLLM, Server
 from launcher.cli import main
 
 KEYS = "--api-key", "user", "--admin-api-key", "admin"

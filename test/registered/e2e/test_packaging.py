@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from devtools.load import check_answers
-from devtools.server import Server
+from devtools.rigs.load import check_answers
+from devtools.rigs.server import Server
 
 ROOT = Path(__file__).parents[3]
 PACKAGES = "launcher", "runtime"
@@ -150,4 +150,4 @@ def test_an_installed_copy_serves_with_its_dashboard(
     with Server(hybrid, "--dtype", "float32", *flags.split(), program=program) as server:
         check_answers(hybrid_oracle, [server.generate([30, 40, 50], 8)])
         page = server.http.get("/dashboard").raise_for_status().text
-        assert (ROOT / "runtime/api/dashboard/main.js").read_text() in page
+        assert (ROOT / "runtime/api/http/dashboard/main.js").read_text() in page

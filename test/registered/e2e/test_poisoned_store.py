@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from devtools.oracle import Oracle
-from devtools.overflow import OVERFLOWING, make_overflowing_model
-from devtools.server import Server, wait_until
-from launcher.store_command import main
+from devtools.models.oracle import Oracle
+from devtools.models.overflow import OVERFLOWING, make_overflowing_model
+from devtools.rigs.server import Server, wait_until
+from launcher.tools.store import main
 
 HERE = Path(__file__).parent
 PROMPTS = json.loads((HERE / "store_v1_poisoned" / "requests.json").read_text())  # by salt

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import zmq
 
-from devtools.server import Server, free_port, running, wait_until
+from devtools.rigs.server import Server, free_port, running, wait_until
 
 ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 8000, "ignore_eos": True, "stream": True}
 
@@ -28,7 +28,7 @@ def family(server):
 def node(server):
     for process in family(server):
         with suppress(psutil.Error):
-            if "launcher.node" in process.cmdline():
+            if "launcher.worker.node" in process.cmdline():
                 return process
     return None
 

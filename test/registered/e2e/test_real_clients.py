@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from devtools.oracle import TOLERANCE
+from devtools.models.oracle import TOLERANCE
 
 pytestmark = pytest.mark.soak
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from devtools.load import check_answers, random_prompts
-from devtools.saboteur import LATE_POISON, LATE_TOKEN, POISON, SabotagedServer
-from devtools.server import Server, wait_until
+from devtools.rigs.load import check_answers, random_prompts
+from devtools.rigs.saboteur import LATE_POISON, LATE_TOKEN, POISON, SabotagedServer
+from devtools.rigs.server import Server, wait_until
 
 TOKENS = 2 * LATE_TOKEN
 SLACK_SECONDS = 10  # for a busy machine; an idle one needs a twentieth of the timeout

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from devtools.cluster import two_nodes
-from devtools.load import check_answers, random_prompts
-from devtools.network import two_hosts
-from devtools.saboteur import SabotagedServer
-from devtools.server import wait_until
+from devtools.rigs.cluster import two_nodes
+from devtools.rigs.load import check_answers, random_prompts
+from devtools.rigs.network import two_hosts
+from devtools.rigs.saboteur import SabotagedServer
+from devtools.rigs.server import wait_until
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 

@@ -8,8 +8,8 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
-from devtools.oracle import TOLERANCE
-from devtools.server import wait_until
+from devtools.models.oracle import TOLERANCE
+from devtools.rigs.server import wait_until
 
 # The client marks `completions.create` as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

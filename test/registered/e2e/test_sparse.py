@@ -3,12 +3,12 @@
 import pytest
 
 from devtools.emulator.collectives import check_no_deadlock, read_records
-from devtools.load import ask_together, random_prompts
 from devtools.model_maker import cached_model
-from devtools.server import Server
-from devtools.sparse_oracle import DraftOracle, check_sparse
+from devtools.models.sparse_oracle import DraftOracle, check_sparse
+from devtools.rigs.load import ask_together, random_prompts
+from devtools.rigs.server import Server
 from launcher import Engine
-from runtime.scheduler.selection import choose
+from runtime.scheduler.sparse.selection import choose
 
 FLAGS = "--dtype float32 --flip-policy strict --context-length 512 --sparse-prefill-threshold 200"
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from devtools.cluster import two_nodes
-from devtools.load import check_answers
-from devtools.network import two_hosts
-from devtools.ray_cluster import QUIET_RAY, two_ray_nodes
-from devtools.saboteur import SLOW, SLOW_SECONDS, SabotagedServer
-from devtools.server import Server, wait_until
+from devtools.rigs.cluster import two_nodes
+from devtools.rigs.load import check_answers
+from devtools.rigs.network import two_hosts
+from devtools.rigs.ray_cluster import QUIET_RAY, two_ray_nodes
+from devtools.rigs.saboteur import SLOW, SLOW_SECONDS, SabotagedServer
+from devtools.rigs.server import Server, wait_until
 
 FLAGS = "--pp", "2", "--flip-policy", "strict", "--dtype", "float32"
 PROMISED_SECONDS = 15

@@ -15,20 +15,20 @@ from pathlib import Path
 import httpx
 import pytest
 
-from devtools import redis_server
-from devtools.cluster import two_nodes
 from devtools.emulator.collectives import read_records
-from devtools.load import ask_together, check_answers, random_prompts
 from devtools.model_maker import cached_model
-from devtools.network import two_hosts
-from devtools.oracle import Oracle
-from devtools.ray_cluster import QUIET_RAY, two_ray_nodes
-from devtools.server import Server, wait_until
+from devtools.models.oracle import Oracle
+from devtools.rigs import redis_server
+from devtools.rigs.cluster import two_nodes
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.network import two_hosts
+from devtools.rigs.ray_cluster import QUIET_RAY, two_ray_nodes
+from devtools.rigs.server import Server, wait_until
 from devtools.store_fixture import stored_entries
-from launcher import store_command
-from launcher.config import ServerConfig
-from launcher.job_finder import find_job
-from launcher.page_store import open_store
+from launcher.config.server_config import ServerConfig
+from launcher.job.resolve import find_job
+from launcher.serve.page_store import open_store
+from launcher.tools import store as store_command
 from runtime.errors import BootError
 
 FLAGS = "--dtype float32 --flip-policy strict --chunked-prefill-size 24 --context-length 512"

@@ -2,12 +2,12 @@
 
 import pytest
 
-from devtools.draft_head import make_drafting_model
-from devtools.load import ask_together, check_answers, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import Server
-from devtools.unlike_ranks import MODULE, make_tied_model
+from devtools.models.draft_head import make_drafting_model
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
+from devtools.rigs.unlike_ranks import MODULE, make_tied_model
 
 FLAGS = "--flip-policy strict --dtype float32 --max-total-tokens 1024"
 

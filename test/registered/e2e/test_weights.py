@@ -1,9 +1,9 @@
 """Weights that are held once, on ranks that are not equal."""
 
-from devtools.load import ask_together, check_answers, random_prompts
-from devtools.server import Server
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
 from launcher.cli import parse_config
-from launcher.job import Job
+from launcher.job.job import Job
 from runtime.kernels.cpu.packing import packed_bytes
 from runtime.models.holdings import Holdings
 

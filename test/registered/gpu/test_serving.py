@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from devtools.load import ask_together, check_answers, mean_errors, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import Server
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import ask_together, check_answers, mean_errors, random_prompts
+from devtools.rigs.server import Server
 
 FLAGS = "--device cuda --flip-policy strict --chunked-prefill-size 48 --max-running-requests 8"
 PROMPTS = random_prompts("gpu", [1, 7, 16, 33, 150])

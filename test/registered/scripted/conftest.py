@@ -1,7 +1,7 @@
 import pytest
 
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
+from devtools.models.oracle import Oracle
 from devtools.scripted.engine import Engine
 from devtools.scripted.ranks import start_ranks
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from devtools.scripted.engine import scripted
-from runtime.api.tokenizer import Tokenizer
+from runtime.api.chat.tokenizer import Tokenizer
 
 PAGE = 16
 REPLY_TOKENS, ANSWER_TOKENS = 30, 12  # of a reasoning model's reply, the last ones are its answer

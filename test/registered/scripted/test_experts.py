@@ -2,10 +2,10 @@
 
 import pytest
 
-from devtools.draft_head import HeadOracle, make_drafting_model
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.quantiser import Pair, block_fp8
+from devtools.models.draft_head import HeadOracle, make_drafting_model
+from devtools.models.oracle import Oracle
+from devtools.models.quantiser import Pair, block_fp8
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.messages import FlipTo

@@ -2,15 +2,15 @@
 
 import pytest
 
-from devtools.draft_head import make_drafting_model
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.overflow import OVERFLOWING, make_overflowing_model
+from devtools.models.draft_head import make_drafting_model
+from devtools.models.oracle import Oracle
+from devtools.models.overflow import OVERFLOWING, make_overflowing_model
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.plan import Sampling
-from runtime.scheduler.drafters import DRAFTERS
 from runtime.scheduler.settings import SparseSettings, SpeculationSettings
+from runtime.scheduler.speculative.drafters import DRAFTERS
 
 # The hybrid's further tokens overflow in its draft head, and after its last attention.
 IN_HEAD, AT_THE_END = OVERFLOWING + 1, OVERFLOWING + 2

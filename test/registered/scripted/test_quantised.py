@@ -6,14 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from devtools.draft_head import make_drafting_model
-from devtools.load import ask_together, check_answers, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.quantiser import Pair, block_fp8, declare_only, group, modelopt_fp8, quantise
+from devtools.models.draft_head import make_drafting_model
+from devtools.models.oracle import Oracle
+from devtools.models.quantiser import Pair, block_fp8, declare_only, group, modelopt_fp8, quantise
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
-from devtools.server import Server
 from runtime.protocol.messages import FlipTo
 from runtime.protocol.plan import other
 

@@ -9,15 +9,15 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from devtools.emulator.device import LateDevice
-from devtools.oracle import TOLERANCE
-from devtools.sampling_oracle import contest
+from devtools.models.oracle import TOLERANCE
+from devtools.models.sampling_oracle import contest
 from devtools.scripted.engine import scripted, tokens
 from devtools.scripted.masks import InlineMasks
 from devtools.scripted.trace import Trace
-from launcher.assembly import boot_rank
 from launcher.cli import parse_config
-from launcher.hardware import Hardware
-from launcher.job import Job
+from launcher.job.job import Job
+from launcher.worker.assembly import boot_rank
+from launcher.worker.hardware import Hardware
 from runtime.distributed.world import World
 from runtime.observability.markers import Markers
 from runtime.protocol.messages import Continue, FlipTo, Pause, Submit
@@ -209,7 +209,7 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
     hybrid, judge, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("gc.freeze", lambda: None)
-    monkeypatch.setattr("launcher.assembly.usable_cores", lambda: [frozenset()])
+    monkeypatch.setattr("launcher.worker.assembly.usable_cores", lambda: [frozenset()])
     flags = "--model m --dtype float32 --max-running-requests 6 --max-total-tokens 1024"
     job = Job(parse_config(flags.split()), str(hybrid), str(tmp_path))
     rank = boot_rank(job, LateHardware(0, "cpu"), World(0, 1, tmp_path))

@@ -6,13 +6,13 @@ from msgspec import structs
 from torch.testing import assert_close
 
 from devtools.model_maker import cached_model
+from devtools.models.sparse_oracle import DraftOracle, check_sparse
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
-from devtools.sparse_oracle import DraftOracle, check_sparse
 from runtime.protocol.messages import Continue, FlipTo, Pause
 from runtime.protocol.plan import Sampling, Skim, StepPlan, other
-from runtime.scheduler.selection import choose
 from runtime.scheduler.settings import SparseSettings
+from runtime.scheduler.sparse.selection import choose
 
 DRAFT, KEEP, THRESHOLD, MOST = "tiny-hybrid-tied", 0.3, 100, 1024
 UNJUDGED = Sampling(temperature=0, seed=1)  # the engine would compare it with the dense answer

@@ -8,15 +8,15 @@ import torch
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from devtools.draft_head import HeadOracle, make_drafting_model
 from devtools.model_maker import cached_model
-from devtools.oracle import TOLERANCE, Oracle
+from devtools.models.draft_head import HeadOracle, make_drafting_model
+from devtools.models.oracle import TOLERANCE, Oracle
 from devtools.scripted.engine import STEP_SECONDS, Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause
 from runtime.protocol.plan import Sampling, other
-from runtime.scheduler import speculation
 from runtime.scheduler.settings import SpeculationSettings
+from runtime.scheduler.speculative import speculator as speculation
 
 END = 258
 POOLS = {"max_total_tokens": 2048, "max_mamba_cache_size": 32}

@@ -6,15 +6,15 @@ import pytest
 
 from devtools.simulator.ranks import Rank, Ranks
 from devtools.simulator.simulation import SeedFailure, simulate
-from runtime.executor.inspector import Inspector
+from runtime.executor.integrity.inspector import Inspector
 from runtime.executor.work import Sequence
 from runtime.mem_cache.radix import Hit, PrefixCache
-from runtime.scheduler.agenda import Agenda
-from runtime.scheduler.imports import StoreImports
-from runtime.scheduler.memory import Memory
+from runtime.scheduler.cache_manager import Memory
+from runtime.scheduler.plan_builder import Agenda
 from runtime.scheduler.recovery import Recovery
 from runtime.scheduler.request import EVERYTHING, State
-from runtime.scheduler.sparse import SparseSkims
+from runtime.scheduler.sparse.prefill import SparseSkims
+from runtime.scheduler.store.prefetcher import StoreImports
 
 FEATURES = [
     *("flips", "resumes", "bytes moved for hits", "preemptions"),
@@ -122,7 +122,7 @@ def rejected_draft_that_stays_in_the_state(patch):
 
 
 def accepted_run_that_crosses_a_stop(patch):
-    patch.setattr("runtime.scheduler.speculation._until_stop", lambda sample, _: sample)
+    patch.setattr("runtime.scheduler.speculative.speculator._until_stop", lambda sample, _: sample)
 
 
 def sparse_pages_in_the_cache(patch):

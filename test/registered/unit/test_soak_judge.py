@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from devtools.server import Answer
+from devtools.rigs.server import Answer
 from devtools.soak.conversation import Conversation
 
 DIGITS = list(range(15, 25))

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
-from runtime.api.tokenizer import Tokenizer
+from runtime.api.chat.tokenizer import Tokenizer
 
 # Unlike Qwen2's pattern, this keeps a combining mark with its letter and digits together.
 PATTERN = r" ?[\p{L}\p{M}]+|\p{N}+|[^\s\p{L}\p{M}\p{N}]+|\s+"

@@ -7,16 +7,16 @@ import pytest
 from huggingface_hub import snapshot_download
 from msgspec import structs
 
-from devtools.server import SMOLLM
-from launcher.config import ServerConfig
-from launcher.job import Job
-from launcher.placement import LeaderChannels
-from launcher.supervisor import Supervisor
-from runtime.api.app import create_app
+from devtools.rigs.server import SMOLLM
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job
+from launcher.placement.local import LeaderChannels
+from launcher.serve.supervisor import Supervisor
+from runtime.api.chat.tokenizer import Tokenizer
+from runtime.api.client.scheduler_client import LeaderLink
 from runtime.api.facts import ServerFacts
-from runtime.api.link import LeaderLink
-from runtime.api.tokenizer import Tokenizer
-from runtime.distributed.channels import Endpoints, Receiver, Sender
+from runtime.api.http.app import create_app
+from runtime.distributed.control.channels import Endpoints, Receiver, Sender
 from runtime.protocol.messages import (
     Dropped,
     FromLeader,

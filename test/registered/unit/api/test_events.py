@@ -1,7 +1,7 @@
 import json
 
-from runtime.api.transport import _encoded
-from runtime.api.wording import StreamEvent
+from runtime.api.http.transport import _encoded
+from runtime.api.protocols.formatter import StreamEvent
 
 
 def test_no_character_of_a_reply_can_end_a_line_of_the_stream():

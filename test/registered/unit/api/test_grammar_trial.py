@@ -9,7 +9,7 @@ import pytest
 from llguidance import LLMatcher
 
 from runtime.api.errors import ApiError
-from runtime.api.grammar_check import MAX_SLOW_WAITING, GrammarCheck
+from runtime.api.grammar.check import MAX_SLOW_WAITING, GrammarCheck
 from runtime.api.request import GenerationRequest, Options
 from runtime.grammar import MOST_CHARACTERS
 
@@ -87,8 +87,8 @@ def test_slow_grammars_beyond_their_queue_are_told_to_retry(hybrid, monkeypatch)
                 return
         pytest.fail("all were queued")
 
-    monkeypatch.setattr("runtime.api.grammar_check._QUICK_SECONDS", 0.002)
-    monkeypatch.setattr("runtime.api.grammar_check._SLOW_SECONDS", 60)
+    monkeypatch.setattr("runtime.api.grammar.check._QUICK_SECONDS", 0.002)
+    monkeypatch.setattr("runtime.api.grammar.check._SLOW_SECONDS", 60)
     asyncio.run(run(checker(hybrid)))
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.cli import parse_config
-from launcher.readiness import _allowed_hosts
+from launcher.serve.readiness import _allowed_hosts
 from runtime.errors import BootError
 
 pytestmark = pytest.mark.anyio

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from launcher.supervisor import MOST_FRUITLESS_RESTARTS
+from launcher.serve.supervisor import MOST_FRUITLESS_RESTARTS
 from runtime.errors import BootError
 from runtime.protocol.messages import Ping, Receipt
 

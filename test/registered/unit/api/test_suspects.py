@@ -6,8 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from runtime.api.backlog import Backlog
-from runtime.api.inbox import Inbox
+from runtime.api.client.backlog import Backlog
+from runtime.api.client.inbox import Inbox
 from runtime.protocol.messages import Output, Submit
 from runtime.protocol.plan import Sample
 

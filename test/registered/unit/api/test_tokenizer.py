@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
+from runtime.api.chat.tokenizer import Tokenizer, TooManyTokens
 from runtime.api.errors import ApiError
-from runtime.api.tokenizer import Tokenizer, TooManyTokens
 from runtime.errors import BootError
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -178,7 +178,7 @@ def test_loading_gathers_stop_tokens_and_imports_no_torch(smollm_folder, tmp_pat
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
     (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 7}}')
     program = (
-        "import pathlib, sys; from runtime.api.app import Tokenizer;"
+        "import pathlib, sys; from runtime.api.http.app import Tokenizer;"
         "print(sorted(Tokenizer.load(pathlib.Path(sys.argv[1])).stop_tokens),"
         "{'torch', 'transformers'} & set(sys.modules))"
     )

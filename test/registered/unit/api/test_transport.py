@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from launcher.http_server import HttpServer, listen
+from launcher.serve.http_server import HttpServer, listen
 
 pytestmark = pytest.mark.anyio
 
@@ -31,7 +31,7 @@ async def http(rig):
 
 
 async def test_a_stream_sends_keep_alives_until_its_first_token(rig, http, monkeypatch):
-    monkeypatch.setattr("runtime.api.transport.KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr("runtime.api.http.transport.KEEP_ALIVE_SECONDS", 0.02)
     async with http.stream(
         "POST", "/v1/completions", json={"prompt": "a", "stream": True}
     ) as reply:
@@ -61,7 +61,7 @@ async def test_a_reader_that_stops_holds_up_nobody_and_loses_nothing(rig, http):
 
 @pytest.mark.parametrize("limit", ["BODY_SECONDS", "SILENCE_SECONDS"])
 async def test_a_body_that_never_ends_is_a_408(http, monkeypatch, limit):
-    monkeypatch.setattr(f"runtime.api.transport.{limit}", 0.02)
+    monkeypatch.setattr(f"runtime.api.http.transport.{limit}", 0.02)
     reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
     writer.write(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
     assert (await asyncio.wait_for(reader.read(), 5)).startswith(b"HTTP/1.1 408")
@@ -99,7 +99,7 @@ async def test_connections_that_wait_for_their_clients_give_way_to_a_request(rig
 
 
 async def test_headers_that_trickle_in_for_ever_are_cut_off(http, monkeypatch):
-    monkeypatch.setattr("launcher.connections.HEADER_SECONDS", 0.1)
+    monkeypatch.setattr("launcher.serve.connections.HEADER_SECONDS", 0.1)
     reader, writer = await connect(http, b"GET /health HTTP/1.1\r\nHost: ")
     async with asyncio.timeout(5):
         while not (reader.at_eof() or reader.exception()):

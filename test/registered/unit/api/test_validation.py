@@ -6,8 +6,8 @@ import re
 import pytest
 
 from runtime.api.body import MAX_CONTAINERS
+from runtime.api.http.transport import MAX_BODY_BYTES
 from runtime.api.sampling import checkpoint_defaults
-from runtime.api.transport import MAX_BODY_BYTES
 from runtime.errors import BootError
 from runtime.protocol.messages import Submit
 from runtime.protocol.plan import Sampling

@@ -9,17 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from devtools.collective_checks import (
+from devtools.rigs.collective_checks import (
     check_all_gather,
     check_all_reduce,
     check_all_to_all,
     run_world,
     terms,
 )
-from devtools.forks import FORK
-from runtime.distributed import host_group
-from runtime.distributed.exchange import PIECE_BYTES, SPLIT_BYTES, lane_bytes
-from runtime.distributed.primitives import NO_FUTEX, futex_call
+from devtools.rigs.forks import FORK
+from runtime.distributed.cpu import host_group
+from runtime.distributed.cpu.exchange import PIECE_BYTES, SPLIT_BYTES, lane_bytes
+from runtime.distributed.cpu.primitives import NO_FUTEX, futex_call
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

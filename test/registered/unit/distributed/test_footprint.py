@@ -12,16 +12,16 @@ import psutil
 import pytest
 from numba.core import caching
 
-from devtools.collective_checks import (
+from devtools.rigs.collective_checks import (
     check_all_gather,
     check_all_reduce,
     check_all_to_all,
     run_world,
 )
-from devtools.forks import FORK, run_processes
-from runtime.distributed import exchange
-from runtime.distributed.compiler import compile_call, compiled
-from runtime.distributed.exchange import PIECE_BYTES
+from devtools.rigs.forks import FORK, run_processes
+from runtime.distributed.cpu import exchange
+from runtime.distributed.cpu.compiler import compile_call, compiled
+from runtime.distributed.cpu.exchange import PIECE_BYTES
 from runtime.distributed.world import World, precompile
 from runtime.errors import BootError
 
@@ -126,11 +126,11 @@ def test_compiling_needs_no_writable_folder(monkeypatch):
 
 @pytest.mark.soak
 def test_editing_a_primitive_recompiles_the_functions_that_use_it(tmp_path):
-    package = tmp_path / "runtime" / "distributed"
+    package = tmp_path / "runtime" / "distributed" / "cpu"
     ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(exchange.__file__).parents[1], package.parent, ignore=ignore)
+    shutil.copytree(Path(exchange.__file__).parents[2], package.parents[1], ignore=ignore)
     script = (
-        "from runtime.distributed.exchange import _share; _share(1, 1, 0);"
+        "from runtime.distributed.cpu.exchange import _share; _share(1, 1, 0);"
         "print(len(_share.stats.cache_hits))"
     )
 

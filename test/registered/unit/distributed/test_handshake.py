@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from runtime.distributed import handshake
-from runtime.distributed.handshake import admit, dial
+from runtime.distributed.cpu import handshake
+from runtime.distributed.cpu.handshake import admit, dial
 
 KEY, LOOPBACK, RANK = b"key", "127.0.0.1", (1, 0)
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from devtools.collective_checks import LOOPBACK, run_hosts
-from devtools.forks import FORK
+from devtools.rigs.collective_checks import LOOPBACK, run_hosts
+from devtools.rigs.forks import FORK
 
 LOPSIDED, THREE = (0, 0, 1), (0, 0, 1, 1, 2)
 

@@ -10,7 +10,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from devtools.collective_checks import (
+from devtools.rigs.collective_checks import (
     LOOPBACK,
     check_all_gather,
     check_all_reduce,
@@ -20,7 +20,7 @@ from devtools.collective_checks import (
     terms,
 )
 from runtime.devices.cpu import CpuDevice
-from runtime.distributed.crossing import SPLIT_FLOATS, STEP_FLOATS, TRAY_FLOATS
+from runtime.distributed.cpu.crossing import SPLIT_FLOATS, STEP_FLOATS, TRAY_FLOATS
 from runtime.distributed.network import Network
 from runtime.distributed.world import World
 from runtime.errors import BootError

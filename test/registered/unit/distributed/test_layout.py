@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from runtime.distributed.layout import Axis, Geometry, Layout
-from runtime.models.checkpoint import Checkpoint
+from runtime.layout import Axis, Geometry, Layout
+from runtime.models.checkpoint.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from datetime import timedelta
 import pytest
 import torch
 
-from devtools.collective_checks import noise, run_world
-from devtools.forks import FORK, run_processes
-from runtime.distributed import links
+from devtools.rigs.collective_checks import noise, run_world
+from devtools.rigs.forks import FORK, run_processes
+from runtime.distributed.cpu import links
 from runtime.distributed.world import World
 
 

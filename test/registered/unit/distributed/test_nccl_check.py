@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from launcher.cli import parse_config
-from launcher.job import Job
-from runtime.distributed.nccl_check import check_nccl
+from launcher.job.job import Job
+from runtime.distributed.gpu.nccl_check import check_nccl
 from runtime.errors import BootError
 
 

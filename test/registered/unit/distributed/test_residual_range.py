@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from devtools.collective_checks import run_hosts, run_world
 from devtools.emulator.device import LateDevice
-from runtime.distributed.nccl import NcclTransport
-from runtime.distributed.staged import StagedTransport
+from devtools.rigs.collective_checks import run_hosts, run_world
+from runtime.distributed.gpu.nccl import NcclTransport
+from runtime.distributed.gpu.staged import StagedTransport
 
 RESIDUAL = torch.tensor([[1.2345678, -65_520.0, 3e5, -1e30, 1e-10]])
 

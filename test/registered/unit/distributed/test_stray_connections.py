@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.distributed import ProcessGroupGloo
 
-from devtools.collective_checks import noise, run_hosts
-from devtools.forks import run_processes
+from devtools.rigs.collective_checks import noise, run_hosts
+from devtools.rigs.forks import run_processes
 from runtime.distributed.world import World
 from runtime.errors import BootError
 
@@ -85,7 +85,7 @@ def test_junk_during_the_boot_costs_nothing(hosts, leave, visit):
 @pytest.mark.parametrize(("hosts", "leave"), [(ONE_HOST, True), (TWO_HOSTS, False)])
 def test_a_caller_who_is_taken_for_a_rank_costs_one_retry(hosts, leave, visit, monkeypatch):
     inherited, ports = listening(), visit(RANKS_WORDS, times=1, leave=leave)
-    monkeypatch.setattr("runtime.distributed.gloo_setup._TIMEOUT", timedelta(seconds=2))
+    monkeypatch.setattr("runtime.distributed.cpu.gloo_setup._TIMEOUT", timedelta(seconds=2))
 
     def body(world):
         check_links(world)
@@ -96,7 +96,7 @@ def test_a_caller_who_is_taken_for_a_rank_costs_one_retry(hosts, leave, visit, m
 
 def test_ranks_that_can_never_connect_say_so(visit, folder, monkeypatch):
     visit(RANKS_WORDS, times=99)
-    monkeypatch.setattr("runtime.distributed.gloo_setup._TIMEOUT", timedelta(seconds=0.05))
+    monkeypatch.setattr("runtime.distributed.cpu.gloo_setup._TIMEOUT", timedelta(seconds=0.05))
 
     def body(rank):
         with pytest.raises(BootError, match="could not connect to each other in 5 attempts"):
@@ -106,7 +106,7 @@ def test_ranks_that_can_never_connect_say_so(visit, folder, monkeypatch):
 
 
 def test_a_message_may_take_longer_than_the_connecting_could(monkeypatch):
-    monkeypatch.setattr("runtime.distributed.gloo_setup._TIMEOUT", timedelta(seconds=0.3))
+    monkeypatch.setattr("runtime.distributed.cpu.gloo_setup._TIMEOUT", timedelta(seconds=0.3))
 
     def body(world):
         time.sleep(0.6 * world.rank)

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from devtools.network import two_hosts
+from devtools.rigs.network import two_hosts
 
 LISTEN = "import socket, sys; s = socket.create_server(('', 7000)); print(flush=True); input()"
 

@@ -10,21 +10,21 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from devtools.allocations import RefuseNewTensors
 from devtools.model_maker import cached_model
+from devtools.rigs.allocations import RefuseNewTensors
 from devtools.scripted.masks import InlineMasks
 from launcher.cli import parse_config
-from launcher.job import Job
-from launcher.sizing import DeviceMemory, make_settings
-from launcher.warm_up import largest_batches
+from launcher.job.job import Job
+from launcher.job.sizing import DeviceMemory, make_settings
+from launcher.worker.warm_up import largest_batches
 from runtime.devices.cpu import CpuDevice, Moment
 from runtime.distributed.group import SoloGroup
-from runtime.executor.bookkeeper import Bookkeeper
-from runtime.executor.canary import Canary
 from runtime.executor.executor import Executor
 from runtime.executor.inputs import InputBuffer, Shape
+from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.executor.integrity.canary import Canary
+from runtime.executor.sampling.logits_processor import Steering
 from runtime.executor.stage import Stage
-from runtime.executor.steering import Steering
 from runtime.mem_cache.pool import BytePool
 from runtime.models.decoder import Decoder
 from runtime.models.loader import Loader

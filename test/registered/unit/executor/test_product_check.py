@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from devtools.model_maker import cached_model
-from runtime.distributed.layout import Layout
 from runtime.errors import BootError
-from runtime.executor.self_check import check_kernels
+from runtime.executor.boot_checks.self_check import check_kernels
 from runtime.kernels.reference import ReferenceKernels
-from runtime.models.checkpoint import Checkpoint
+from runtime.layout import Layout
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.loader import Loader
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from launcher.cli import parse_config
-from launcher.job import Job
-from runtime.executor.self_check import check_kernels
+from launcher.job.job import Job
+from runtime.executor.boot_checks.self_check import check_kernels
 from runtime.kernels.cpu import CpuKernels
 from runtime.models.loader import Loader
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runtime.distributed.group import SoloGroup
-from runtime.executor.sampler import Draws, Sampler, draw_table
+from runtime.executor.sampling.sampler import Draws, Sampler, draw_table
 from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.reference.ends import gumbel_noise
 from runtime.protocol.plan import Sampling

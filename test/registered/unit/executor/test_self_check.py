@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from devtools.emulator.device import LateDevice
-from launcher.assembly import boot_rank, group_by_device
 from launcher.cli import parse_config
-from launcher.hardware import Hardware
-from launcher.job import Job
+from launcher.job.job import Job
+from launcher.worker.assembly import boot_rank, group_by_device
+from launcher.worker.hardware import Hardware
 from runtime.devices.cpu import CpuDevice
 from runtime.devices.staging import Uploads
 from runtime.distributed.world import World
 from runtime.errors import BootError
-from runtime.executor.self_check import check_move
+from runtime.executor.boot_checks.self_check import check_move
 from runtime.kernels.cpu import CpuKernels
 from runtime.mem_cache.pool import BytePool
 from runtime.phase_flip.mover import Mover
@@ -28,7 +28,7 @@ class LateHardware(Hardware):
 @pytest.fixture
 def boot(hybrid, tmp_path, monkeypatch):
     monkeypatch.setattr("gc.freeze", lambda: None)
-    monkeypatch.setattr("launcher.assembly.usable_cores", lambda: [frozenset()])
+    monkeypatch.setattr("launcher.worker.assembly.usable_cores", lambda: [frozenset()])
     config = parse_config(["--model", "m", "--max-running-requests", "4"])
     job = Job(config, str(hybrid), str(tmp_path))
     return lambda: boot_rank(job, LateHardware(0, "cpu"), World(0, 1, tmp_path))

@@ -8,15 +8,15 @@ import torch
 from torch.testing import assert_close
 
 from devtools.model_maker import cached_model
-from devtools.quantiser import group, quantise
+from devtools.models.quantiser import group, quantise
+from devtools.models.sparse_oracle import DraftOracle
 from devtools.scripted.engine import tokens
-from devtools.sparse_oracle import DraftOracle
-from launcher import skimmer_model
-from launcher.cluster.identity import difference, identify
-from launcher.config import ServerConfig
-from launcher.job_finder import find_job
-from launcher.sizing import DeviceMemory, skimmer_bytes
-from launcher.skimmer_assembly import SkimmerAssembly
+from launcher.config.server_config import ServerConfig
+from launcher.job import token_scorer as skimmer_model
+from launcher.job.resolve import find_job
+from launcher.job.sizing import DeviceMemory, skimmer_bytes
+from launcher.placement.identity import difference, identify
+from launcher.worker.scorer_assembly import SkimmerAssembly
 from runtime.devices.cpu import CpuDevice
 from runtime.distributed.world import World
 from runtime.errors import BootError

@@ -9,11 +9,11 @@ from llguidance import LLMatcher
 from msgspec import structs
 
 from devtools.emulator.device import LateDevice
-from devtools.sampling_oracle import contest
-from runtime.executor import scorer
-from runtime.executor.guide import Guide, needs_guide
-from runtime.executor.sampler import Draws, Sampler, draw_table
-from runtime.executor.steering import Steering
+from devtools.models.sampling_oracle import contest
+from runtime.executor.sampling import logprobs as scorer
+from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.sampling.logits_state import Guide, needs_guide
+from runtime.executor.sampling.sampler import Draws, Sampler, draw_table
 from runtime.executor.work import Chunk, Sequence
 from runtime.grammar import load_vocabulary
 from runtime.kernels.cpu import CpuKernels

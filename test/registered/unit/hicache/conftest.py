@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from devtools import redis_server
-from devtools.store_rig import (
+from devtools.rigs import redis_server
+from devtools.rigs.store_rig import (
     GEOMETRY,
     PAGE,
     SHAPES,

@@ -5,10 +5,10 @@ from itertools import product
 import pytest
 import torch
 
-from runtime.distributed.layout import Axis
 from runtime.hicache.format import Condition, EntryShape, Unsealed, decode, examine
 from runtime.hicache.work import Label
 from runtime.kernels.reference.attention import quantise
+from runtime.layout import Axis
 from runtime.mem_cache.pool import TORCH_DTYPES
 from runtime.mem_cache.shapes import Component, PoolShape
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from xxhash import xxh3_128_digest
 
-from runtime.distributed.layout import Axis, Geometry
 from runtime.hicache.format import (
     HEADER_BYTES,
     Condition,
@@ -20,6 +19,7 @@ from runtime.hicache.format import (
     page_keys,
 )
 from runtime.hicache.work import Label
+from runtime.layout import Axis, Geometry
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.protocol.store import Prefix
 

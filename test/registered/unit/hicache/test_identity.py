@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from runtime.distributed.layout import Axis
 from runtime.files import cache_folder
 from runtime.hicache import identity, weight_hashes
 from runtime.hicache.format import page_keys
+from runtime.layout import Axis
 from runtime.mem_cache.shapes import pool_shapes
-from runtime.models.checkpoint import Checkpoint
-from runtime.models.headers import StoredTensor
-from runtime.models.scheme import Encoding, parse_scheme
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.headers import StoredTensor
+from runtime.models.checkpoint.scheme import Encoding, parse_scheme
 from runtime.models.spec import (
     AttentionSpec,
     ExpertSpec,

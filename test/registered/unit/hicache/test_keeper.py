@@ -2,8 +2,8 @@
 
 import torch
 
-from devtools.server import wait_until
-from devtools.store_rig import (
+from devtools.rigs.server import wait_until
+from devtools.rigs.store_rig import (
     SHAPES,
     flipping,
     stored,

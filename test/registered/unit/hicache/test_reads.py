@@ -6,8 +6,8 @@ from itertools import count
 
 import pytest
 
-from devtools.server import wait_until
-from devtools.store_rig import (
+from devtools.rigs.server import wait_until
+from devtools.rigs.store_rig import (
     DEAR,
     SHAPES,
     flipping,
@@ -15,7 +15,7 @@ from devtools.store_rig import (
     stored,
 )
 from runtime.hicache import reads
-from runtime.hicache.courier import Courier
+from runtime.hicache.prefetch_receiver import Courier
 from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.protocol.store import Discard, Fetched, Save, Saved
 

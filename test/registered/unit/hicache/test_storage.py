@@ -10,7 +10,7 @@ from itertools import count
 
 import pytest
 
-from devtools.toy_store import ANCHOR, PAGE, ToyPrefix, toy_shape
+from devtools.rigs.toy_store import ANCHOR, PAGE, ToyPrefix, toy_shape
 from runtime.hicache.format import Condition, anchor_key, examine
 from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.hicache.tiers.index import Index

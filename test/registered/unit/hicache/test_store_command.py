@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 from xxhash import xxh3_128_digest
 
-from devtools.toy_store import ANCHOR, PAGE, ToyPrefix
-from launcher.store_command import main
+from devtools.rigs.toy_store import ANCHOR, PAGE, ToyPrefix
+from launcher.tools.store import main
 from runtime.errors import BootError
 from runtime.hicache.tiers.opening import open_storage
 

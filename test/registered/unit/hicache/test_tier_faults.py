@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from devtools.toy_store import PAGE, ToyPrefix, toy_shape
+from devtools.rigs.toy_store import PAGE, ToyPrefix, toy_shape
 from runtime.errors import BootError
 from runtime.hicache.tiers.opening import open_storage, shown, storage_backend
 from runtime.hicache.tiers.tier import Tier

@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from xxhash import xxh3_128_digest
 
-from devtools.toy_store import ANCHOR, PAGE, ToyPrefix, toy_shape
+from devtools.rigs.toy_store import ANCHOR, PAGE, ToyPrefix, toy_shape
 from runtime.hicache.format import anchor_key
 from runtime.hicache.tiers.opening import open_host
 

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devtools.server import wait_until
-from devtools.store_rig import (
+from devtools.rigs.server import wait_until
+from devtools.rigs.store_rig import (
     PAGES,
     flipping,
     prefix,

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from devtools.cluster import free_port
-from devtools.forks import run_processes
-from launcher import balance
-from launcher.balance import default_rank_weights, weigh
+from devtools.rigs.cluster import free_port
+from devtools.rigs.forks import run_processes
 from launcher.cli import parse_config
-from launcher.hardware import Hardware
-from launcher.job import Job
+from launcher.job.job import Job
+from launcher.worker import balance
+from launcher.worker.balance import default_rank_weights, weigh
+from launcher.worker.hardware import Hardware
 from runtime.distributed.network import Network
 from runtime.distributed.world import World
 

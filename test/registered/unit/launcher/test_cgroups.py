@@ -176,7 +176,7 @@ def test_a_rank_sizes_its_pools_and_threads_by_its_service(tmp_path):
         cd "$OLDPWD"; exec "$@"
     """
     code = (
-        "from launcher.host import usable_cores; from runtime.devices.cpu import CpuDevice;"
+        "from launcher.worker.cores import usable_cores; from runtime.devices.cpu import CpuDevice;"
         "print(*CpuDevice().memory(), len(usable_cores()))"
     )
     command = [*unshare, "sh", "-ec", f'cd "$0"; {script}', tmp_path, sys.executable, "-c", code]

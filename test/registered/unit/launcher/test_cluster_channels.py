@@ -10,10 +10,10 @@ import psutil
 import pytest
 import zmq
 
-from devtools.server import free_port
-from runtime.distributed import channels
-from runtime.distributed.channels import Receiver, Sender
-from runtime.distributed.curve import Keys, Secured
+from devtools.rigs.server import free_port
+from runtime.distributed.control import channels
+from runtime.distributed.control.channels import Receiver, Sender
+from runtime.distributed.control.curve import Keys, Secured
 
 KEYS, OTHER_KEYS = Keys(b"ours"), Keys(b"theirs")
 

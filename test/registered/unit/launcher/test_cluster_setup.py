@@ -11,17 +11,17 @@ import pytest
 import zmq
 from safetensors.torch import load_file, save_file
 
-from devtools.server import free_port
-from launcher import placement
+from devtools.rigs.server import free_port
 from launcher.cli import launch_server, parse_config
-from launcher.cluster.bundles import bundle_sizes, choose_device, seat, shortage
-from launcher.cluster.follower import _Follower
-from launcher.cluster.identity import difference, identify
-from launcher.cluster.nodes import open_nodes
-from launcher.cluster.share import first_cause
-from launcher.cluster.talk import hosts_of, read_keys
-from launcher.job_finder import find_job
-from launcher.ranks import TOKEN_VARIABLE
+from launcher.job.resolve import find_job
+from launcher.placement import local as placement
+from launcher.placement.identity import difference, identify
+from launcher.placement.local_ranks import TOKEN_VARIABLE
+from launcher.placement.nodes.follower import _Follower
+from launcher.placement.nodes.messages import hosts_of, read_keys
+from launcher.placement.nodes.placement import open_nodes
+from launcher.placement.ray.bundles import bundle_sizes, choose_device, seat, shortage
+from launcher.placement.share import first_cause
 
 TOKEN = "a token that is long enough"
 

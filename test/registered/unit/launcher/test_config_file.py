@@ -9,9 +9,9 @@ import pytest
 
 from devtools import flag_reference
 from launcher.cli import launch_server, parse_config
-from launcher.config import ServerConfig, flag_name
-from launcher.config_file import FIELDS, config_from
-from launcher.foreign_flags import ADVICE
+from launcher.config.foreign_flags import ADVICE
+from launcher.config.loading import FIELDS, config_from
+from launcher.config.server_config import ServerConfig, flag_name
 from runtime.errors import BootError
 
 FILE = """\

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from launcher.http_server import listen
-from launcher.signals import stop_on_signal
+from launcher.serve.http_server import listen
+from launcher.serve.signals import stop_on_signal
 from runtime.errors import BootError
 
 

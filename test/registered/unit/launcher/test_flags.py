@@ -9,11 +9,11 @@ import torch
 
 from devtools.model_maker import cached_model
 from launcher.cli import launch_server, parse_config
-from launcher.config import ServerConfig
-from launcher.host import share_cores
-from launcher.idle_flags import idle_flags
-from launcher.job import Job
-from runtime.api.agents import dialect
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job
+from launcher.job.unused_flags import idle_flags
+from launcher.worker.cores import share_cores
+from runtime.api.chat import dialect
 from runtime.kernels.interface import MOST_TENTATIVE
 
 

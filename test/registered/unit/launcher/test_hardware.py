@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.backends import BACKENDS, Backend
 from launcher.cli import parse_config
-from launcher.hardware import Hardware
-from launcher.job import Job
+from launcher.config.backends import BACKENDS, Backend
+from launcher.job.job import Job
+from launcher.worker.hardware import Hardware
 from runtime.devices.cpu import CpuDevice
 from runtime.errors import BootError
 

@@ -11,13 +11,14 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from launcher import Engine, background
-from launcher.config import ServerConfig
-from launcher.job import Job
-from launcher.placement import LocalPlacement
-from launcher.ranks import LocalRanks
-from launcher.supervisor import Supervisor
-from runtime.api.link import LeaderLink
+from launcher import Engine
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job
+from launcher.placement.local import LocalPlacement
+from launcher.placement.local_ranks import LocalRanks
+from launcher.serve import engine_thread as background
+from launcher.serve.supervisor import Supervisor
+from runtime.api.client.scheduler_client import LeaderLink
 from runtime.errors import BootError
 
 
@@ -53,7 +54,9 @@ def test_a_process_that_outlives_sigkill_is_named_and_blocks_nothing(local, monk
 
 
 def test_a_host_that_cannot_start_ranks_fails_the_boot_with_a_line(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("launcher.placement.name_run_folder", lambda: str(tmp_path / "gone/run"))
+    monkeypatch.setattr(
+        "launcher.placement.local.name_run_folder", lambda: str(tmp_path / "gone/run")
+    )
 
     async def supervise():
         supervisor = Supervisor(LocalPlacement(job, "idle_node"), LeaderLink(lambda: 0))
@@ -92,7 +95,7 @@ def test_a_dropped_engine_is_not_closed_under_its_running_ranks(monkeypatch):
 
 
 def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monkeypatch):
-    module = pytest.importorskip("launcher.cluster.ray_placement")
+    module = pytest.importorskip("launcher.placement.ray.placement")
     ray, threads = Mock(), []
 
     def nodes():
@@ -103,7 +106,7 @@ def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monk
     ray.util.placement_group_table.return_value = {"bundles_to_node_id": {0: ""}}  # node lost
     ray.util.remove_placement_group.side_effect = [ConnectionError("the head is away"), None]
     monkeypatch.setattr(module, "ray", ray)
-    placement = module.RayPlacement(job, "launcher.node")
+    placement = module.RayPlacement(job, "launcher.worker.node")
     for _ in range(2):
         with pytest.raises(BootError, match=r"a call to Ray failed \(KeyError"):
             asyncio.run(placement.start(None, 0))
@@ -115,7 +118,7 @@ def test_rays_errors_fail_only_the_boot_and_its_calls_run_off_the_loop(job, monk
 
 
 def test_any_thread_can_join_ray(monkeypatch):
-    module = pytest.importorskip("launcher.cluster.ray_placement")
+    module = pytest.importorskip("launcher.placement.ray.placement")
     monkeypatch.setattr(module, "ray", ray := Mock())
     with ThreadPoolExecutor(1) as pool:
         pool.submit(module._connect, ServerConfig("model", ray_address="auto")).result()
@@ -124,13 +127,16 @@ def test_any_thread_can_join_ray(monkeypatch):
 
 @pytest.mark.parametrize("draft", ["small", "owner/on-the-hub", None])
 def test_rays_actors_are_given_folders_as_absolute_paths(draft, tmp_path, monkeypatch):
-    module = pytest.importorskip("launcher.cluster.ray_placement")
+    module = pytest.importorskip("launcher.placement.ray.placement")
     monkeypatch.chdir(tmp_path)
     for name in "large", "small":
         (tmp_path / name).mkdir()
     monkeypatch.setattr(module, "find_job", find := Mock(side_effect=BootError("far enough")))
     config = ServerConfig("large", sparse_prefill_draft=draft)
-    with pytest.raises(BootError, match="far enough"), module.open_ray(config, "launcher.node"):
+    with (
+        pytest.raises(BootError, match="far enough"),
+        module.open_ray(config, "launcher.worker.node"),
+    ):
         pass
     (given,) = find.call_args.args
     assert given.model == str(tmp_path / "large")

@@ -7,23 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from launcher.tools.plan.choices import choices
+from launcher.tools.plan.cluster import CARDS, ETHERNET, PCIE, Cluster, Device, Link, shared_memory
+from launcher.tools.plan.command import main
+from launcher.tools.plan.model import planned_job
+from launcher.tools.plan.moves import moved_bytes
+from launcher.tools.plan.outcome import break_even, predict_outcome
+from launcher.tools.plan.predict import Workload, predict_costs
+from launcher.tools.plan.ranking import predict
+from launcher.tools.plan.steps import GPU, Step, StepModel
+from launcher.tools.plan.warning import layout_warning
 
 from devtools.bench.agents import MODEL, Agents, simulate
 from devtools.model_maker import cached_model
-from devtools.model_recipes import RECIPES
+from devtools.models.recipes import RECIPES
 from launcher.cli import parse_config
-from launcher.job import Job
-from launcher.planner.choices import choices
-from launcher.planner.cluster import CARDS, ETHERNET, PCIE, Cluster, Device, Link, shared_memory
-from launcher.planner.command import main
-from launcher.planner.model import planned_job
-from launcher.planner.moves import moved_bytes
-from launcher.planner.outcome import break_even, predict_outcome
-from launcher.planner.predict import Workload, predict_costs
-from launcher.planner.ranking import predict
-from launcher.planner.steps import GPU, Step, StepModel
-from launcher.planner.warning import layout_warning
-from launcher.sizing import weight_bytes
+from launcher.job.job import Job
+from launcher.job.sizing import weight_bytes
 from runtime.errors import BootError
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 from runtime.scheduler.report import crossing_bytes

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 import pytest
+from launcher.tools.plan.model import planned_job
 
 from launcher.cli import parse_config
-from launcher.job import Job
-from launcher.planner.model import planned_job
-from launcher.probe import measure_costs
-from launcher.sizing import DeviceMemory, make_settings
+from launcher.job.job import Job
+from launcher.job.sizing import DeviceMemory, make_settings
+from launcher.worker.probe import measure_costs
 from runtime.distributed.group import SoloGroup
 from runtime.files import cache_folder
 from runtime.protocol.plan import Forward, Move, StepResult

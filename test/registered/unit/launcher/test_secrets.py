@@ -10,9 +10,9 @@ from socket import create_server
 import httpx
 import pytest
 
-from devtools.server import free_port
+from devtools.rigs.server import free_port
 from launcher.cli import main, parse_config
-from launcher.config_file import config_from
+from launcher.config.loading import config_from
 from runtime.errors import BootError
 
 SECRET = "s3cret9"
@@ -42,8 +42,10 @@ def output(capsys, caplog, monkeypatch, tmp_path):
     def stop(config):
         raise BootError(f"started with {config}")
 
-    monkeypatch.setattr("launcher.server.serve", stop)
-    monkeypatch.setattr("launcher.planner.command.answer", lambda question: stop(question.config))
+    monkeypatch.setattr("launcher.serve.server.serve", stop)
+    monkeypatch.setattr(
+        "launcher.tools.plan.command.answer", lambda question: stop(question.config)
+    )
 
     def run(*arguments):
         host = f"127.0.0.1:{free_port()}"
@@ -136,7 +138,7 @@ def test_the_hubs_retries_and_errors_hold_no_credentials(output, monkeypatch):
                 client.get(url, headers={"Authorization": f"Bearer {SECRET}\v"})
         raise BootError(f"cannot download ({raised.value})")
 
-    monkeypatch.setattr("launcher.server.serve", download)
+    monkeypatch.setattr("launcher.serve.server.serve", download)
     said = output("serve", "m")
     assert "HEAD http://***@hub/m" in said and "Illegal header" in said and SECRET not in said
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from launcher.cli import parse_config
-from launcher.job import Job
-from launcher.sizing import (
+from launcher.job.job import Job
+from launcher.job.sizing import (
     DeviceMemory,
     check_copies_fit,
     check_weights_fit,
@@ -13,8 +13,8 @@ from launcher.sizing import (
     swapped_share,
     weight_bytes,
 )
-from runtime.distributed.layout import most_cells
 from runtime.errors import BootError
+from runtime.layout import most_cells
 from runtime.scheduler.settings import SparseSettings
 
 MIB = 1 << 20

@@ -10,12 +10,17 @@ from math import inf, nan
 from types import SimpleNamespace
 
 import pytest
+from launcher.tools.verify.client import Answer, Choice
+from launcher.tools.verify.command import _judge
+from launcher.tools.verify.compare import (
+    Reference,
+    default_tolerance,
+    difference,
+    resumed_tolerance,
+)
+from launcher.tools.verify.conversation import Turn
 
 from launcher.cli import main
-from launcher.verify.client import Answer, Choice
-from launcher.verify.command import _judge
-from launcher.verify.compare import Reference, default_tolerance, difference, resumed_tolerance
-from launcher.verify.conversation import Turn
 
 REFERENCE = Choice(1, {1: -1.0, 2: -1.01, 3: -4.0})
 
@@ -98,5 +103,5 @@ def test_a_bad_argument_is_named(arguments, said, capsys):
 
 
 def test_it_needs_no_torch():
-    code = "import sys, launcher.verify.command; sys.exit('torch' in sys.modules)"
+    code = "import sys, launcher.tools.verify.command; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

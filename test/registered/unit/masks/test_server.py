@@ -11,7 +11,7 @@ import psutil
 import pytest
 from llguidance import LLMatcher
 
-from devtools.server import running, wait_until
+from devtools.rigs.server import running, wait_until
 from runtime.children import child_environment
 from runtime.grammar import load_vocabulary
 from runtime.masks.channel import Channel

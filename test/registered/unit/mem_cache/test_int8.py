@@ -9,11 +9,11 @@ import torch
 
 import devtools
 from devtools.emulator.device import LateDevice
-from launcher.assembly import boot_rank
 from launcher.cli import parse_config
-from launcher.hardware import Hardware
-from launcher.job import Job
-from launcher.sizing import DeviceMemory, make_settings
+from launcher.job.job import Job
+from launcher.job.sizing import DeviceMemory, make_settings
+from launcher.worker.assembly import boot_rank
+from launcher.worker.hardware import Hardware
 from runtime.devices.cpu import CpuDevice
 from runtime.distributed.world import World
 from runtime.mem_cache import states
@@ -117,7 +117,7 @@ def test_the_canary_refuses_an_anchor_made_from_a_corrupt_state(
             return LateDevice(0, lambda _: None)
 
     monkeypatch.setattr("gc.freeze", lambda: None)
-    monkeypatch.setattr("launcher.assembly.usable_cores", lambda: [frozenset()])
+    monkeypatch.setattr("launcher.worker.assembly.usable_cores", lambda: [frozenset()])
     flags = "--anchor-dtype int8 --canary --max-running-requests 1 --disable-cuda-graph"
     rank = boot_rank(job(flags), Late(0, "cpu"), World(0, 1, tmp_path))
     leader, executor = Leader(rank.settings, Markers(logging.getLogger(__name__))), rank.executor

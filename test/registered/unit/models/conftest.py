@@ -4,8 +4,8 @@ import shutil
 import pytest
 from huggingface_hub import constants, hf_api
 
-from devtools.mock_hub import MockHub
 from devtools.model_maker import cached_model
+from devtools.rigs.mock_hub import MockHub
 
 
 @pytest.fixture

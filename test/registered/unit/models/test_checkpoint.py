@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
 from runtime.errors import BootError
-from runtime.models.checkpoint import Checkpoint
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.loader import Loader
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -176,7 +176,7 @@ def test_a_cached_model_opens_offline_and_without_torch(tmp_path):
     script = f"""
 import sys
 from runtime.errors import BootError
-from runtime.models.checkpoint import Checkpoint
+from runtime.models.checkpoint.checkpoint import Checkpoint
 
 Checkpoint.open({str(snapshot)!r})
 assert "huggingface_hub" not in sys.modules

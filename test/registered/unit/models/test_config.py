@@ -6,8 +6,8 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
 
-from runtime.distributed.layout import Axis
 from runtime.errors import BootError
+from runtime.layout import Axis
 from runtime.models.config import parse_spec, read_spec
 from runtime.models.families import FAMILIES
 from runtime.models.rope import inverse_frequencies

@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 import torch
+from launcher.tools.plan.model import describe_checkpoint
 from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
-from devtools.quantiser import declare_only, group, modelopt_fp8, quantise
-from launcher.planner.model import describe_checkpoint
+from devtools.models.quantiser import declare_only, group, modelopt_fp8, quantise
 from runtime.errors import BootError
 from runtime.kernels.formats import Format
-from runtime.models.checkpoint import Checkpoint
-from runtime.models.reader import Reader
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.reader import Reader
 
 OUT, SIDE_FILE = "layers.0.self_attn.o_proj", "hf_quant_config.json"
 INT8, INT4 = {"strategy": "channel"}, {"num_bits": 4, "group_size": 16}

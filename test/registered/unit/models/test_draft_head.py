@@ -1,7 +1,7 @@
 import torch
 
-from runtime.distributed.layout import Axis, Geometry, Layout
 from runtime.kernels.interface import Batch
+from runtime.layout import Axis, Geometry, Layout
 from runtime.models.draft_head import LastHidden
 
 HIDDEN, SLOTS = 14, 6  # three heads of five channels, and so one to spare

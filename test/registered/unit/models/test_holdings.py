@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
-from runtime.distributed.layout import Layout
 from runtime.errors import BootError
 from runtime.kernels.formats import Format
 from runtime.kernels.reference import ReferenceKernels
-from runtime.models.checkpoint import Checkpoint
+from runtime.layout import Layout
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.scheme import Encoding
 from runtime.models.config import read_spec
 from runtime.models.holdings import Holdings
 from runtime.models.loader import Loader
-from runtime.models.scheme import Encoding
 from runtime.models.shard import ShardLoader
 from runtime.models.tensors import HEAD, expected_shapes, expert_modules
 

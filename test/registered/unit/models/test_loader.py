@@ -11,11 +11,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from runtime.distributed.layout import Axis, Layout
+from devtools.models.oracle import Oracle
 from runtime.kernels.interface import Batch
 from runtime.kernels.reference import ReferenceKernels
-from runtime.models.checkpoint import Checkpoint
+from runtime.layout import Axis, Layout
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.holdings import shard_bytes
 from runtime.models.loader import Loader
 from runtime.models.rope import inverse_frequencies
@@ -171,7 +171,7 @@ def test_a_layers_experts_open_their_file_once(monkeypatch):
         [],
     )
     monkeypatch.setattr(
-        "runtime.models.reader.safe_open",
+        "runtime.models.checkpoint.reader.safe_open",
         lambda path, **options: opened.append(path) or safe_open(path, **options),
     )
     loader.experts(0, range(7))

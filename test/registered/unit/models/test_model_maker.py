@@ -4,9 +4,9 @@ import transformers
 from safetensors.torch import load_file
 
 from devtools.model_maker import cached_model, make_model
-from devtools.oracle import TOLERANCE, Oracle
-from runtime.distributed.layout import Axis
-from runtime.models.checkpoint import Checkpoint
+from devtools.models.oracle import TOLERANCE, Oracle
+from runtime.layout import Axis
+from runtime.models.checkpoint.checkpoint import Checkpoint
 
 PROMPT = list(range(40, 240, 5))
 

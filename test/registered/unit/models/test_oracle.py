@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
+from devtools.models.oracle import Oracle
 
 PROMPT = [5, 80, 13, 200]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from runtime.distributed.layout import Layout
+from runtime.layout import Layout
 from runtime.models.config import parse_spec
 from runtime.models.tensors import HEAD, expected_shapes, shard_parameters
 

@@ -10,17 +10,17 @@ from compressed_tensors.entrypoints.convert import MoEExpertPacker, convert_chec
 from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
-from devtools.quantiser import block_fp8, group, quantise
+from devtools.models.quantiser import block_fp8, group, quantise
 from launcher.cli import parse_config
-from launcher.cluster.identity import difference, identify
-from launcher.job import Job
-from launcher.sizing import weight_bytes
+from launcher.job.job import Job
+from launcher.job.sizing import weight_bytes
+from launcher.placement.identity import difference, identify
 from runtime.errors import BootError
 from runtime.kernels.formats import Format
-from runtime.models import reader as reading
-from runtime.models.checkpoint import Checkpoint
-from runtime.models.reader import Reader, concatenate
-from runtime.models.scheme import parse_scheme
+from runtime.models.checkpoint import reader as reading
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.reader import Reader, concatenate
+from runtime.models.checkpoint.scheme import parse_scheme
 
 Q, OUT, DOWN = "layers.0.self_attn.q_proj", "layers.0.self_attn.o_proj", "layers.0.mlp.down_proj"
 STORED = f"model.{OUT}.weight"

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from devtools.collective_checks import run_hosts
 from devtools.model_maker import cached_model
-from devtools.unlike_ranks import make_tied_model, nudged
-from runtime.distributed.layout import Layout
+from devtools.rigs.collective_checks import run_hosts
+from devtools.rigs.unlike_ranks import make_tied_model, nudged
 from runtime.kernels.reference import ReferenceKernels
-from runtime.models.checkpoint import Checkpoint
+from runtime.layout import Layout
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.decoder import Decoder
 from runtime.models.loader import Loader
 from runtime.models.routing import route_locally_if_alike

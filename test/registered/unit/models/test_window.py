@@ -3,15 +3,15 @@
 import json
 
 import pytest
+from launcher.tools.plan.command import main
+from launcher.tools.plan.model import planned_job
 
-from devtools.load import ask_together, check_answers, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import Oracle
-from devtools.server import Server
+from devtools.models.oracle import Oracle
+from devtools.rigs.load import ask_together, check_answers, random_prompts
+from devtools.rigs.server import Server
 from launcher.cli import parse_config
-from launcher.job_finder import find_job
-from launcher.planner.command import main
-from launcher.planner.model import planned_job
+from launcher.job.resolve import find_job
 from runtime.errors import BootError
 
 ON = {"use_sliding_window": True, "sliding_window": 64}

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from devtools.allocations import RefuseNewTensors
 from devtools.emulator.device import LateDevice
+from devtools.rigs.allocations import RefuseNewTensors
 from runtime.devices.cpu import CpuDevice, Moment
 from runtime.kernels.interface import Matrix
 from runtime.kernels.reference import ReferenceKernels

@@ -9,14 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devtools.allocations import RefuseNewTensors
+from devtools.rigs.allocations import RefuseNewTensors
 from runtime.devices.cpu import CpuDevice
-from runtime.distributed.layout import Axis, Geometry, Layout
 from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.reference import ReferenceKernels
+from runtime.layout import Axis, Geometry, Layout
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
 from runtime.mem_cache.shapes import Component, PoolShape, pool_shapes
-from runtime.models.checkpoint import Checkpoint
+from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.phase_flip.mover import Mover
 from runtime.phase_flip.routes import crossing_cells
 

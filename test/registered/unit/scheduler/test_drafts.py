@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from devtools.simulator import model
 from devtools.simulator.cluster import Cluster
 from devtools.simulator.servers import make_settings
-from runtime.scheduler.drafters import Lookup
 from runtime.scheduler.settings import SpeculationSettings
+from runtime.scheduler.speculative.drafters import Lookup
 
 
 def looked_up(tokens, count=4):

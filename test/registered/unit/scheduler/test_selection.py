@@ -4,7 +4,7 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.scheduler.selection import BLOCK, TAIL, choose
+from runtime.scheduler.sparse.selection import BLOCK, TAIL, choose
 
 
 @given(st.integers(1, 900), st.floats(0.01, 1), st.integers(0, 1000), st.integers())

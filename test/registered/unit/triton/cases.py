@@ -11,9 +11,9 @@ from itertools import accumulate
 import torch
 
 from runtime.devices.cpu import CpuDevice
-from runtime.distributed.layout import Axis, Geometry, Layout
 from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Matrix
 from runtime.kernels.reference import ReferenceKernels
+from runtime.layout import Axis, Geometry, Layout
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import Component, PoolShape
 

@@ -21,10 +21,10 @@ from cases import Cache, kv_components, make_batch, moved
 from triton.backends.compiler import GPUTarget
 from weight_cases import FORMATS
 
-from runtime.distributed.layout import Axis
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
 from runtime.kernels.triton import TritonKernels
+from runtime.layout import Axis
 from runtime.mem_cache.shapes import Component
 
 META = torch.device("meta")

@@ -5,12 +5,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from devtools.draft_head import make_drafting_model
-from devtools.load import ask_together, check_answers, mean_errors, random_prompts
 from devtools.model_maker import cached_model
-from devtools.oracle import TOLERANCE, Oracle
-from devtools.quantiser import block_fp8
-from devtools.server import Server
+from devtools.models.draft_head import make_drafting_model
+from devtools.models.oracle import TOLERANCE, Oracle
+from devtools.models.quantiser import block_fp8
+from devtools.rigs.load import ask_together, check_answers, mean_errors, random_prompts
+from devtools.rigs.server import Server
 
 pytestmark = [
     pytest.mark.soak,

@@ -8,7 +8,7 @@ import openai
 import pytest
 import tokenizers
 
-from runtime.api.tokenizer import Tokenizer
+from runtime.api.chat.tokenizer import Tokenizer
 from runtime.grammar import load_vocabulary
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
-from runtime.api.agents.chat_body import ChatBody
-from runtime.api.agents.dialect import Dialect
-from runtime.api.agents.events import Arguments, CallEnd, CallStart, Text
-from runtime.api.agents.turn import Turn
 from runtime.api.body import parse
+from runtime.api.chat.dialect import Dialect
+from runtime.api.chat.events import Arguments, CallEnd, CallStart, Text
 from runtime.api.generation import Delta
+from runtime.api.protocols.openai.chat_body import ChatBody
+from runtime.api.protocols.turn import Turn
 from runtime.grammar import new_matcher, objection
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}

@@ -4,11 +4,11 @@ from itertools import pairwise
 
 import pytest
 
-from runtime.api.agents.events import Arguments, CallEnd, CallStart, Reasoning, Text, joined
-from runtime.api.agents.hermes_calls import HermesCalls
-from runtime.api.agents.reply_parser import ReplyParser
-from runtime.api.agents.tools import Tool, Toolbox
-from runtime.api.agents.xml_calls import XmlCalls
+from runtime.api.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text, joined
+from runtime.api.chat.hermes_calls import HermesCalls
+from runtime.api.chat.reply_parser import ReplyParser
+from runtime.api.chat.tools import Tool, Toolbox
+from runtime.api.chat.xml_calls import XmlCalls
 
 SCHEMA = {
     "properties": {

@@ -1,0 +1,158 @@
+"""A real server whose ranks kill or stop themselves at a chosen point, or move bytes wrongly.
+
+One module plays three parts: the test's handle, the launcher, and the ranks' parent process.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+from unittest.mock import patch
+
+from devtools.rigs.server import Server
+from launcher.gc_freeze import lasting_objects
+from runtime.layout import Axis
+from runtime.protocol.plan import Flip, Forward, Open, Phase, Pool, StepPlan
+
+POISON = "poison"  # a request with this rid kills the last rank, every time
+LATE_POISON = "late-poison"  # and this one once it has had LATE_STEPS steps from those ranks
+LATE_STEPS = 5
+LATE_TOKEN = 20
+SLOW = "slow"  # and this one makes a step take SLOW_SECONDS, in a call that holds the GIL
+SLOW_SECONDS = 20
+
+# "decode" is before a reply's token LATE_TOKEN. "flip" is after a flip has moved the KV pages,
+# and before it moves the states.
+Moment = Literal["decode", "flip"]
+
+_MODULE = "devtools.rigs.saboteur"
+_ORDER_FILE = "FLIPSERVE_SABOTEUR_ORDER"
+_AXES: dict[Pool, Axis] = {"kv": Axis.KV_HEAD, "state": Axis.GDN_HEAD}
+
+
+class SabotagedServer(Server):
+    def __init__(self, model: str | Path, *flags: str) -> None:
+        self._orders = tempfile.TemporaryDirectory()
+        self._order = Path(self._orders.name, "order")
+        super().__init__(model, *flags, env={_ORDER_FILE: str(self._order)}, module=_MODULE)
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        super().__exit__(failure)
+        self._orders.cleanup()
+
+    def order(self, rank: int, number: signal.Signals, moment: Moment) -> None:
+        """Have a rank send itself a signal, once, when it next gets to that moment."""
+        draft = self._order.with_suffix(".draft")
+        draft.write_text(json.dumps([rank, moment, number]))
+        draft.rename(self._order)
+
+    def leave_free(self, size: int) -> None:
+        """Ranks that boot from now on find this many bytes free on their host."""
+        self._order.with_name("free").write_text(str(size))
+
+    @property
+    def obeyed(self) -> bool:
+        return not self._order.exists()
+
+    @contextmanager
+    def broken_mover(self, pool: Pool, target: Phase) -> Iterator[None]:
+        """Rank 0 mixes up two heads of all that it moves to `target`. The ledger cannot see it."""
+        mark = _mover_mark(self._order, _AXES[pool], target)
+        mark.touch()
+        try:
+            yield
+        finally:
+            mark.unlink()
+
+
+def _mover_mark(order: Path, axis: Axis, target: Phase) -> Path:
+    return order.with_name(f"{axis.name} to {target}")
+
+
+def _obey(rank: int, moment: Moment) -> None:
+    order = Path(os.environ[_ORDER_FILE])
+    try:
+        *meant, number = json.loads(order.read_text())
+    except FileNotFoundError:
+        return
+    if meant == [rank, moment]:
+        order.unlink()
+        signal.raise_signal(number)
+
+
+def _be_node() -> NoReturn:
+    # Imported here, so that the launcher stays free of torch, as a real one is.
+    with lasting_objects():
+        from launcher.job.job import Job
+        from launcher.worker.hardware import Hardware
+        from launcher.worker.node import run_node
+        from launcher.worker.rank import run_rank
+        from runtime.devices.cpu import CpuDevice
+        from runtime.executor.executor import Executor
+        from runtime.phase_flip.mover import Mover
+
+    launch, move = Executor.launch, Mover.move
+    if (file := Path(os.environ[_ORDER_FILE]).with_name("free")).exists():
+        patch.object(CpuDevice, "memory", return_value=(int(file.read_text()),) * 2).start()
+
+    def run(job: Job, hardware: Hardware, rank: int) -> None:
+        flipping = False
+        late_steps: dict[int, int] = {}  # by sequence
+
+        def launch_or_die(executor: Executor, plan: StepPlan) -> None:
+            nonlocal flipping
+            flipping = any(isinstance(operation, Flip) for operation in plan.operations)
+            for operation in plan.operations:
+                match operation:
+                    case Open(rid=rid) if rid == POISON and rank == job.config.ranks - 1:
+                        signal.raise_signal(signal.SIGKILL)
+                    case Open(rid=rid) if rid == LATE_POISON and rank == job.config.ranks - 1:
+                        late_steps[operation.sequence] = 0
+                    case Open(rid=rid) if rid == SLOW:
+                        ctypes.PyDLL(None).sleep(SLOW_SECONDS)
+                    case Forward(rows):
+                        for sequence in late_steps.keys() & {row.sequence for row in rows}:
+                            late_steps[sequence] += 1
+                            if late_steps[sequence] > LATE_STEPS:
+                                signal.raise_signal(signal.SIGKILL)
+                        if any(row.output_index == LATE_TOKEN for row in rows):
+                            _obey(rank, "decode")
+            launch(executor, plan)
+
+        def move_and_die(
+            mover: Mover, memory: Any, axis: Axis, indices: list[int], target: Phase
+        ) -> None:
+            move(mover, memory, axis, indices, target)
+            if rank == 0 and _mover_mark(Path(os.environ[_ORDER_FILE]), axis, target).exists():
+                memory[indices, :2] = memory[indices, :2].flip(1)
+            if flipping:
+                _obey(rank, "flip")
+
+        with (
+            patch.object(Executor, "launch", launch_or_die),
+            patch.object(Mover, "move", move_and_die),
+        ):
+            run_rank(job, hardware, rank)
+
+    run_node(run)
+
+
+def _be_launcher() -> None:
+    with lasting_objects():
+        from launcher.cli import parse_config
+        from launcher.serve.server import serve
+
+    serve(parse_config(sys.argv[1:]), _MODULE)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        _be_launcher()
+    else:
+        _be_node()

@@ -1,1 +1,0 @@
-"""Ranks on several nodes: started by launchers that find each other, or by Ray."""

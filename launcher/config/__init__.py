@@ -1,0 +1,1 @@
+"""The flags, their files and their synonyms, validated into one `ServerConfig`."""

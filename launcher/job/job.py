@@ -1,0 +1,168 @@
+"""What the launcher hands to the ranks, and what each derives from it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from launcher.config.server_config import ServerConfig
+from launcher.job.layouts import choose_layouts
+from runtime.distributed.control.channels import Endpoints, senders_to_rank
+from runtime.distributed.control.curve import Keys, Secured
+from runtime.distributed.network import Network
+from runtime.errors import BootError
+from runtime.hicache.identity import model_identity
+from runtime.layout import Layout
+from runtime.mem_cache.shapes import PoolShape, pool_shapes
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.spec import ModelSpec
+from runtime.protocol.plan import Phase, Pool
+
+
+def longest_request(config: ServerConfig, spec: ModelSpec) -> int:
+    """The most tokens of one request that the flags allow. Memory may allow fewer."""
+    context = config.context_length or spec.context_length
+    pages = -(-(config.max_total_tokens or context) // config.page_size)
+    return min(context, pages * config.page_size)
+
+
+def check_context(config: ServerConfig, spec: ModelSpec) -> None:
+    """Refuse a context beyond the model's positions, or one in which its window would matter."""
+    if (config.context_length or 0) > spec.context_length:
+        raise BootError(
+            f"--context-length {config.context_length:,} is beyond the model's "
+            f"{spec.context_length:,} positions; lower it"
+        )
+    if spec.window and (longest := longest_request(config, spec)) > spec.window:
+        raise BootError(
+            f"a sliding window or attention chunk of {spec.window:,} tokens is not supported in a "
+            f"longer context, here {longest:,}; give --context-length {spec.window}"
+        )
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Where the ranks of one generation are in a cluster. Every node is told the same."""
+
+    hosts: tuple[int, ...]  # of each rank; a host's ranks are consecutive
+    names: tuple[str, ...]  # of each host, for errors
+    addresses: tuple[str, ...]  # of each host
+    folders: tuple[str, ...]  # of each host
+    urls: dict[str, str]  # of the channels that cross a network, by name
+    store_port: int
+    secret: bytes = field(repr=False)  # new for each generation, which shuts the last one out
+    kept_context: int = 0  # see `Job`
+
+
+@dataclass(frozen=True)
+class Job:
+    config: ServerConfig
+    model_folder: str
+    run_folder: str  # private to the user; holds the sockets
+    wiring: Wiring | None = None  # None on one host
+    only: tuple[int, ...] = ()  # in a cluster, the ranks to start; they are of one host
+    skimmer_folder: str | None = None  # of sparse prefill's draft model
+    headless: bool = False  # the job of such a model, which gives no logits
+    kept_context: int = 0  # in a restart, the context length that requests were admitted under
+
+    def check(self) -> None:
+        """Raise what can be known to be wrong without starting a rank."""
+        check_context(self.config, self.checkpoint.spec)
+        choose_layouts(self.config, self.checkpoint.spec.geometry)
+
+    def weighted(self, rank_weights: tuple[float, ...] | None) -> "Job":
+        """With the weights that the ranks have settled on."""
+        return replace(self, config=replace(self.config, rank_weights=rank_weights))
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        stored = Checkpoint.open(self.model_folder, self.config.has_draft_head)
+        stored = stored.headless() if self.headless else stored
+        return stored.quantised(self.config.quantization)
+
+    @cached_property
+    def skimmer(self) -> "Job | None":
+        """Sparse prefill's model on the same ranks. Its one layout has the prefill layout's shape,
+        which suits the links, and its activations are the served model's."""
+        if self.skimmer_folder is None:
+            return None
+        config = ServerConfig(
+            model=self.skimmer_folder,
+            dtype=self.config.cache_dtype(self.checkpoint.dtype),
+            kernel_backend=self.config.kernel_backend,
+            pp=self.config.pp,
+            tp=self.config.tp,
+            rank_weights=self.config.rank_weights,
+            flip_policy="off",
+        )
+        return Job(config, self.skimmer_folder, self.run_folder, headless=True)
+
+    @property
+    def most_skimmed(self) -> int:
+        """The longest prompt that the skimmer scores."""
+        assert self.skimmer is not None
+        pooled = self.config.max_total_tokens or self.context_length
+        own = self.skimmer.checkpoint.spec.window or self.skimmer.context_length
+        return min(own, self.context_length, pooled)
+
+    @cached_property
+    def layouts(self) -> dict[Phase, Layout]:
+        return choose_layouts(self.config, self.checkpoint.spec.geometry)
+
+    @cached_property
+    def shapes(self) -> dict[Pool, PoolShape]:
+        config = self.config
+        kv_dtype = config.kv_cache_dtype
+        if kv_dtype == "auto":
+            kv_dtype = config.cache_dtype(self.checkpoint.dtype)
+        # Without the cache there are no anchors to set memory aside for.
+        anchor_dtype = "float32" if config.disable_radix_cache else config.anchor_dtype
+        return pool_shapes(self.checkpoint.spec, config.page_size, kv_dtype, anchor_dtype)
+
+    def store_identity(self) -> bytes:
+        """Of `checkpoint`'s config and the weights now in its files. It may read them all."""
+        config, checkpoint = self.config, self.checkpoint
+        return model_identity(
+            checkpoint,
+            shapes=self.shapes,
+            cache_dtype=config.cache_dtype(checkpoint.dtype),
+            weight_dtype=config.weight_dtype(checkpoint.dtype),
+            page_size=config.page_size,
+        )
+
+    @property
+    def context_length(self) -> int:
+        """The pools may turn out to hold less."""
+        return self.config.context_length or self.checkpoint.spec.context_length
+
+    @property
+    def chunk_size(self) -> int:
+        size = self.config.chunked_prefill_size
+        return self.context_length if size < 0 else min(size, self.context_length)
+
+    @property
+    def endpoints(self) -> Endpoints:
+        if self.wiring is None:
+            return Endpoints(Path(self.run_folder))
+        keys, config = Keys(self.wiring.secret), self.config
+        secured = {
+            name: Secured(url, keys, senders_to_rank(name, config.ranks, config.has_store))
+            for name, url in self.wiring.urls.items()
+        }
+        return Endpoints(Path(self.run_folder), secured)
+
+    @property
+    def own_ranks(self) -> tuple[int, ...]:
+        return self.only or tuple(range(self.config.ranks))
+
+    def network(self, rank: int) -> Network | None:
+        if (wiring := self.wiring) is None or len(wiring.names) == 1:
+            return None
+        return Network(
+            wiring.hosts,
+            wiring.addresses[wiring.hosts[rank]],
+            wiring.addresses[0],
+            wiring.store_port,
+            self.config.cache_dtype(self.checkpoint.dtype),
+            # The transport's peers show this to each other, so it must not lead to the keys.
+            Keys(wiring.secret).derive("tensors").hex(),
+        )

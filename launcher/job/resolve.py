@@ -1,0 +1,51 @@
+"""Makes a `Job` of the flags, on the host that is to run it."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job, check_context
+from launcher.job.layouts import choose_layouts
+from launcher.job.token_scorer import find_skimmer
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.source import CONFIG, Source
+from runtime.models.config import read_spec
+from runtime.models.holdings import check_formats
+
+# A Unix socket's path holds about a hundred bytes, and ours add forty to the temporary folder's.
+_LONGEST_TEMP = 60
+
+
+def name_run_folder() -> str:
+    """A name that nobody can guess. The folder exists only while ranks do, which remove it."""
+    parent = tempfile.gettempdir()
+    if len(os.fsencode(parent)) > _LONGEST_TEMP:
+        parent = "/tmp"
+    return os.path.join(parent, f"flipserve-{secrets.token_urlsafe(9)}")
+
+
+def find_job(config: ServerConfig) -> Job:
+    """Check the models and the flags, and then fetch weights. The run folder is only named."""
+    source = Source.find(config.model)
+    check_context(config, read_spec(source.folder / CONFIG))
+    checkpoint = Checkpoint.inspect(source, config.has_draft_head).quantised(config.quantization)
+    check_formats(checkpoint)
+    choose_layouts(config, checkpoint.spec.geometry)
+    if source.unfetched(checkpoint.files):  # otherwise these load while the ranks boot
+        _check_text_files(source.folder, config.chat_template)
+    skimmer_folder = find_skimmer(config, source.folder)
+    source.fetch(checkpoint.files)
+    folder = str(source.folder.resolve())
+    return Job(config, folder, name_run_folder(), skimmer_folder=skimmer_folder)
+
+
+def _check_text_files(folder: Path, template: str | None) -> None:
+    """Refuse a broken tokenizer, chat template or generation config."""
+    from runtime.api.chat.tokenizer import Tokenizer
+    from runtime.api.sampling import checkpoint_defaults
+
+    checkpoint_defaults(folder)
+    if template is None or Path(template).expanduser().is_file():  # only the leading node has it
+        Tokenizer.load(folder, template)

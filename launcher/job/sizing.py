@@ -1,0 +1,261 @@
+"""Turns flags, a model and measured memory into what is resident and the sizes of the pools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+
+from launcher.config.backends import BACKENDS
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job
+from launcher.logs import format_bytes
+from runtime.errors import BootError
+from runtime.layout import most_cells
+from runtime.models.holdings import shard_bytes
+from runtime.protocol.plan import Pool
+from runtime.scheduler.settings import Settings, SparseSettings, SpeculationSettings
+
+# A cache fills whatever it is given, and a host has other uses for its memory. So unless a flag
+# or one full context asks for more, each pool on a CPU stops here.
+_CPU_POOL_BYTES = 4 << 30
+_SLOTS_PER_REQUEST = 4  # its state, its snapshot, and anchors
+_RUNNING_SLOTS = 3  # of a request whose anchors lie elsewhere: its state and two snapshots
+_SHARED_SLOTS = 8  # so that even a lone chat keeps the anchor of its system prompt
+# Left free on a GPU, per rank, for the graphs and for batches unlike that of the warm-up.
+_GPU_MARGIN = 768 << 20
+# And, until the warm-up has measured them, for the activations of the largest batch.
+_GPU_WORKSPACE = 1 << 30
+_USUAL_REQUESTS, _USUAL_CONTEXT = 8, 4096
+MIN_CHUNK = {False: 32, True: 256}  # by `DeviceMemory.gpu`
+_BALANCE = {False: 8, True: 64}  # likewise; see `SpeculationSettings`
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """A GPU or a host, and the ranks that share it."""
+
+    ranks: list[int]
+    gpu: bool
+    total: int  # what --mem-fraction-static is a share of
+    free: int
+    swapped: float = 0.0  # `swapped_share`, if the weights were loaded with it
+
+
+def swapped_share(job: Job, memory: DeviceMemory) -> float:
+    """How much of each rank's smaller layout shares its addresses with the other layout, and so is
+    refilled at each flip: 0 keeps both resident. `memory` is measured before anything is loaded."""
+    config, swappable = job.config, _swappable_bytes(job, memory.ranks, memory.gpu)
+    if swappable and config.flip_weights == "swap":
+        return 1.0
+    # On a CPU the host's copy would take the very memory that the arena saves.
+    if not swappable or config.flip_weights == "resident" or not memory.gpu:
+        return 0.0
+    spare = memory.free - (_GPU_MARGIN + _GPU_WORKSPACE) * len(memory.ranks)
+    budget = min(int(memory.total * config.mem_fraction_static), spare)
+    wanted = weight_bytes(job, memory.ranks, gpu=memory.gpu) + skimmer_bytes(job, memory)
+    wanted += sum(_reserved_bytes(job, memory).values())
+    return min(1.0, max(0.0, (wanted - budget) / swappable))
+
+
+def weight_bytes(job: Job, ranks: Sequence[int], swapped: float = 0.0, gpu: bool = False) -> int:
+    """On the device. `swapped` is a `swapped_share`, which only `--flip-weights auto` needs."""
+    swapped = 1.0 if job.config.flip_weights == "swap" else swapped
+    both = sum(sum(_layout_bytes(job, rank, gpu)) for rank in ranks)
+    return both - ceil(swapped * _swappable_bytes(job, ranks, gpu))
+
+
+def skimmer_bytes(job: Job, memory: DeviceMemory) -> int:
+    """Sparse prefill's model: its weights, and the pages and the slot of one prompt."""
+    if (skimmer := job.skimmer) is None:
+        return 0
+    pages = -(-job.most_skimmed // skimmer.config.page_size)
+    blocks = _block_bytes(skimmer, memory)
+    pools = sum(each * (pages if pool == "kv" else 1) for pool, each in blocks.items())
+    return weight_bytes(skimmer, memory.ranks, gpu=memory.gpu) + pools
+
+
+def pinned_bytes(job: Job, ranks: Sequence[int], swapped: float, gpu: bool = False) -> int:
+    """On the host: each layout's version of what is swapped. A flip refills half of this."""
+    return 2 * ceil(swapped * _swappable_bytes(job, ranks, gpu))
+
+
+def check_copies_fit(job: Job, gpus: Sequence[DeviceMemory], free: int) -> None:
+    """The GPUs of one host, against its free memory. Pinned memory cannot be paged out."""
+    needed = sum(pinned_bytes(job, each.ranks, each.swapped, gpu=True) for each in gpus)
+    if needed > free:
+        raise BootError(
+            f"swapping weights at each flip needs {format_bytes(needed)} of pinned memory, but the "
+            f"host of rank {gpus[0].ranks[0]} has {format_bytes(free)} free; use more ranks, or "
+            "--flip-policy off, which holds the weights once"
+        )
+
+
+def check_weights_fit(job: Job, memories: Sequence[DeviceMemory]) -> None:
+    """Before anything is loaded."""
+    for memory in memories:
+        memory = replace(memory, swapped=swapped_share(job, memory))
+        budget = min(memory.free, int(memory.total * job.config.mem_fraction_static))
+        if _held_bytes(job, memory) > budget:
+            raise _too_large(job, memory, 0, budget)
+
+
+def make_settings(job: Job, memories: Sequence[DeviceMemory]) -> Settings:
+    """`memories` are measured with the weights loaded, after a warm-up in both layouts."""
+    config = job.config
+    found = [_capacities(job, memory) for memory in memories]
+    capacities = {pool: min(each[pool] for each in found) for pool in job.shapes}
+    tokens = capacities["kv"] * config.page_size
+    if config.context_length is not None and config.context_length > tokens:
+        raise BootError(
+            f"--context-length {config.context_length:,} is more than the {tokens:,} tokens of the "
+            "KV pool; lower it, or raise --max-total-tokens or --mem-fraction-static"
+        )
+    gpu, speculation, sparse = memories[0].gpu, None, None
+    if config.speculative_algorithm:
+        most = config.speculative_num_draft_tokens - 1
+        speculation = SpeculationSettings(config.speculative_algorithm, most, _BALANCE[gpu])
+    if job.skimmer is not None:
+        keep, threshold = config.sparse_prefill_keep, config.sparse_prefill_threshold
+        sparse = SparseSettings(keep, threshold, job.most_skimmed)
+    return Settings(
+        layouts=job.layouts,
+        shapes=job.shapes,
+        capacities=capacities,
+        context_length=min(job.context_length, tokens),
+        page_size=config.page_size,
+        chunk_size=job.chunk_size,
+        min_chunk=MIN_CHUNK[gpu],
+        max_running=config.running_limit,
+        policy=config.flip_policy,
+        max_decode_stall=config.max_decode_stall,
+        prefix_cache=not config.disable_radix_cache,
+        overlap=not config.disable_overlap_schedule,
+        speculation=speculation,
+        sparse=sparse,
+    )
+
+
+def _capacities(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
+    config, cost = job.config, _block_bytes(job, memory)
+    weights = _held_bytes(job, memory)
+    margin = _GPU_MARGIN * len(memory.ranks) if memory.gpu else 0
+    available = weights + memory.free - margin
+    budget = min(int(memory.total * config.mem_fraction_static), available)
+
+    def affordable(pool: Pool, room: int, least: int, most: int) -> int:
+        each = max(1, cost[pool])
+        if not memory.gpu:
+            most = min(most, max(least, _CPU_POOL_BYTES // each))
+        return max(1, min(most, room // each - 1))  # one more is the scratch
+
+    capacities: dict[Pool, int] = {}
+    room = budget - weights
+    if "state" in cost:
+        share, reserved = room // 2, _reserved_bytes(job, memory)
+        if sum(reserved.values()) <= room:
+            share = min(max(share, reserved["state"]), room - reserved["kv"])
+        slots = _slots(config, config.running_limit)
+        slots = config.max_mamba_cache_size or affordable("state", share, 1, slots)
+        capacities = _divide_slots(job, slots)
+        room -= sum((count + 1) * cost[pool] for pool, count in capacities.items())
+    if config.max_total_tokens is not None:
+        capacities["kv"] = -(-config.max_total_tokens // config.page_size)
+    else:
+        pages = -(-job.context_length // config.page_size)
+        capacities["kv"] = affordable("kv", room, pages, pages * config.running_limit)
+        # To keep the context, a restart may use half of what --mem-fraction-static leaves.
+        extra, kept = (available - budget) // 2, -(-job.kept_context // config.page_size)
+        if kept > capacities["kv"]:
+            capacities["kv"] = affordable("kv", room + extra, kept, kept)
+            budget += extra
+    pools = sum((capacities[pool] + 1) * cost[pool] for pool in cost)
+    if weights + pools > budget:
+        raise _too_large(job, memory, pools, budget)
+    return capacities
+
+
+def _layout_bytes(job: Job, rank: int, gpu: bool) -> list[int]:
+    """Some kernels hold the weights in the activations' type, even if that is wider."""
+    config, stored = job.config, job.checkpoint.dtype
+    widened = BACKENDS[config.backend(gpu)].computes_in_dtype
+    dtype = config.cache_dtype(stored) if widened else config.weight_dtype(stored)
+    return [shard_bytes(job.checkpoint, dtype, layout, rank) for layout in job.layouts.values()]
+
+
+def _swappable_bytes(job: Job, ranks: Sequence[int], gpu: bool) -> int:
+    """What a full swap saves: on each rank, the smaller layout."""
+    return sum(min(_layout_bytes(job, rank, gpu)) for rank in ranks) if len(job.layouts) > 1 else 0
+
+
+def _held_bytes(job: Job, memory: DeviceMemory) -> int:
+    """On a CPU, the copies that refill the arena are in the same memory."""
+    copies = 0 if memory.gpu else pinned_bytes(job, memory.ranks, memory.swapped)
+    own = weight_bytes(job, memory.ranks, memory.swapped, memory.gpu)
+    return own + copies + skimmer_bytes(job, memory)
+
+
+def _block_bytes(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
+    """Of one page and one slot."""
+    layouts = job.layouts.values()
+    return {
+        pool: shape.cell_bytes * sum(most_cells(layouts, shape.axis, [r]) for r in memory.ranks)
+        for pool, shape in job.shapes.items()
+    }
+
+
+def _reserved_bytes(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
+    """What the pools get before any weight is kept twice.
+
+    The defaults of --context-length and --max-running-requests are limits, not requests: their
+    product would fill any GPU, and make every flip slow for the sake of an empty cache. So with
+    neither flag this is 8 requests of 4,096 tokens, and a context alone adds room for one of it.
+    """
+    config = job.config
+    requests = config.max_running_requests or _USUAL_REQUESTS
+    context = config.context_length if config.max_running_requests else None
+    pages = requests * -(-(context or min(job.context_length, _USUAL_CONTEXT)) // config.page_size)
+    tokens = config.max_total_tokens or max(pages * config.page_size, config.context_length or 0)
+    counts: dict[Pool, int] = {
+        "kv": -(-tokens // config.page_size),
+        "state": config.max_mamba_cache_size or _slots(config, requests),
+    }
+    cost = _block_bytes(job, memory)  # "state" stands for the anchors' memory too
+    return {pool: (count + 1) * cost[pool] for pool, count in counts.items() if pool in cost}
+
+
+def _divide_slots(job: Job, slots: int) -> dict[Pool, int]:
+    """If anchors have a pool of their own, it gets the memory of at least half the slots, but not
+    of those without which fewer requests would run than were asked for."""
+    if "anchor" not in job.shapes:
+        return {"state": slots}
+    most = job.config.running_limit * _RUNNING_SLOTS + _SHARED_SLOTS
+    asked = min(job.config.max_running_requests or 0, slots - 1)
+    running = min(most, max(asked, -(-slots // 2)))
+    spare = (slots - running) * job.shapes["state"].cell_bytes
+    anchors = spare // job.shapes["anchor"].cell_bytes - 1  # one more is the scratch
+    return {"state": running, "anchor": max(1, anchors)}
+
+
+def _slots(config: ServerConfig, requests: int) -> int:
+    return requests if config.disable_radix_cache else requests * _SLOTS_PER_REQUEST + _SHARED_SLOTS
+
+
+def _too_large(job: Job, memory: DeviceMemory, pools: int, budget: int) -> BootError:
+    remedies = ["raise it", "use more ranks"]
+    if pools:
+        remedies.append("lower --max-total-tokens or --max-mamba-cache-size")
+    if job.skimmer:
+        remedies.append("lower --context-length, which sizes the pool of --sparse-prefill-draft")
+    if job.checkpoint.quantisation is None:
+        remedies.append("use --quantization int8")
+    if len(job.layouts) > 1 and memory.gpu and job.config.flip_weights == "resident":
+        remedies.append("use --flip-weights auto, which swaps what does not fit twice")
+    elif len(job.layouts) > 1:
+        remedies.append("use --flip-policy off, which holds the weights once")
+    return BootError(
+        f"rank {','.join(map(str, memory.ranks))} would need "
+        f"{format_bytes(_held_bytes(job, memory))} for the weights of {len(job.layouts)} "
+        f"layout(s){f' and {format_bytes(pools)} for the pools' if pools else ''}, but with "
+        f"--mem-fraction-static {job.config.mem_fraction_static} its "
+        f"{'GPU' if memory.gpu else 'host'} has {format_bytes(max(0, budget))} for them; "
+        + ", or ".join(remedies)
+    )

@@ -1,0 +1,56 @@
+"""Finds sparse prefill's draft model, and refuses one that cannot score for the served model."""
+
+from pathlib import Path
+
+import tokenizers
+
+from launcher.config.server_config import ServerConfig
+from runtime.errors import BootError
+from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.source import Source
+from runtime.models.holdings import check_formats
+from runtime.tokenizer_export import export_tokenizer
+
+
+def find_skimmer(config: ServerConfig, served: Path) -> str | None:
+    """Its folder, if the flags name one. It is checked before its weights are fetched."""
+    if (name := config.sparse_prefill_draft) is None:
+        return None
+    try:
+        source = Source.find(name)
+        _check_tokenizer(served, source.folder)
+        checkpoint = Checkpoint.inspect(source)
+        check_formats(checkpoint)
+        if (layers := len(checkpoint.spec.mixers)) < config.pp:
+            raise BootError(
+                f"its {layers} layers cannot fill the {config.pp} stages of --pp; lower that, or "
+                "choose a deeper draft model"
+            )
+        source.fetch(checkpoint.files)
+    except BootError as error:
+        raise BootError(f"--sparse-prefill-draft {name}: {error}") from None
+    return str(checkpoint.path.resolve())
+
+
+def _check_tokenizer(served: Path, skimmer: Path) -> None:
+    """The releases of a family add special tokens, so those may be missing on either side."""
+    ours, theirs = _tokenizer(served), _tokenizer(skimmer)
+    remedy = "choose a draft model with the served model's tokenizer"
+    sizes = [each.get_vocab_size(with_added_tokens=False) for each in (theirs, ours)]
+    if sizes[0] != sizes[1]:
+        raise BootError(f"its tokenizer has {sizes[0]:,} tokens, not {sizes[1]:,}; {remedy}")
+    for token in range(min(ours.get_vocab_size(), theirs.get_vocab_size())):
+        if (spelled := theirs.id_to_token(token)) != (expected := ours.id_to_token(token)):
+            raise BootError(
+                f"its tokenizer has {spelled!r} as token {token}, not {expected!r}; {remedy}"
+            )
+
+
+def _tokenizer(folder: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(export_tokenizer(folder).definition)
+    except ValueError as error:
+        raise BootError(
+            f"cannot load the tokenizer in {folder} ({error}); copy the checkpoint's tokenizer "
+            "files there"
+        ) from None

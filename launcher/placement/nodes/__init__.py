@@ -1,0 +1,1 @@
+"""Ranks on several nodes, started by one launcher on each (`--nnodes`)."""

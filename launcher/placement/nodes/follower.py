@@ -1,0 +1,201 @@
+"""The launcher of a node other than 0. It runs ranks when told to, and outlives them."""
+
+import logging
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import assert_never
+
+import msgspec
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from launcher.config.server_config import ServerConfig, split_address
+from launcher.job.job import Job
+from launcher.job.resolve import find_job
+from launcher.logs import configure_logging
+from launcher.placement.identity import difference, identify
+from launcher.placement.local_ranks import STALL_LOOK_SECONDS, TOKEN_VARIABLE
+from launcher.placement.nodes.messages import (
+    Failed,
+    Farewell,
+    FromFollower,
+    Hello,
+    Idle,
+    Knock,
+    Pulse,
+    Start,
+    Stop,
+    ToFollower,
+    heartbeats,
+    ranks_of,
+    read_keys,
+)
+from launcher.placement.share import Share, address_towards, channels_of, resolve, wired
+from runtime.distributed.control.channels import decode
+from runtime.distributed.control.curve import Keys, Secured, tcp_url
+from runtime.errors import BootError
+
+logger = logging.getLogger(__name__)
+
+_TICK_MS = 50
+_RETRY_SECONDS = 0.2
+_CONNECT_MS = 2000
+_MOST_REJECTIONS = 3  # in a row: a launcher that dies in mid-exchange causes only one
+_REJECTION_SECONDS = 10  # a later end is ZMQ giving up on a node 0 that is only frozen
+_FAULT_SECONDS = 10  # for which a node that cannot take part tries to tell node 0 why
+
+
+def follow(config: ServerConfig, node_module: str = "launcher.worker.node") -> None:
+    """Returns when node 0 shuts down, or on SIGINT or SIGTERM. Raises BootError if refused."""
+    configure_logging(config.log_level)
+    follower = _Follower(config, read_keys(), node_module)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        try:
+            job = find_job(config)
+        except BootError as error:
+            follower.confess(error)
+            raise
+        follower.run(job)
+
+
+class _Line:
+    """One connection to node 0. ZMQ must not replace it unseen, so it never reconnects."""
+
+    def __init__(self, config: ServerConfig, keys: Keys) -> None:
+        assert config.dist_init_addr is not None
+        host, port = split_address("--dist-init-addr", config.dist_init_addr)
+        leader = resolve(host)
+        self.address = address_towards(leader, port)
+        self._decoder = msgspec.msgpack.Decoder(ToFollower)
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        options = {zmq.RECONNECT_IVL: -1, zmq.CONNECT_TIMEOUT: _CONNECT_MS, **heartbeats(config)}
+        for option, value in options.items():
+            self._socket.set(option, value)
+        self._events = self._socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+        )
+        Secured(tcp_url(leader, port), keys).connect(self._socket)
+
+    def outcome(self) -> int:
+        """Wait for the key exchange to succeed, to be broken off, or never to begin."""
+        return recv_monitor_message(self._events)["event"]
+
+    def send(self, message: FromFollower) -> None:
+        with suppress(zmq.Again):  # the connection is gone, as `receive` is about to find
+            self._socket.send(msgspec.msgpack.encode(message), zmq.DONTWAIT)
+
+    def receive(self) -> ToFollower | None:
+        """None after a moment of quiet. What node 0 said last comes before the loss of it."""
+        lost = self._events.poll(0)
+        if self._socket.poll(_TICK_MS):
+            return decode(self._decoder, self._socket.recv())
+        if lost:
+            raise ConnectionError
+        return None
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._context.destroy(linger=0)
+
+
+class _Follower:
+    def __init__(self, config: ServerConfig, keys: Keys, node_module: str) -> None:
+        self._config, self._keys, self._node_module = config, keys, node_module
+        self._ranks = ranks_of(config, config.node_rank)
+        self._rejections = 0
+
+    def run(self, job: Job) -> None:
+        while True:
+            logger.info("looking for node 0 at %s", self._config.dist_init_addr)
+            while (line := self._dial()) is None:
+                time.sleep(_RETRY_SECONDS)
+            try:
+                line.send(Hello(self._config.node_rank, socket.gethostname(), identify(job)))
+                while self._generation(line, job):
+                    pass
+                logger.info("node 0 has shut down")
+                return
+            except ConnectionError:
+                logger.warning("lost node 0, and stopped the ranks of this node")
+            finally:
+                line.close()
+
+    def confess(self, fault: BootError) -> None:
+        deadline = time.monotonic() + _FAULT_SECONDS
+        with suppress(BootError, ConnectionError):
+            while (line := self._dial()) is None:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(_RETRY_SECONDS)
+            try:
+                line.send(Hello(self._config.node_rank, socket.gethostname(), {}, str(fault)))
+                while line.receive() is None and time.monotonic() < deadline:
+                    pass
+            finally:
+                line.close()
+
+    def _dial(self) -> _Line | None:
+        try:
+            line = _Line(self._config, self._keys)
+        except (OSError, UnicodeError) as error:  # its name or its route may be yet to come
+            logger.debug("cannot reach node 0: %s", error)
+            return None
+        began = time.monotonic()
+        if (outcome := line.outcome()) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._rejections = 0
+            return line
+        line.close()
+        prompt = time.monotonic() - began < _REJECTION_SECONDS
+        rejected = outcome == zmq.EVENT_DISCONNECTED and prompt
+        self._rejections = self._rejections + 1 if rejected else 0
+        if self._rejections == _MOST_REJECTIONS:
+            raise BootError(
+                f"node 0 at {self._config.dist_init_addr} breaks off the key exchange; give every "
+                f"node the same {TOKEN_VARIABLE}, and check --dist-init-addr"
+            )
+        return None
+
+    def _generation(self, line: _Line, job: Job) -> bool:
+        """Returns whether another may follow."""
+        share, reported = Share(line.address, channels_of(self._ranks)), False
+        objection, next_pulse = None, 0.0
+        try:
+            line.send(Idle(share.offer))
+            while True:
+                match message := line.receive():
+                    case Start():
+                        objection = self._start(share, job, message)
+                    case Stop():
+                        return True
+                    case Farewell():
+                        if message.error is not None:
+                            raise BootError(message.error)
+                        return False
+                    case Knock() | None:
+                        pass
+                    case _:
+                        assert_never(message)
+                if not reported and (failure := objection or share.failure()):
+                    reported = True
+                    logger.error("%s", failure)
+                    line.send(Failed(failure))
+                if time.monotonic() > next_pulse:
+                    next_pulse = time.monotonic() + STALL_LOOK_SECONDS
+                    line.send(Pulse(share.stall()))
+        finally:
+            share.stop()
+
+    def _start(self, share: Share, job: Job, order: Start) -> str | None:
+        """Returns why not, if the ranks would load another model than the leader's."""
+        try:
+            if problem := difference(order.identity, identify(job)):
+                return problem
+        except BootError as error:
+            return str(error)
+        logger.info("starting rank %s", ", ".join(map(str, self._ranks)))
+        share.start(wired(job, order.wiring, self._ranks), self._node_module)
+        return None

@@ -1,0 +1,145 @@
+"""The leading launcher's list of the other launchers: who may join, and who is still there."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+import msgspec
+import zmq
+
+from launcher.config.server_config import ServerConfig
+from launcher.placement.identity import Identity, difference
+from launcher.placement.nodes.messages import (
+    Failed,
+    Farewell,
+    FromFollower,
+    Hello,
+    Idle,
+    Knock,
+    Pulse,
+    ToFollower,
+    heartbeats,
+)
+from launcher.placement.share import SILENT, STALL_SECONDS, Offer, silence_seconds
+from runtime.distributed.control.channels import decode
+from runtime.distributed.control.curve import Secured
+from runtime.distributed.control.gate import Gate
+
+logger = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 0.2
+_FAREWELL_MS = 1000
+_HANG_UP_SECONDS, _HANG_UP_TICK_MS = 5, 50
+
+
+@dataclass
+class Member:
+    peer: bytes  # ZMQ's name for its connection
+    node_rank: int
+    name: str
+    since: float
+    offer: Offer | None = None  # while it is idle
+    failure: str | None = None
+    pulse: Pulse = field(default_factory=lambda: Pulse(None))  # the latest
+    pulsed_at: float = field(default_factory=time.monotonic)
+
+    def stall(self) -> str | None:
+        return SILENT if time.monotonic() > self.pulsed_at + STALL_SECONDS else self.pulse.stall
+
+
+class Members:
+    def __init__(self, config: ServerConfig, address: Secured) -> None:
+        self._nodes = config.nnodes
+        self._silence = silence_seconds(config.watchdog_timeout)
+        self._gate = Gate(zmq.ROUTER, address, {zmq.ROUTER_MANDATORY: 1, **heartbeats(config)})
+        self._decoder = msgspec.msgpack.Decoder(FromFollower)
+        self._malformed = 0
+        self._probed = 0.0
+        # Oldest first. A second claim to a node's number stays only as long as a silence lasts.
+        self._members: dict[bytes, Member] = {}
+
+    @property
+    def dropped(self) -> int:
+        return self._gate.strangers + self._malformed
+
+    def by_node(self) -> dict[int, Member]:
+        return {member.node_rank: member for member in reversed(self._members.values())}
+
+    def listen(self, identity: Identity) -> list[str]:
+        """Take in what has happened. Returns why nodes were refused."""
+        refusals = []
+        while self._gate.socket.poll(0):
+            peer, frame, *_ = self._gate.socket.recv_multipart()
+            message, member = decode(self._decoder, frame), self._members.get(peer)
+            if message is None:
+                self._malformed += 1
+            elif isinstance(message, Hello):
+                refusals += self._greet(peer, message, identity)
+            elif isinstance(message, Idle) and member is not None:
+                member.offer, member.failure = message.offer, None
+            elif isinstance(message, Failed) and member is not None:
+                member.failure = message.reason
+            elif isinstance(message, Pulse) and member is not None:
+                member.pulse, member.pulsed_at = message, time.monotonic()
+        if time.monotonic() > self._probed + _PROBE_SECONDS:
+            refusals += self._probe()
+        return refusals
+
+    def tell(self, member: Member, message: ToFollower) -> None:
+        if not self._send(member.peer, message) and member.peer in self._members:
+            del self._members[member.peer]
+            member.failure = (
+                f"its launcher has ended or was silent for {self._silence:g} s; check that node "
+                "and the network to it"
+            )
+            logger.warning("%s has left", member.name)
+
+    def close(self, error: str | None) -> None:
+        for member in self._members.values():
+            self._send(member.peer, Farewell(error))
+        # Closing on what a node has sent meanwhile resets the connection, and the farewell may
+        # be lost with it. So the nodes hang up first.
+        peers, deadline = list(self._members), time.monotonic() + _HANG_UP_SECONDS
+        while peers and time.monotonic() < deadline:
+            if self._gate.socket.poll(_HANG_UP_TICK_MS):
+                self._gate.socket.recv_multipart()
+            peers = [peer for peer in peers if self._send(peer, Knock())]
+        self._gate.close(_FAREWELL_MS)
+
+    def _greet(self, peer: bytes, hello: Hello, identity: Identity) -> list[str]:
+        member = Member(
+            peer, hello.node_rank, f"node {hello.node_rank} ({hello.host})", time.monotonic()
+        )
+        if problem := hello.fault or difference(identity, hello.identity):
+            return [self._refuse(member, problem)]
+        if hello.node_rank not in range(1, self._nodes):
+            return [self._refuse(member, f"give it a --node-rank from 1 to {self._nodes - 1}")]
+        self._members[peer] = member
+        logger.info("%s has joined", member.name)
+        return []
+
+    def _probe(self) -> list[str]:
+        self._probed = time.monotonic()
+        for member in list(self._members.values()):
+            self.tell(member, Knock())
+        # A node that returns can be ahead of the end of its own last connection, but not by this.
+        holders, overdue = self.by_node(), self._probed - 1.5 * self._silence
+        return [
+            self._refuse(each, f"{holders[each.node_rank].name} has that --node-rank; use another")
+            for each in list(self._members.values())
+            if holders[each.node_rank] is not each and each.since < overdue
+        ]
+
+    def _refuse(self, member: Member, problem: str) -> str:
+        refusal = f"{member.name} cannot join: {problem}"
+        self._members.pop(member.peer, None)
+        self._send(member.peer, Farewell(refusal))
+        return refusal
+
+    def _send(self, peer: bytes, message: ToFollower) -> bool:
+        """A peer that has ZMQ's 1,000 messages waiting for it counts as gone."""
+        try:
+            self._gate.socket.send_multipart([peer, msgspec.msgpack.encode(message)], zmq.DONTWAIT)
+        except zmq.ZMQError:
+            return False
+        return True

@@ -1,0 +1,95 @@
+"""What the launchers of an `--nnodes` cluster say to each other, and on what connection.
+
+A follower's session is one TCP connection, so nothing in it is lost or reordered:
+
+    Hello, Idle; then for each generation: Start <-, Failed ->, Stop <-, Idle ->; Farewell <-
+
+A Pulse -> comes every second between those.
+"""
+
+import os
+
+import zmq
+from msgspec import Struct
+
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Wiring
+from launcher.placement.identity import Identity
+from launcher.placement.local_ranks import TOKEN_VARIABLE
+from launcher.placement.share import Offer, silence_seconds
+from runtime.distributed.control.curve import Keys
+from runtime.errors import BootError
+
+_SHORTEST_TOKEN = 16
+
+
+class Hello(Struct, tag=True):
+    """Every version must be able to read this and `Farewell`, to say that the versions differ."""
+
+    node_rank: int
+    host: str
+    identity: Identity
+    fault: str | None = None  # why this node cannot take part
+
+
+class Idle(Struct, tag=True):
+    """No rank runs here, and these ports are kept for the next."""
+
+    offer: Offer
+
+
+class Failed(Struct, tag=True):
+    reason: str
+
+
+class Pulse(Struct, tag=True):
+    """This launcher runs, and so do its ranks unless `stall` names one."""
+
+    stall: str | None
+
+
+class Start(Struct, tag=True):
+    wiring: Wiring
+    identity: Identity  # a model's files may have changed since the nodes met
+
+
+class Stop(Struct, tag=True):
+    pass
+
+
+class Knock(Struct, tag=True):
+    """Sending it tells the leading launcher whether the connection still exists."""
+
+
+class Farewell(Struct, tag=True):
+    error: str | None = None
+
+
+FromFollower = Hello | Idle | Failed | Pulse
+ToFollower = Start | Stop | Knock | Farewell
+
+
+def read_keys() -> Keys:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if len(token) < _SHORTEST_TOKEN:
+        problem = f"has fewer than {_SHORTEST_TOKEN} characters" if token else "is not set"
+        raise BootError(
+            f"{TOKEN_VARIABLE} {problem}; give every node the same secret, such as the output "
+            "of `openssl rand -hex 32`"
+        )
+    return Keys.from_token(token)
+
+
+def heartbeats(config: ServerConfig) -> dict[int, int]:
+    """ZMQ's own thread sends and answers them, so a busy interpreter is not taken for dead."""
+    quarter = int(silence_seconds(config.watchdog_timeout) * 250)
+    return {zmq.HEARTBEAT_IVL: quarter, zmq.HEARTBEAT_TIMEOUT: 3 * quarter}
+
+
+def hosts_of(config: ServerConfig) -> list[int]:
+    """The node of each rank. Where they do not divide, the shares differ by one."""
+    return [rank * config.nnodes // config.ranks for rank in range(config.ranks)]
+
+
+def ranks_of(config: ServerConfig, node: int) -> list[int]:
+    return [rank for rank, host in enumerate(hosts_of(config)) if host == node]

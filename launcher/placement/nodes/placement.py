@@ -1,0 +1,175 @@
+"""The placement of `--nnodes`, as node 0 sees it."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import zmq
+
+from launcher.config.server_config import ServerConfig, split_address
+from launcher.job.job import Job
+from launcher.job.resolve import find_job
+from launcher.placement.identity import identify
+from launcher.placement.leader_sockets import LeaderChannels, LeaderSockets
+from launcher.placement.nodes.members import Member, Members
+from launcher.placement.nodes.messages import Start, Stop, hosts_of, ranks_of, read_keys
+from launcher.placement.share import (
+    LAUNCHER_CHANNELS,
+    Offer,
+    Share,
+    channels_of,
+    first_cause,
+    resolve,
+    wire,
+    wired,
+)
+from runtime.distributed.control.channels import Endpoints
+from runtime.distributed.control.curve import Secured, tcp_url
+from runtime.errors import BootError
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+_REMINDER_SECONDS = 30
+_ECHO_SECONDS = 0.3  # for the failure that caused the first one heard
+
+
+class NodePlacement:
+    def __init__(self, job: Job, node_module: str, address: str, members: Members) -> None:
+        self.job = job
+        self._node_module, self._address, self._members = node_module, address, members
+        self._identity = identify(job)
+        self._name = f"node 0 ({socket.gethostname()})"
+        self._sockets = LeaderSockets()
+        self._share: Share | None = None
+        self._running: list[Member] = []
+        self._has_started = False
+
+    @property
+    def dropped(self) -> int:
+        return self._members.dropped + self._sockets.dropped
+
+    @property
+    def endpoints(self) -> Endpoints:
+        return self._sockets.endpoints
+
+    async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
+        config = self.job.config
+        if self._has_started:  # a node may return with files that have changed here too
+            self._identity = await asyncio.to_thread(identify, self.job)
+        offers = await self._gather()
+        self._identity = await asyncio.to_thread(identify, self.job)  # that wait can be long
+        self._has_started = True
+        self._running = [self._members.by_node()[node] for node in offers]
+        self._share = Share(self._address, [*channels_of(ranks_of(config, 0)), *LAUNCHER_CHANNELS])
+        offers[0] = self._share.offer
+        hosts = hosts_of(config)
+        names = [self._name, *(member.name for member in self._running)]
+        wiring = wire(hosts, names, [offers[host] for host in hosts], kept_context=kept_context)
+        for member in self._running:
+            member.offer = None
+            self._members.tell(member, Start(wiring, self._identity))
+        job = wired(self.job, wiring, ranks_of(config, 0))
+        os.mkdir(job.run_folder, 0o700)
+        channels = self._sockets.connect(context, job.endpoints)
+        self._share.start(job, self._node_module)
+        return channels
+
+    async def failure(self) -> str:
+        while not self._failures():
+            await asyncio.sleep(_TICK_SECONDS)
+        await asyncio.sleep(_ECHO_SECONDS)
+        return first_cause(self._failures())
+
+    async def stall(self) -> str | None:
+        assert self._share is not None
+        self._listen()
+        found = {self._name: self._share.stall()} | {m.name: m.stall() for m in self._running}
+        return next((f"{name}: {stall}" for name, stall in found.items() if stall), None)
+
+    async def stop(self) -> None:
+        """The next start waits until each node has said that its ranks are gone."""
+        running, self._running = self._running, []
+        for member in running:
+            self._members.tell(member, Stop())
+        await asyncio.shield(asyncio.to_thread(self.stop_own))
+
+    def stop_own(self) -> None:
+        share, self._share = self._share, None
+        if share is not None:
+            share.stop()
+
+    async def _gather(self) -> dict[int, Offer]:
+        others, remind_at = range(1, self.job.config.nnodes), time.monotonic() + 1
+        while True:
+            self._listen()
+            idle = {
+                node: each.offer for node, each in self._members.by_node().items() if each.offer
+            }
+            if not (absent := [node for node in others if node not in idle]):
+                return {node: idle[node] for node in others}
+            if time.monotonic() > remind_at:
+                remind_at += _REMINDER_SECONDS
+                logger.info(
+                    "waiting for node %s to join at %s",
+                    ", ".join(map(str, absent)),
+                    self.job.config.dist_init_addr,
+                )
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _listen(self) -> None:
+        """A wrong node ends the first boot, but it cannot take down a server that has run."""
+        for refusal in self._members.listen(self._identity):
+            if not self._has_started:
+                raise BootError(refusal)
+            logger.error("%s", refusal)
+
+    def _failures(self) -> list[tuple[str, str]]:
+        assert self._share is not None
+        self._listen()
+        found = {member.name: member.failure for member in self._running}
+        found[self._name] = self._share.failure()
+        return [(name, failure) for name, failure in found.items() if failure is not None]
+
+
+@contextmanager
+def open_nodes(config: ServerConfig, node_module: str) -> Iterator[NodePlacement]:
+    address, members = _listen(config)
+    error = None
+    try:
+        placement = NodePlacement(find_job(config), node_module, address, members)
+        try:
+            yield placement
+        finally:
+            placement.stop_own()
+    except Exception as cause:
+        error = f"node 0 has stopped: {cause}"
+        raise
+    finally:
+        members.close(error)
+
+
+def _listen(config: ServerConfig) -> tuple[str, Members]:
+    assert config.dist_init_addr is not None
+    keys = read_keys()
+    host, port = split_address("--dist-init-addr", config.dist_init_addr)
+    try:
+        address = resolve(host)
+        ip = ipaddress.ip_address(address)
+        # Many systems give their own name a loopback address, at which no other node finds them.
+        if ip.is_unspecified or (ip.is_loopback and host not in (address, "localhost")):
+            raise BootError(
+                f"--dist-init-addr {config.dist_init_addr} means {address} on node 0, which other "
+                "nodes cannot reach; give its IP"
+            )
+        return address, Members(config, Secured(tcp_url(address, port), keys))
+    except (OSError, UnicodeError, zmq.ZMQError) as error:
+        raise BootError(
+            f"cannot listen on --dist-init-addr {config.dist_init_addr} ({error}); give an "
+            "address of node 0, and a free port"
+        ) from None

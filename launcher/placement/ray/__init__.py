@@ -1,0 +1,1 @@
+"""Ranks as the children of Ray actors (`--ray-address`)."""

@@ -1,0 +1,272 @@
+"""The placement of `--ray-address`: a placement group and its actors for each generation."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import ray
+import zmq
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from launcher.config.server_config import ServerConfig, split_address
+from launcher.job.job import Job
+from launcher.job.resolve import find_job
+from launcher.placement.identity import difference, identify
+from launcher.placement.leader_sockets import LeaderChannels, LeaderSockets
+from launcher.placement.ray.actor import RankActor
+from launcher.placement.ray.bundles import bundle_sizes, choose_device, needs, seat, shortage
+from launcher.placement.share import (
+    LAUNCHER_CHANNELS,
+    SILENT,
+    STALL_SECONDS,
+    Share,
+    first_cause,
+    silence_seconds,
+    wire,
+)
+from runtime.distributed.control.channels import Endpoints
+from runtime.errors import BootError
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 5
+_RESERVE_SECONDS = 5  # Ray grants in milliseconds what is free
+_STOP_SECONDS = 3
+_TICK_SECONDS = 0.2
+
+
+class _Seat(NamedTuple):
+    node: str  # its name
+    actor: Any
+
+
+class RayPlacement:
+    def __init__(self, job: Job, node_module: str) -> None:
+        self.job = job
+        self._node_module = node_module
+        self._silence = silence_seconds(job.config.watchdog_timeout)
+        self._sockets = LeaderSockets()
+        self._own: Share | None = None
+        self._group: Any = None
+        self._seats: list[_Seat] = []  # by rank
+        self._has_started = False
+        self._one_call = threading.Lock()
+
+    @property
+    def dropped(self) -> int:
+        return self._sockets.dropped
+
+    @property
+    def endpoints(self) -> Endpoints:
+        return self._sockets.endpoints
+
+    async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
+        nodes = await self._control(self._hire, await self._reserve())
+        flags = msgspec.json.encode(self.job.config)
+        identities = await self._answers([s.actor.identify.remote(flags) for s in self._seats])
+        ours = await asyncio.to_thread(identify, self.job)
+        for each, theirs in zip(self._seats, identities, strict=True):
+            if problem := difference(ours, theirs):
+                raise BootError(f"{each.node} cannot join: {problem}")
+        offers = await self._answers(
+            [
+                each.actor.offer.remote(nodes[rank]["NodeManagerAddress"], rank)
+                for rank, each in enumerate(self._seats)
+            ]
+        )
+        names = list(dict.fromkeys(each.node for each in self._seats))
+        hosts = [names.index(each.node) for each in self._seats]
+        self._own = Share(await self._control(ray.util.get_node_ip_address), LAUNCHER_CHANNELS)
+        wiring = wire(hosts, names, offers, self._own.offer, kept_context)
+        channels = self._sockets.connect(context, replace(self.job, wiring=wiring).endpoints)
+        await self._answers([s.actor.start.remote(wiring, self._node_module) for s in self._seats])
+        self._has_started = True
+        return channels
+
+    async def failure(self) -> str:
+        while not await self._failures():
+            if (loss := self._sockets.loss) is not None:
+                return loss
+            await asyncio.sleep(_TICK_SECONDS)
+        await asyncio.sleep(_TICK_SECONDS)  # for the failure that caused the first one heard
+        return first_cause(await self._failures() or [("a Ray node", "it was silent for a while")])
+
+    async def stall(self) -> str | None:
+        async def ask(seat: _Seat) -> str | None:
+            try:
+                stall = await asyncio.wait_for(seat.actor.stall.remote(), STALL_SECONDS)
+            except (TimeoutError, RayError):
+                stall = SILENT
+            return stall and f"{seat.node}: {stall}"
+
+        return next(filter(None, await asyncio.gather(*map(ask, self._seats))), None)
+
+    async def stop(self) -> None:
+        """An actor that cannot be told takes its rank with it when Ray ends it."""
+        stops = [each.actor.stop.remote() for each in self._seats]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*stops, return_exceptions=True), _STOP_SECONDS)
+        try:
+            await self._control(self._release)
+        except BootError as error:
+            logger.warning("%s", error)
+        if self._own is not None:
+            self._own.stop()
+
+    def close(self) -> None:
+        self._sockets.close()
+
+    async def _control(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Ray's control calls block, and raise errors of any type while a node is being lost."""
+
+        def in_turn() -> T:
+            # A call outlives a wait that is cancelled, and `stop` must find the group it made.
+            with self._one_call:
+                return call(*arguments)
+
+        try:
+            return await asyncio.to_thread(in_turn)
+        except Exception as error:
+            raise BootError(
+                f"a call to Ray failed ({type(error).__name__}: {_last_line(error)}); "
+                "check its head and its nodes with ray status"
+            ) from None
+
+    def _release(self) -> None:
+        """Removing the group ends its actors. If that fails, it is kept for another try."""
+        self._seats = []
+        if self._group is not None:
+            ray.util.remove_placement_group(self._group)
+            self._group = None
+
+    def _claim(self, size: int) -> bool:
+        config = self.job.config
+        bundle = {kind: amount * size for kind, amount in needs(config).items()}
+        self._release()
+        self._group = ray.util.placement_group([bundle] * (config.ranks // size), "PACK")
+        if not (granted := self._group.wait(_RESERVE_SECONDS)):
+            self._release()
+        return granted
+
+    async def _reserve(self) -> int:
+        """Returns the ranks to a bundle. Only a server that has run waits for nodes to return."""
+        config, warned = self.job.config, False
+        while True:
+            nodes = [node["Resources"] for node in (await self._control(_nodes)).values()]
+            for size in bundle_sizes(config, nodes):
+                if await self._control(self._claim, size):
+                    return size
+            problem = shortage(config, nodes, await self._control(ray.available_resources))
+            if not self._has_started:
+                raise BootError(problem)
+            if not warned:
+                warned = True
+                logger.warning("waiting: %s", problem)
+            await asyncio.sleep(1)
+
+    def _hire(self, size: int) -> list[dict[str, Any]]:
+        """Start the actors. Returns Ray's record of each rank's node."""
+        config, known = self.job.config, _nodes(dead_too=True)
+        placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        node_ids = [placed[bundle] for bundle in range(len(placed))]
+        actor_class, nodes = ray.remote(RankActor), []
+        for bundle in seat(node_ids, size, config.tp):
+            nodes.append(node := known[node_ids[bundle]])
+            actor = actor_class.options(
+                num_cpus=needs(config)["CPU"],
+                num_gpus=needs(config).get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
+            ).remote()
+            # With its id, two nodes on one machine stay two hosts.
+            name = f"Ray node {node['NodeID'][:8]} ({node['NodeManagerAddress']})"
+            self._seats.append(_Seat(name, actor))
+        return nodes
+
+    async def _answers(self, calls: list[Any]) -> list[Any]:
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        for each, answer in zip(self._seats, answers, strict=True):
+            if isinstance(answer, RayTaskError) and isinstance(answer.cause, BootError):
+                raise BootError(f"{each.node}: {answer.cause}")
+            if isinstance(answer, BaseException):
+                raise BootError(
+                    f"{each.node} cannot run a rank ({_last_line(answer)}); check that it is up, "
+                    "with the same version of flipserve"
+                )
+        return answers
+
+    async def _failures(self) -> list[tuple[str, str]]:
+        async def ask(rank: int, actor: Any) -> str | None:
+            try:
+                return await asyncio.wait_for(actor.failure.remote(), self._silence)
+            except TimeoutError:
+                return f"it was silent for {self._silence:g} s; check that node and its network"
+            except RayError:
+                return f"the actor of rank {rank} was killed or lost; check that node"
+
+        found = await asyncio.gather(*(ask(rank, s.actor) for rank, s in enumerate(self._seats)))
+        return [(each.node, it) for each, it in zip(self._seats, found, strict=True) if it]
+
+
+@contextmanager
+def open_ray(config: ServerConfig, node_module: str) -> Iterator[RayPlacement]:
+    """The group and the actors belong to this process, so Ray ends them however it ends."""
+    config = replace(
+        config,
+        model=_for_actors(config.model),
+        sparse_prefill_draft=config.sparse_prefill_draft
+        and _for_actors(config.sparse_prefill_draft),
+    )
+    job = find_job(config)
+    _connect(config)
+    try:
+        device = choose_device(config, [node["Resources"] for node in _nodes().values()])
+        placement = RayPlacement(replace(job, config=replace(config, device=device)), node_module)
+        try:
+            yield placement
+        finally:
+            placement.close()
+    finally:
+        ray.shutdown()
+
+
+def _for_actors(model: str) -> str:
+    """An actor has another working directory."""
+    return os.path.abspath(model) if os.path.isdir(model) else model
+
+
+def _connect(config: ServerConfig) -> None:
+    assert config.ray_address is not None
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        if config.ray_address != "auto":  # Ray itself would try for minutes
+            head = split_address("--ray-address", config.ray_address)
+            socket.create_connection(head, _CONNECT_SECONDS).close()
+        ray.init(config.ray_address, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, RayError) as error:
+        raise BootError(
+            f"cannot join Ray at {config.ray_address} ({_last_line(error)}); give its head's "
+            "address, and launch on one of its nodes"
+        ) from None
+    finally:
+        # Ray's own would exit without a drain. Only the main thread can set one.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _nodes(dead_too: bool = False) -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"] or dead_too}
+
+
+def _last_line(error: BaseException) -> str:
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__

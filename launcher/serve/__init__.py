@@ -1,0 +1,1 @@
+"""The front process: its HTTP server, readiness, supervisor and signals."""

@@ -1,0 +1,116 @@
+"""A front end and its ranks, run by a thread of the calling program."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+from launcher.config.server_config import ServerConfig
+from launcher.placement.local import Placement, open_placement
+from launcher.serve.page_store import flush_store, open_store
+from launcher.serve.readiness import when_ready
+from launcher.serve.supervisor import Supervisor, first
+from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.errors import unavailable
+from runtime.api.frontend import Frontend
+from runtime.hicache.store import Store
+
+T = TypeVar("T")
+
+_SHUT_DOWN = "the engine has been shut down; make a new one"
+
+
+class Background:
+    """Returns when the ranks are ready, or raises why they are not.
+
+    Its thread keeps it alive, and with it the placement, which the garbage collector would else
+    close under the running ranks.
+    """
+
+    def __init__(self, config: ServerConfig) -> None:
+        self._stop = asyncio.Event()
+        self._lock = threading.Lock()  # no call is handed over once the end has been asked for
+        self._closed = False
+        self._frontend: Frontend | None = None
+        ready: Future[Frontend] = Future()
+        with ExitStack() as stack:
+            placement = stack.enter_context(open_placement(config))
+            arguments = placement, open_store(placement.job), ready
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(
+                target=self._main, args=arguments, name="flipserve", daemon=True
+            )
+            self._thread.start()
+            stack.callback(self._end_thread)
+            self._frontend = ready.result()
+            self._resources = stack.pop_all()
+
+    @property
+    def frontend(self) -> Frontend:
+        if (frontend := self._frontend) is None:
+            raise unavailable(_SHUT_DOWN)
+        return frontend
+
+    def call(self, work: Awaitable[T]) -> T:
+        """From any other thread. Ctrl-C cancels the work."""
+
+        async def wait() -> T:
+            return await work
+
+        with self._lock:
+            if self._closed:
+                if asyncio.iscoroutine(work):
+                    work.close()
+                raise unavailable(_SHUT_DOWN)
+            outcome = asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        try:
+            return outcome.result()
+        finally:
+            outcome.cancel()
+
+    def soon(self, callback: Callable[[], None]) -> None:
+        """Neither waits nor locks, so a finalizer may call it: on any thread, and at exit."""
+        with suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(callback)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _end_thread(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+        self._frontend = None  # it holds the store's host tier, and the process for grammars
+
+    def _main(self, placement: Placement, store: Store | None, ready: Future[Frontend]) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._run(placement, store, ready))
+
+    async def _run(
+        self, placement: Placement, store: Store | None, ready: Future[Frontend]
+    ) -> None:
+        link = LeaderLink(lambda: placement.dropped, store)
+        supervisor = Supervisor(placement, link, store)
+        supervising = asyncio.create_task(supervisor.run())
+
+        async def serve() -> None:
+            ready.set_result(Frontend(link, *await when_ready(placement.job, supervisor, link)))
+            await asyncio.Future()
+
+        reason = _SHUT_DOWN
+        try:
+            await first(asyncio.shield(supervising), serve(), self._stop.wait())
+            link.stop_admitting(reason)
+            await flush_store(link)
+        except Exception as error:
+            reason = str(error)
+            with suppress(InvalidStateError):
+                ready.set_exception(error)
+        supervising.cancel()
+        await asyncio.gather(supervising, return_exceptions=True)
+        link.fail(reason)
+        await supervisor.stop()
+        await self._stop.wait()  # until then, each call is told the reason

@@ -1,0 +1,69 @@
+"""The launcher's page store: opened before any rank starts, and written out before they stop."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from launcher.job.job import Job
+from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.errors import ApiError
+from runtime.errors import BootError
+from runtime.hicache.format import EntryShape
+from runtime.hicache.store import Store
+from runtime.hicache.tiers.opening import open_host, open_storage
+from runtime.hicache.tiers.tier import Tier
+from runtime.hicache.work import by_kind
+from runtime.observability.store_stats import StoreTier
+from runtime.protocol.messages import FlushCache, Pause
+
+logger = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 30
+
+
+def open_store(job: Job) -> Store | None:
+    """None if the flags ask for none. A first boot reads all the weights. May raise BootError."""
+    config, checkpoint = job.config, job.checkpoint
+    if not config.has_store:
+        return None
+    geometry = checkpoint.spec.geometry
+    cells = by_kind(job.shapes)
+    shapes = {kind: EntryShape.of(kind, cell, geometry) for kind, cell in cells.items()}
+    least = sum(shape.size for shape in shapes.values())
+    too_small = f"is below the {least / 1e9:.3g} GB of the shortest hit; raise it"
+    tiers: dict[StoreTier, Tier] = {}
+    if config.host_tier_bytes:
+        if config.host_tier_bytes < least:
+            logger.warning("--hicache-size %s", too_small)
+        tiers["host"] = open_host(config.host_tier_bytes)
+    if config.hicache_storage is not None:
+        # Opening a store cuts it down to the cap, so this one would empty it.
+        if (cap := int(config.hicache_storage_size * 1e9)) < least:
+            raise BootError(f"--hicache-storage-size {too_small}")
+        tiers["storage"] = open_storage(config.hicache_storage, cap)
+    for tier in tiers.values():
+        now = tier.counters()
+        used, cap_gb = now.used_bytes / 1e9, now.cap_bytes / 1e9
+        logger.info("page store in %s: %.3g of %.3g GB in use", tier.name, used, cap_gb)
+        if now.evicted_entries:
+            logger.warning(
+                "the page store exceeded --hicache-storage-size, so its %d oldest entries were "
+                "removed; give all servers that share it the same size",
+                now.evicted_entries,
+            )
+    # A copy of the job opens the checkpoint again, as new ranks do.
+    return Store(lambda: replace(job).store_identity(), shapes, config.page_size, tiers)
+
+
+async def flush_store(link: LeaderLink) -> None:
+    """Have storage take what is still on its way. The ranks serve nothing afterwards."""
+    if "storage" not in link.store_stats().tiers:
+        return
+    try:
+        async with asyncio.timeout(_FLUSH_SECONDS):
+            await link.command(Pause("retract"))
+            await link.command(FlushCache())
+    except TimeoutError:
+        logger.warning("the page store's last writes were given up after %d s", _FLUSH_SECONDS)
+    except ApiError:
+        pass  # the ranks are not up, so nothing is on its way

@@ -1,0 +1,77 @@
+"""What a front end needs, once the first ranks have booted."""
+
+import asyncio
+import logging
+import socket
+from dataclasses import replace
+from functools import lru_cache
+from ipaddress import ip_address
+from typing import Any
+
+from launcher.config.server_config import ServerConfig
+from launcher.job.job import Job
+from launcher.job.layouts import choose_layouts
+from launcher.job.summary import boot_summary, describe_layout
+from launcher.job.unused_flags import idle_flags
+from launcher.serve.supervisor import Supervisor
+from runtime.api.chat.tokenizer import Tokenizer
+from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.facts import ServerFacts
+
+logger = logging.getLogger(__name__)
+
+
+async def when_ready(
+    job: Job, supervisor: Supervisor, link: LeaderLink
+) -> tuple[Tokenizer, ServerFacts]:
+    config, checkpoint = job.config, job.checkpoint
+    for warning in idle_flags(job):
+        logger.warning("%s", warning)
+    tokenizer = await asyncio.to_thread(Tokenizer.load, checkpoint.path, config.chat_template)
+    await supervisor.booted.wait()
+    for line in boot_summary(job.weighted(link.ready.rank_weights), link.ready):
+        logger.info("%s", line)
+    if link.ready.context_length < job.context_length:
+        logger.warning(
+            "the KV pool limits the context to %d of the model's %d tokens; raise "
+            "--max-total-tokens or --mem-fraction-static for more",
+            link.ready.context_length,
+            job.context_length,
+        )
+
+    @lru_cache(maxsize=1)  # every dashboard polls /phase
+    def layouts(rank_weights: tuple[float, ...] | None) -> dict[str, dict[str, Any]]:
+        weighted = replace(config, rank_weights=rank_weights)
+        found = choose_layouts(weighted, checkpoint.spec.geometry)
+        return {phase: describe_layout(each) for phase, each in found.items()}
+
+    dtype = config.cache_dtype(checkpoint.dtype)
+    in_use = {"dtype": dtype, "max_running_requests": config.running_limit}
+    return tokenizer, ServerFacts(
+        model_name=config.served_model_name or config.model,
+        vocabulary=checkpoint.spec.vocabulary,
+        max_queued_requests=config.max_queued_requests,
+        max_running_requests=config.running_limit,
+        config=config.public() | in_use,
+        layouts=lambda: layouts(link.ready.rank_weights),
+        model_folder=checkpoint.path,
+        api_key=config.api_key,
+        admin_api_key=config.admin_api_key,
+        allowed_origins=config.allowed_origins or (),
+        allowed_hosts=await _allowed_hosts(config),
+        tool_call_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
+        sparse_threshold=config.sparse_prefill_threshold if config.sparse_prefill_draft else None,
+    )
+
+
+async def _allowed_hosts(config: ServerConfig) -> tuple[str, ...]:
+    """Return the `Host` names to serve. They are limited only where loopback is the only guard."""
+    loop = asyncio.get_running_loop()
+    (*_, address), *_ = await loop.getaddrinfo(config.host, None, type=socket.SOCK_STREAM)
+    if config.api_key is None and ip_address(address[0]).is_loopback:
+        return config.host.lower(), *(config.allowed_hosts or ())
+    if config.allowed_hosts:
+        cause = "--api-key is set" if config.api_key else "--host is not loopback"
+        logger.warning("--allowed-hosts does nothing: %s, so every name is served", cause)
+    return ("*",)

@@ -1,0 +1,174 @@
+"""Keeps a generation of ranks running: it notices a death or a hang, and starts the next.
+
+A process that stands still may go on, so until the watchdog's time is up it only fails /health.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from typing import NoReturn, TypeVar
+
+import zmq
+
+from launcher.placement.local import Placement
+from launcher.placement.local_ranks import STALL_LOOK_SECONDS
+from runtime.api.client.scheduler_client import LeaderLink
+from runtime.errors import BootError
+from runtime.hicache.server import Keeper
+from runtime.hicache.store import Store
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+# More than the four crashes without progress that it takes to find a request guilty of them.
+MOST_FRUITLESS_RESTARTS = 5
+# A boot reports no progress, so it gets the watchdog's time beyond this many first boots.
+_BOOT_SLACK = 3
+_LOOKS_PER_TIMEOUT = 20
+_LONGEST_BACKOFF = 10.0
+_KEEPER_LOOK_SECONDS = 0.2
+
+
+async def first(*waits: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled, and over, on return."""
+    tasks = [asyncio.ensure_future(each) for each in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Supervisor:
+    def __init__(self, placement: Placement, link: LeaderLink, store: Store | None = None) -> None:
+        self.booted = asyncio.Event()
+        self._placement = placement
+        self._link = link
+        self._store = store
+        self._keeper: Keeper | None = None
+        self._timeout = placement.job.config.watchdog_timeout
+        self._context: zmq.Context | None = None
+        self._boot_limit: float | None = None  # the first boot has none
+        self._first_context = 0  # the context length of the first boot
+        self._failed_boots = 0  # in a row
+
+    async def run(self) -> NoReturn:
+        """Until it is cancelled, or raises BootError. Either way, `stop` must follow."""
+        fruitless = 0
+        while True:
+            reason = await self._run_generation()
+            if not self.booted.is_set():
+                raise BootError(reason)
+            cause = reason.partition(";")[0]  # the remedy that follows is under way
+            if self._link.detach(cause):
+                fruitless = 0
+            if fruitless == MOST_FRUITLESS_RESTARTS:
+                raise BootError(f"{fruitless} restarts in a row made no progress: {reason}")
+            fruitless += 1
+            self._link.restarts += 1
+            logger.error(
+                "%s; restarting the ranks, with %d request(s) open", cause, self._link.open_requests
+            )
+            await self.stop()
+            # What makes a boot fail, such as memory that is not free yet, may pass with time.
+            longest = min(_LONGEST_BACKOFF, self._timeout)
+            await asyncio.sleep(min(2**self._failed_boots - 1, longest))
+
+    async def stop(self) -> None:
+        """The link must have let go of the channels."""
+        keeper, self._keeper = self._keeper, None
+        if keeper is not None:
+            keeper.close()
+        if self._context is not None:
+            await self._placement.stop()
+            self._context.destroy(linger=0)
+            self._context = None
+
+    async def _run_generation(self) -> str:
+        """Returns why it ended."""
+        self._context = zmq.Context()
+        self._failed_boots += 1
+        try:
+            if self._store is not None and self.booted.is_set():
+                await asyncio.to_thread(self._store.identify_again)
+            async with asyncio.timeout(self._boot_limit):
+                self._link.attach(*await self._placement.start(self._context, self._first_context))
+        except BootError as error:
+            return str(error)
+        except TimeoutError:
+            return (
+                f"a node was still away after {self._boot_limit:.0f} s; "
+                "check the nodes and the network, and restart"
+            )
+        except OSError as error:
+            return (
+                f"the ranks could not be started ({error}); check this host's memory, its limits "
+                "on processes and files, and its temporary folder"
+            )
+        return await first(self._placement.failure(), self._boot_and_watch(), self._keep_store())
+
+    async def _keep_store(self) -> str:
+        """Returns only if the keeper fails, which leaves requests waiting for it."""
+        if self._store is None:
+            return await asyncio.Future()
+        endpoints, ranks = self._placement.endpoints, self._placement.job.config.ranks
+        keeper = self._keeper = Keeper(self._store, endpoints, ranks, self._timeout)
+        while keeper.failure is None:
+            await asyncio.sleep(_KEEPER_LOOK_SECONDS)
+        return keeper.failure
+
+    async def _boot_and_watch(self) -> str:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self._boot_limit):
+                await self._link.resume(self._placement.job.config.policy.keeps_phase)
+        except TimeoutError:
+            return (
+                f"the ranks had not booted after {self._boot_limit:.0f} s; "
+                "see the log above, or raise --watchdog-timeout"
+            )
+        seconds = time.monotonic() - began
+        self._failed_boots = 0
+        if self.booted.is_set():
+            pids = ",".join(str(rank.pid) for rank in self._link.ready.ranks)
+            logger.info("the ranks are back after a boot of %.1f s, with pids %s", seconds, pids)
+            if (context := self._link.ready.context_length) < self._first_context:
+                logger.warning(
+                    "with less free memory, the context has shrunk from %d to %d tokens; free "
+                    "memory and restart",
+                    self._first_context,
+                    context,
+                )
+        else:
+            self._boot_limit = self._timeout + _BOOT_SLACK * seconds
+            self._first_context = self._link.ready.context_length
+            self.booted.set()
+        await first(self._wait_for_silence(), self._report_stalls())
+        return (
+            f"the ranks made no progress for {self._timeout:g} s; "
+            "see the log above, or raise --watchdog-timeout"
+        )
+
+    async def _report_stalls(self) -> None:
+        link = self._link
+        while True:
+            await asyncio.sleep(STALL_LOOK_SECONDS)
+            before, link.stall = link.stall, await self._placement.stall()
+            if link.stall and not before:
+                logger.warning("%s", link.stall)
+            elif before and not link.stall:
+                logger.info("all ranks run again")
+
+    async def _wait_for_silence(self) -> None:
+        # Looks are counted, not seconds, so that a launcher that was suspended blames nobody.
+        link, silent = self._link, 0
+        while silent < _LOOKS_PER_TIMEOUT:
+            seen = link.steps_seen
+            if silent:
+                link.ping_if_idle()
+            await asyncio.sleep(self._timeout / _LOOKS_PER_TIMEOUT)
+            silent = silent + 1 if link.steps_seen == seen else 0

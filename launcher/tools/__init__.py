@@ -1,0 +1,1 @@
+"""The subcommands of `flipserve`: plan, bench, verify and store."""

@@ -1,0 +1,60 @@
+"""Decides when each request is sent."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.tools.bench.client import Client, TimedReply
+from launcher.tools.bench.loads import Conversation
+
+
+@dataclass(frozen=True)
+class Run:
+    replies: Sequence[TimedReply]
+    seconds: float
+
+
+async def converse(client: Client, turns: Conversation) -> AsyncIterator[TimedReply]:
+    """One reply for each turn. A turn is sent only when its reply is asked for."""
+    history: list[Any] = []
+    failed = False
+    for body in turns:
+        if failed:
+            now = time.perf_counter()
+            yield TimedReply(now, now, error="not sent, because an earlier turn failed")
+            continue
+        if "messages" in body:
+            body = {**body, "messages": [*history, *body["messages"]]}
+        reply = await client.ask(body)
+        history = [*body.get("messages", ()), {"role": "assistant", "content": reply.text}]
+        failed = reply.error is not None
+        yield reply
+
+
+async def drive(
+    client: Client,
+    conversations: Sequence[Conversation],
+    clients: int,
+    arrivals: Sequence[float] | None = None,
+    on_reply: Callable[[TimedReply], object] = lambda _: None,
+) -> Run:
+    """Starts conversations in order, each when it has arrived and fewer than `clients` are open."""
+    replies: list[TimedReply] = []
+    free = asyncio.Semaphore(clients)
+
+    async def hold(turns: Conversation) -> None:
+        async for reply in converse(client, turns):
+            replies.append(reply)
+            on_reply(reply)
+        free.release()
+
+    began = time.perf_counter()
+    async with asyncio.TaskGroup() as group:
+        for number, turns in enumerate(conversations):
+            if arrivals is not None:
+                await asyncio.sleep(began + arrivals[number] - time.perf_counter())
+            await free.acquire()
+            group.create_task(hold(turns))
+    return Run(sorted(replies, key=lambda reply: reply.sent), time.perf_counter() - began)

@@ -1,0 +1,65 @@
+"""Reads requests from a JSONL file."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from launcher.tools.bench.loads import Body
+from runtime.errors import BootError
+
+_NOT_EMPTY = msgspec.Meta(min_length=1)
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+_EXAMPLE = 'write one object a line, such as {"prompt": "Hello", "max_tokens": 16}'
+
+
+class _Checked(msgspec.Struct):
+    """The server judges the other fields."""
+
+    prompt: Annotated[str, _NOT_EMPTY] | Annotated[list[int], _NOT_EMPTY] | None = None
+    messages: Annotated[list[dict[str, Any]], _NOT_EMPTY] | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+
+
+def read_requests(path: Path, max_tokens: int) -> list[Body]:
+    """`max_tokens` is for the lines that give no limit."""
+    bodies = []
+    # str.splitlines would also split at characters that JSON allows inside a string.
+    for number, line in enumerate(re.split("\r\n|\r|\n", _read_text(path)), 1):
+        # Files that were joined keep their byte order marks.
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                bodies.append(_parse(line, max_tokens))
+            except (ValueError, RecursionError) as error:
+                raise BootError(f"{path}, line {number}: {error}; {_EXAMPLE}") from None
+    if not bodies:
+        raise BootError(f"{path} holds no requests; {_EXAMPLE}")
+    return bodies
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise BootError(f"cannot read {path}: {error.strerror}; check --file") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "UTF-16" if wide else "UTF-8"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        number = data[: error.start].decode(encoding).count("\n") + 1
+        raise BootError(f"{path}, line {number}: not {encoding}; save the file as UTF-8") from None
+
+
+def _parse(line: str, max_tokens: int) -> Body:
+    fields = msgspec.json.decode(line, type=dict[str, Any])
+    checked = msgspec.convert(fields, _Checked)
+    if (checked.prompt is None) == (checked.messages is None):
+        raise ValueError('it needs either "prompt" or "messages"')
+    body = {name: value for name, value in fields.items() if value is not None}
+    if checked.max_tokens is None and checked.max_completion_tokens is None:
+        body["max_tokens"] = max_tokens
+    return body

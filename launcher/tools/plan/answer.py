@@ -1,0 +1,142 @@
+"""The planner's answer as plain data, which is printed as JSON or as text."""
+
+import shlex
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+from launcher.config.server_config import ServerConfig, flag_name
+from launcher.job.job import Job, longest_request
+from launcher.tools.plan.choices import layout_flags
+from launcher.tools.plan.cluster import Cluster
+from launcher.tools.plan.flags import Question
+from launcher.tools.plan.memory import predict_memory
+from launcher.tools.plan.model import planned_job
+from launcher.tools.plan.outcome import break_even
+from launcher.tools.plan.predict import Workload
+from launcher.tools.plan.ranking import Prediction, predict, rank_choices, recommend
+from runtime.errors import BootError
+from runtime.layout import Axis, Layout
+
+_CHOSEN = "model", "pp", "tp", "decode_pp", "flip_policy"
+
+
+def answer(question: Question) -> dict[str, Any]:
+    config, cluster = question.config, question.cluster
+    given = config.ranks == len(cluster.devices)
+    # One tensor group suits any model, so what it refuses, such as --rank-weights, all would.
+    job = planned_job(config if given else replace(config, tp=len(cluster.devices)))
+    workload = _fitted(question, longest_request(config, job.checkpoint.spec))
+    question = replace(question, workload=workload)
+    if workload.length > job.context_length:
+        raise BootError(
+            f"a request of {workload.length:,} tokens is beyond the context of "
+            f"{job.context_length:,}; lower --prompt-tokens, --output-tokens or --cached-tokens"
+        )
+    shown = predict(job, cluster, workload) if given else None
+    ranking = rank_choices(job, cluster, workload)
+    best = recommend(ranking)
+    return {
+        "model": {
+            "name": job.config.model,
+            "layers": len(job.checkpoint.spec.mixers),
+            "dtype": job.checkpoint.dtype,
+            "quantisation": job.checkpoint.quantisation,
+            "weight_bytes": job.checkpoint.weight_bytes,
+        },
+        "workload": asdict(workload),
+        "plan": _plan(shown or best, question),
+        "ranking": [_summary(each) for each in ranking],
+        "best": {
+            "flips": best.outcome.flips,
+            "command": _command(best.job.config, cluster),
+        },
+    }
+
+
+def _fitted(question: Question, context: int) -> Workload:
+    """Shorten the default lengths to fit, so that a short context alone is no refusal."""
+    workload, room = question.workload, context - question.workload.cached
+    if "output" in question.defaulted:
+        most = room // 2 if "prompt" in question.defaulted else room - workload.prompt
+        workload = replace(workload, output=max(1, min(workload.output, most)))
+    if "prompt" in question.defaulted:
+        workload = replace(workload, prompt=max(1, min(workload.prompt, room - workload.output)))
+    return workload
+
+
+def _summary(prediction: Prediction) -> dict[str, Any]:
+    outcome, speeds = prediction.outcome, list(prediction.outcome.speeds.values())
+    return {
+        "flags": layout_flags(prediction.job.config),
+        "seconds": outcome.seconds,
+        "prefill_tokens_per_second": speeds[0].prefill_tokens_per_second,
+        "decode_tokens_per_second": speeds[-1].decode_tokens_per_second,
+        "kv_tokens": prediction.footprint.kv_tokens,
+    }
+
+
+def _plan(prediction: Prediction, question: Question) -> dict[str, Any]:
+    job, footprint, outcome = prediction.job, prediction.footprint, prediction.outcome
+    cluster, flip = question.cluster, None
+    if len(job.layouts) > 1:
+        refilled = footprint.refilled_bytes
+        flip = {
+            "pays": outcome.flips,
+            "bytes": outcome.flip_bytes,
+            "refilled_bytes": refilled,
+            "seconds": outcome.flip_seconds,
+            "return_seconds": outcome.return_seconds,
+            "break_even_tokens": break_even(job, cluster, question.workload.cached, refilled),
+        }
+    return {
+        "flags": layout_flags(job.config),
+        "seconds": outcome.seconds,
+        "layouts": {
+            phase: {
+                "pp": layout.pp,
+                "tp": layout.tp,
+                "ranks": [_share(layout, rank) for rank in range(layout.ranks)],
+                "seconds": outcome.speeds[phase].seconds,
+                **asdict(outcome.speeds[phase]),
+            }
+            for phase, layout in job.layouts.items()
+        },
+        "memory": [
+            {"node": cluster.node(rank), "capacity": cluster.devices[rank].memory, **asdict(each)}
+            for rank, each in enumerate(footprint.ranks())
+        ],
+        "kv_tokens": footprint.kv_tokens,
+        "kv_tokens_without_flips": _kv_tokens_without_flips(job, cluster),
+        "state_slots": footprint.settings.capacities.get("state", 0),
+        "anchor_slots": footprint.settings.capacities.get("anchor", 0),
+        "flip": flip,
+    }
+
+
+def _share(layout: Layout, rank: int) -> dict[str, Any]:
+    layers = layout.layers(rank)
+    return {
+        "layers": [layers[0], layers[-1]],
+        "kv_cells": len(layout.cells(Axis.KV_HEAD, rank)),
+        "gdn_cells": len(layout.cells(Axis.GDN_HEAD, rank)),
+    }
+
+
+def _kv_tokens_without_flips(job: Job, cluster: Cluster) -> int:
+    config = replace(job.config, flip_policy="off", decode_pp=1)
+    return predict_memory(planned_job(config, job.checkpoint), cluster).kv_tokens
+
+
+def _command(config: ServerConfig, cluster: Cluster) -> str:
+    """With every other flag of launch_server that the planner was given."""
+    words = ["launch_server", "--model", config.model.removesuffix("/config.json")]
+    words += layout_flags(config).split()
+    for each in fields(config):
+        value = getattr(config, each.name)
+        if each.name not in _CHOSEN and value != each.default:
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            words += [flag_name(each.name)] if value is True else [flag_name(each.name), text]
+    nodes = len(cluster.nodes(range(config.ranks)))
+    if nodes > 1 and config.nnodes == 1 and config.ray_address is None:
+        words += ["--ray-address", "auto"]
+    return shlex.join(words)

@@ -1,0 +1,87 @@
+"""What each rank would hold, by the rules with which the server sizes itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from launcher.job.job import Job
+from launcher.job.sizing import (
+    DeviceMemory,
+    make_settings,
+    pinned_bytes,
+    skimmer_bytes,
+    swapped_share,
+    weight_bytes,
+)
+from launcher.tools.plan.cluster import Cluster
+from runtime.layout import most_cells
+from runtime.scheduler.settings import Settings
+
+_PROCESS_BYTES = 256 << 20  # of host memory: Python and torch
+_GPU_CONTEXT_BYTES = 512 << 20  # CUDA's and NCCL's
+_GPU_WORKING_BYTES = 512 << 20  # a move's staging, and a step's activations
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    weights: int  # on the device, with all that a skimmer takes
+    pools: int
+    host: int  # beside a GPU; on a CPU, everything
+
+
+@dataclass(frozen=True)
+class Footprint:
+    job: Job
+    memories: tuple[DeviceMemory, ...]
+    settings: Settings
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.settings.capacities["kv"] * self.settings.page_size
+
+    @property
+    def refilled_bytes(self) -> int:
+        """The most that any rank copies from host memory in a flip."""
+        swapping = [(rank, it) for it in self.memories if it.swapped for rank in it.ranks]
+        pinned = (pinned_bytes(self.job, [rank], it.swapped, it.gpu) for rank, it in swapping)
+        return max(pinned, default=0) // 2
+
+    def ranks(self) -> Iterator[RankMemory]:
+        job = self.job
+        for memory in self.memories:
+            for rank in memory.ranks:
+                weights = weight_bytes(job, [rank], memory.swapped, memory.gpu)
+                weights += skimmer_bytes(job, replace(memory, ranks=[rank]))
+                pools = sum(
+                    (self.settings.capacities[pool] + 1)  # one more is the scratch
+                    * shape.cell_bytes
+                    * most_cells(job.layouts.values(), shape.axis, [rank])
+                    for pool, shape in job.shapes.items()
+                )
+                host = _PROCESS_BYTES + pinned_bytes(job, [rank], memory.swapped, memory.gpu)
+                yield RankMemory(weights, pools, host if memory.gpu else host + weights + pools)
+
+
+def predict_memory(job: Job, cluster: Cluster) -> Footprint:
+    """Raises the BootError that the server would, if the job does not fit."""
+    loaded = tuple(_load(job, memory) for memory in _memories(cluster))
+    return Footprint(job, loaded, make_settings(job, loaded))
+
+
+def _memories(cluster: Cluster) -> list[DeviceMemory]:
+    """Each GPU, or each host, as its ranks find it when they start."""
+    ranks, size = range(len(cluster.devices)), 1 if cluster.gpu else cluster.per_node
+    memories = []
+    for first in ranks[::size]:
+        group = list(ranks[first : first + size])
+        total = sum(cluster.devices[rank].memory for rank in group)
+        taken = _GPU_CONTEXT_BYTES if cluster.gpu else _PROCESS_BYTES * len(group)
+        memories.append(DeviceMemory(group, cluster.gpu, total, total - taken))
+    return memories
+
+
+def _load(job: Job, memory: DeviceMemory) -> DeviceMemory:
+    """As they find it with the weights loaded, after the warm-up."""
+    swapped = swapped_share(job, memory)
+    taken = weight_bytes(job, memory.ranks, swapped, memory.gpu) + skimmer_bytes(job, memory)
+    taken += _GPU_WORKING_BYTES if memory.gpu else pinned_bytes(job, memory.ranks, swapped)
+    return replace(memory, free=memory.free - taken, swapped=swapped)

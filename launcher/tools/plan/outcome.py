@@ -1,0 +1,74 @@
+"""What a workload takes, given what steps and moves cost."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from launcher.job.job import Job
+from launcher.job.sizing import MIN_CHUNK
+from launcher.tools.plan.cluster import Cluster
+from launcher.tools.plan.moves import moved_bytes
+from launcher.tools.plan.predict import Workload, predict_costs
+from runtime.phase_flip.costs import Costs, chunk_tokens
+from runtime.protocol.plan import Phase
+
+
+@dataclass(frozen=True)
+class Speed:
+    prefill_seconds: float  # of all the prompts
+    decode_seconds: float  # of all the output
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float  # of all streams together
+
+    @property
+    def seconds(self) -> float:
+        return self.prefill_seconds + self.decode_seconds
+
+
+@dataclass(frozen=True)
+class Outcome:
+    speeds: dict[Phase, Speed]  # of the whole workload in one layout
+    flip_bytes: int  # sent by the flip to the decode layout
+    flip_seconds: float
+    return_seconds: float  # of the flip to the prefill layout, which moves only cached prefixes
+    seconds: float  # under the job's policy
+    flips: bool  # whether that policy flips for this workload
+
+
+def predict_outcome(job: Job, costs: Costs, workload: Workload, gpu: bool = False) -> Outcome:
+    """`costs` may be measured ones. `gpu` selects the smallest chunk that the leader cuts."""
+    tokens, streams, speeds = workload.streams * workload.prompt, workload.streams, {}
+    for phase, layout in costs.layouts.items():
+        chunk = chunk_tokens(tokens, layout.stages, MIN_CHUNK[gpu], job.chunk_size)
+        prefill, step = layout.prefill_seconds(tokens, chunk), layout.decode_seconds(streams)
+        speeds[phase] = Speed(prefill, step * workload.output, tokens / prefill, streams / step)
+    if len(speeds) == 1:
+        return Outcome(speeds, 0, 0.0, 0.0, next(iter(speeds.values())).seconds, False)
+
+    sent = streams * moved_bytes(job, workload.cached + workload.prompt)
+    returned = streams * moved_bytes(job, workload.cached) if workload.cached else 0
+    there, back = (costs.flip_seconds + size * costs.seconds_per_byte for size in (sent, returned))
+    flipping = back + speeds["pp"].prefill_seconds + there + speeds["tp"].decode_seconds
+    if job.config.policy.separates:
+        seconds = flipping
+    elif job.config.policy.keeps_phase:
+        seconds = speeds["pp"].seconds
+    else:
+        seconds = min(flipping, *(speed.seconds for speed in speeds.values()))
+    return Outcome(speeds, sent, there, back, seconds, seconds == flipping)
+
+
+def break_even(job: Job, cluster: Cluster, cached: int, refilled_bytes: int) -> int | None:
+    """The shortest lone prompt whose faster prefill repays the flips there and back, if any."""
+
+    def pays(prompt: int) -> bool:
+        workload = Workload(prompt, 1, 1, cached)
+        costs = predict_costs(job, cluster, workload, refilled_bytes)
+        outcome = predict_outcome(job, costs, workload, cluster.gpu)
+        saved = outcome.speeds["tp"].prefill_seconds - outcome.speeds["pp"].prefill_seconds
+        return saved > outcome.flip_seconds + outcome.return_seconds
+
+    longest = max(1, job.context_length - cached)
+    for power in range(longest.bit_length() + 1):
+        if pays(high := min(1 << power, longest)):
+            return bisect_left(range(high), True, lo=high // 2 + 1, key=pays) if power else 1
+    return None

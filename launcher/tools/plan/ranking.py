@@ -1,0 +1,73 @@
+"""Predicts every choice of layouts on a cluster, and picks one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from launcher.job.job import Job
+from launcher.tools.plan.choices import choices
+from launcher.tools.plan.cluster import Cluster
+from launcher.tools.plan.memory import Footprint, predict_memory
+from launcher.tools.plan.model import planned_job
+from launcher.tools.plan.outcome import Outcome, predict_outcome
+from launcher.tools.plan.predict import Workload, predict_costs
+from runtime.errors import BootError
+from runtime.phase_flip.costs import Costs
+
+# A second layout costs memory and moving parts, so it has to win by more than a rounding error.
+WORTH_FLIPPING = 1.05
+
+
+@dataclass(frozen=True)
+class Prediction:
+    job: Job
+    footprint: Footprint
+    costs: Costs
+    outcome: Outcome
+
+
+def predict(job: Job, cluster: Cluster, workload: Workload) -> Prediction:
+    """Raises BootError if the model, or the workload beside it, does not fit."""
+    footprint = predict_memory(job, cluster)
+    slots = footprint.settings.capacities.get("state", workload.streams)
+    if workload.streams * workload.length > footprint.kv_tokens or workload.streams > slots:
+        raise BootError(
+            f"{workload.streams} stream(s) of {workload.length:,} tokens do not fit in "
+            f"{footprint.kv_tokens:,} KV tokens"
+            + (f" and {slots} state slot(s)" if "state" in job.shapes else "")
+            + "; plan for fewer or shorter ones, or raise --mem-fraction-static"
+        )
+    costs = predict_costs(job, cluster, workload, footprint.refilled_bytes)
+    return Prediction(job, footprint, costs, predict_outcome(job, costs, workload, cluster.gpu))
+
+
+def rank_choices(job: Job, cluster: Cluster, workload: Workload) -> list[Prediction]:
+    """Those that fit, fastest first. A pair of layouts that would never flip is left out."""
+    found, refusals = [], []
+    for choice in choices(job, len(cluster.devices)):
+        try:
+            prediction = _predict_with_room(choice, cluster, workload)
+        except BootError as error:
+            refusals.append(error)
+            continue
+        if prediction.outcome.flips or len(choice.layouts) == 1:
+            found.append(prediction)
+    if not found:
+        raise BootError(f"no layout fits these {len(cluster.devices)} device(s): {refusals[0]}")
+    return sorted(found, key=lambda each: each.outcome.seconds)
+
+
+def recommend(ranking: Sequence[Prediction]) -> Prediction:
+    return min(
+        ranking, key=lambda it: it.outcome.seconds * (WORTH_FLIPPING if it.outcome.flips else 1)
+    )
+
+
+def _predict_with_room(job: Job, cluster: Cluster, workload: Workload) -> Prediction:
+    """A server that is asked for a larger KV pool keeps fewer weights twice, to make room."""
+    try:
+        return predict(job, cluster, workload)
+    except BootError:
+        if len(job.layouts) == 1 or job.config.max_total_tokens is not None:
+            raise
+    config = replace(job.config, max_total_tokens=workload.streams * workload.length)
+    return predict(planned_job(config, job.checkpoint), cluster, workload)

@@ -1,0 +1,104 @@
+"""Tells an operator at boot when other layouts on the same ranks would be far faster."""
+
+from dataclasses import replace
+from math import prod, sqrt
+
+from launcher.job.job import Job
+from launcher.tools.plan.choices import choices, layout_flags
+from launcher.tools.plan.cluster import PCIE, Cluster, Device, Link, shared_memory
+from launcher.tools.plan.model import planned_job
+from launcher.tools.plan.outcome import predict_outcome
+from launcher.tools.plan.predict import Workload, predict_costs
+from launcher.tools.plan.steps import Step, StepModel
+from runtime.phase_flip.costs import Costs
+from runtime.protocol.plan import Phase
+
+_FAR_WORSE = 1.5  # beyond what a prediction that is 25% off could explain
+_AGREEMENT = 0.25
+_TIE = 0.95
+_INFINITE, _PRECISION = 1e18, 1.01  # of a rate
+_ROUNDS = 4  # each rate is solved for in turn, given the others
+# With fewer bytes of weights on a rank, a step's time is overhead and says nothing about rates.
+_LEAST_WEIGHTS = 64 << 20
+# Short chat, a long prompt, and a batch.
+_WORKLOADS = Workload(256, 256), Workload(4096, 256), Workload(1024, 256, streams=8)
+
+
+def layout_warning(job: Job, costs: Costs, gpu: bool = False) -> str | None:
+    """`costs` are the probe's. Silent unless one set of rates explains all that it measured.
+    One layout alone cannot tell a slow device from a slow link."""
+    ranks = job.config.ranks
+    if len(costs.layouts) == 1 or job.checkpoint.weight_bytes < _LEAST_WEIGHTS * ranks:
+        return None
+    if job.config.rank_weights:  # the devices differ, and the curves do not say how
+        return None
+    if (cluster := _infer_cluster(job, costs, gpu)) is None:
+        return None
+
+    def seconds(choice: Job) -> list[float]:
+        found = []
+        for workload in _WORKLOADS:
+            predicted = predict_costs(choice, cluster, workload)
+            predicted = Costs(predicted.layouts, predicted.seconds_per_byte, costs.flip_seconds)
+            found.append(predict_outcome(choice, predicted, workload, gpu).seconds)
+        return found
+
+    # The policy is the operator's to choose, so a pair of layouts is judged at its best.
+    chosen = seconds(planned_job(replace(job.config, flip_policy="auto"), job.checkpoint))
+    gains = {
+        layout_flags(choice.config): [a / b for a, b in zip(chosen, seconds(choice), strict=True)]
+        for choice in choices(job, ranks)
+        if choice.config.decode_pp <= choice.config.pp
+    }
+    # The other choice must win by far on one workload, and lose on none.
+    better = {
+        flags: each
+        for flags, each in gains.items()
+        if min(each) >= _TIE and max(each) >= _FAR_WORSE
+    }
+    if not better:
+        return None
+    best = max(better, key=lambda flags: prod(better[flags]))
+    return (
+        f"{layout_flags(job.config)} is predicted to take up to {max(better[best]):.1f} times as "
+        f"long as {best} on these ranks; use that, or compare them with `flipserve plan`"
+    )
+
+
+def _infer_cluster(job: Job, costs: Costs, gpu: bool) -> Cluster | None:
+    """Equal devices on equal links. The layout with the most stages says most about the devices,
+    and the other one about the links."""
+    wide, deep = sorted(costs.layouts, key=lambda phase: costs.layouts[phase].stages)
+    # The links to infer are those between nodes; on one node, those between its ranks.
+    ranks, nodes = job.config.ranks, len(job.wiring.names) if job.wiring else job.config.nnodes
+    per_node = -(-ranks // nodes) if nodes > 1 else 1
+    many = costs.layouts[deep].latency.tokens[-1]
+    rates = dict.fromkeys(("flops", "bandwidth", "link", "messages"), _INFINITE)
+
+    def cluster() -> Cluster:
+        link = Link(rates["link"], 1 / rates["messages"])
+        device = Device(0, rates["bandwidth"], rates["flops"])
+        local = PCIE if gpu else shared_memory(device.bandwidth)
+        return Cluster((device,) * ranks, per_node, gpu, local, link)
+
+    def ratio(phase: Phase, tokens: int) -> float:
+        """Predicted time over measured time."""
+        model = StepModel(job, job.layouts[phase], cluster())
+        measured = costs.layouts[phase].latency(tokens)
+        return model.time(Step(tokens, 1, tokens / 2)).latency / measured
+
+    evidence = {
+        "flops": (deep, many),
+        "bandwidth": (deep, 1),
+        "link": (wide, many),
+        "messages": (wide, 1),
+    }
+    for _ in range(_ROUNDS):
+        for name, (phase, tokens) in evidence.items():
+            low, high = 1.0, _INFINITE
+            while high > _PRECISION * low:
+                rates[name] = sqrt(low * high)
+                too_slow = ratio(phase, tokens) > 1
+                low, high = (rates[name], high) if too_slow else (low, rates[name])
+    agrees = all(abs(ratio(*point) - 1) < _AGREEMENT for point in evidence.values())
+    return cluster() if agrees else None

@@ -1,0 +1,74 @@
+"""Holds an answer against a reference that used no cache, no decode step and no move."""
+
+from dataclasses import dataclass
+from math import inf, isnan
+
+from launcher.config.backends import BACKENDS, Backend
+from launcher.tools.verify.client import Answer, Choice, VerifyClient
+from launcher.tools.verify.conversation import fresh_salt
+
+# The most by which rounding may change a logprob. docs/operations.md has the measurements.
+_FLOAT32 = 0.004
+_ROUNDED_CACHE = {"float16": 0.05, "bfloat16": 0.2}
+_ROUNDED_ACTIVATIONS = {"float16": 0.1, "bfloat16": 0.75}
+_ROUNDED_ANCHORS = {"int8": 1.0}
+
+
+def default_tolerance(dtype: str, kernel_backend: str) -> float:
+    """Kernels that do not compute in the dtype round just the KV cache to it."""
+    backend = BACKENDS.get(kernel_backend, Backend())  # a newer server's may be unknown here
+    rounded = _ROUNDED_ACTIVATIONS if backend.computes_in_dtype else _ROUNDED_CACHE
+    return rounded.get(dtype, _FLOAT32)
+
+
+def resumed_tolerance(cold: float, anchor_dtype: str) -> float:
+    """Only an answer that had a hit has read an anchor."""
+    return max(cold, _ROUNDED_ANCHORS.get(anchor_dtype, 0))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of one token of a reply."""
+
+    index: int
+    choice: Choice
+    reference: Choice
+    error: float
+
+
+class Reference:
+    """Asks for one token after the answer's own tokens, so a near tie ends no comparison. Such a
+    request is a prefill and nothing else, whatever the policy."""
+
+    def __init__(self, client: VerifyClient) -> None:
+        self._client = client
+        self._known: dict[tuple[int, ...], Choice] = {}
+
+    def compare(self, answer: Answer, tolerance: float) -> Comparison:
+        """The first token beyond the tolerance, or else the one nearest to it."""
+        comparisons = []
+        for index, choice in enumerate(answer.choices):
+            reference = self._after(*answer.prompt, *answer.tokens[:index])
+            comparisons.append(Comparison(index, choice, reference, difference(choice, reference)))
+            if comparisons[-1].error > tolerance:
+                break
+        return max(comparisons, key=lambda each: each.error)
+
+    def _after(self, *tokens: int) -> Choice:
+        if tokens not in self._known:
+            (self._known[tokens],) = self._client.generate([*tokens], 1, fresh_salt()).choices
+        return self._known[tokens]
+
+
+def difference(one: Choice, two: Choice) -> float:
+    """The least by which some token's logprob must differ between the two."""
+    errors = []
+    for mine, theirs in (one, two), (two, one):
+        if mine.token not in mine.logprobs or any(map(isnan, mine.logprobs.values())):
+            return inf
+        errors.append(max(mine.logprobs.values()) - mine.logprobs[mine.token])  # it was greedy
+        floor = min(theirs.logprobs.values())  # a token that they do not list is below it
+        errors += [
+            logprob - theirs.logprobs.get(token, floor) for token, logprob in mine.logprobs.items()
+        ]
+    return max(errors)

@@ -1,0 +1,1 @@
+"""A rank's process: its hardware, boot, warm-up and probe, and the start of its loop."""

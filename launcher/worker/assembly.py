@@ -1,0 +1,301 @@
+"""Puts one rank together: load, warm up, measure, size the pools, and check the result."""
+
+import gc
+import logging
+import os
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from launcher.job.job import Job
+from launcher.job.sizing import (
+    DeviceMemory,
+    check_copies_fit,
+    check_weights_fit,
+    make_settings,
+    swapped_share,
+)
+from launcher.logs import format_bytes
+from launcher.worker.cores import share_cores, usable_cores
+from launcher.worker.fingerprint import hardware_fingerprint
+from launcher.worker.hardware import Hardware
+from launcher.worker.scorer_assembly import SkimmerAssembly
+from launcher.worker.warm_up import largest_batches, prefill
+from runtime.devices.cpu import CpuDevice
+from runtime.distributed.facts import share
+from runtime.distributed.gpu.nccl import NcclTransport
+from runtime.distributed.gpu.nccl_check import check_nccl
+from runtime.distributed.gpu.staged import StagedTransport
+from runtime.distributed.world import World
+from runtime.errors import BootError
+from runtime.executor.boot_checks import self_check
+from runtime.executor.executor import Executor
+from runtime.executor.inputs import InputBuffer, Shape
+from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.executor.integrity.canary import Canary, Checksums
+from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.stage import Stage
+from runtime.hicache.connector import Porter
+from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
+from runtime.mem_cache.shapes import by_mixer
+from runtime.models.loader import Loader
+from runtime.models.routing import route_locally_if_alike
+from runtime.models.shard import Shard, ShardLoader
+from runtime.observability.markers import Markers
+from runtime.phase_flip.arena import Arena
+from runtime.phase_flip.mover import Mover
+from runtime.protocol.messages import RankInfo
+from runtime.protocol.plan import MOST_DRAFTS, Phase, Pool
+from runtime.scheduler.settings import Settings
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BootedRank:
+    executor: Executor
+    settings: Settings
+    everyone: list[RankInfo]
+
+
+def boot_rank(job: Job, hardware: Hardware, world: World) -> BootedRank:
+    """Returns when every rank is warm."""
+    try:
+        return _Assembly(job, hardware, world).finish()
+    except torch.OutOfMemoryError as error:
+        cause = ". ".join(str(error).split(". ")[:2])  # torch goes on for a paragraph
+        raise BootError(
+            f"rank {world.rank} ran out of memory while booting ({cause}); "
+            "lower --mem-fraction-static, --chunked-prefill-size or --max-running-requests"
+        ) from None
+
+
+def group_by_device(facts: list[tuple[int, str, int, int]], gpu: bool) -> list[DeviceMemory]:
+    """From each rank's (host, device identity, free, total). A GPU's identity is its UUID, which
+    is the same for two nodes that run on one machine."""
+    found: dict[tuple[int | None, str], DeviceMemory] = {}
+    for rank, (host, identity, free, total) in enumerate(facts):
+        key = None if gpu else host, identity
+        found.setdefault(key, DeviceMemory([], gpu, total, free)).ranks.append(rank)
+    return list(found.values())
+
+
+class _Assembly:
+    def __init__(self, job: Job, hardware: Hardware, world: World) -> None:
+        began = time.monotonic()
+        self.job, self.world, self.rank = job, world, world.rank
+        config, checkpoint = job.config, job.checkpoint
+        # After the sockets have their threads, which may then run on whichever core is free.
+        local_rank = world.local_ranks.index(world.rank)
+        self.cores = share_cores(usable_cores(), len(world.local_ranks), local_rank)
+        if self.cores.cpus and not hardware.gpus:
+            os.sched_setaffinity(0, self.cores.cpus)
+        self.gpu = hardware.gpus > 0
+        self.device = hardware.device(local_rank)
+        self.kernels = hardware.kernels(job, self.device, self.cores.threads)
+        self.recordable = hardware.can_record(self.device)
+        host_free, _ = CpuDevice().memory()  # before the wait in `_measure`, so before any loads
+        self.unloaded = [replace(it, swapped=swapped_share(job, it)) for it in self._measure()]
+        check_weights_fit(job, self.unloaded)
+        if self.gpu:
+            local = [
+                replace(each, ranks=ranks)
+                for each in self.unloaded
+                if (ranks := [rank for rank in each.ranks if rank in world.local_ranks])
+            ]
+            check_copies_fit(job, local, host_free)
+        shared = len(self.unloaded) < world.size
+        self.transport = hardware.transport(
+            job, world, self.device, self.kernels.activations, shared
+        )
+        if isinstance(self.transport, NcclTransport):
+            self._share(None, type(None))  # so that a slow peer does not count against the deadline
+            check_nccl(self.transport, list(job.layouts.values()), world.size, self.device.target)
+
+        self.arena, self.shards = self._load(self._checked_loader(job))
+        self.skimming = None
+        if job.skimmer is not None:
+            loader = self._checked_loader(job.skimmer)
+            self.skimming = SkimmerAssembly(
+                job, loader, self.kernels, self.device, self.transport, self.gpu
+            )
+        refilled = format_bytes(self.arena.swapped_bytes)
+        logger.info(
+            "rank %d loaded %s of weights in %.1f s%s",
+            self.rank,
+            format_bytes(self.arena.memory.nbytes),
+            time.monotonic() - began,
+            f"; each flip refills {refilled} from the host" if self.arena.swapped_bytes else "",
+        )
+        sequences, size = config.running_limit, checkpoint.spec.vocabulary
+        width = job.context_length // config.page_size + 1
+        drafts = MOST_DRAFTS if config.speculative_algorithm else 0
+        self.largest = Shape(job.chunk_size + sequences + drafts, sequences, width, drafts)
+        self.steering = Steering(self.device, size)
+        self.mover = None
+        if len(job.layouts) > 1:
+            self.mover = Mover(
+                job.layouts,
+                job.shapes.values(),
+                self.rank,
+                self.kernels,
+                self.device,
+                self.transport.all_to_all,
+                hardware.staging_bytes,
+            )
+
+    def finish(self) -> BootedRank:
+        job, config, skimming = self.job, self.job.config, self.skimming
+        graph_outputs = self._warm_up()
+        loaded = self._measure()
+        # A host's share is of what was free before the weights took theirs.
+        memories = [
+            replace(before, free=now.free)
+            for before, now in zip(self.unloaded, loaded, strict=True)
+        ]
+        settings = make_settings(job, memories)
+        pools, stages = self._build(settings.capacities)
+        for phase, output in graph_outputs.items():
+            self_check.check_graph(stages[phase], output, config.page_size, settings.capacities)
+        self.arena.refill(settings.first_phase).wait_for_all()
+        markers = Markers(logger, anchors=self.rank == 0)
+        new_book = partial(Bookkeeper, settings.capacities, config.page_size, settings.first_phase)
+        porter = None
+        if config.has_store:
+            # Every rank has its weights by now, and those of one host read the same files.
+            hosts = job.wiring.hosts if job.wiring else (0,) * config.ranks
+            model = job.store_identity() if hosts.index(hosts[self.rank]) == self.rank else None
+            porter = Porter(
+                job.endpoints, self.rank, model, job.layouts, pools, self.kernels, self.device
+            )
+        canary = Canary()
+        if config.canary:
+            canary = Checksums(pools, job.layouts, self.rank, config.page_size)
+        executor = Executor(
+            self.rank,
+            new_book(markers, porter.labels) if porter else new_book(markers),
+            self.device,
+            pools,
+            stages,
+            self.mover,
+            canary,
+            self.largest,
+            porter,
+            skimming.skimmer if skimming else None,
+        )
+        gc.freeze()  # what exists now lives for ever, so no collection need walk it in a step
+        info = RankInfo(
+            self.rank,
+            os.getpid(),
+            self.world.host_name,
+            str(self.device.target),
+            self.cores.threads,
+            self.arena.memory.nbytes + (skimming.weight_bytes if skimming else 0),
+            sum(pool.memory.nbytes for pool in pools.values())
+            + (skimming.pool_bytes if skimming else 0),
+        )
+        return BootedRank(executor, settings, self._share(info, RankInfo))
+
+    def _checked_loader(self, job: Job) -> Loader:
+        """For the served model or the skimmer, once the kernels have proved right on its shapes."""
+        checkpoint = job.checkpoint
+        loader = Loader(checkpoint, TORCH_DTYPES[job.config.weight_dtype(checkpoint.dtype)])
+        for layout in job.layouts.values() if self.kernels.name != "reference" else ():
+            self_check.check_kernels(
+                self.kernels,
+                self.device.target,
+                checkpoint.spec,
+                loader,
+                by_mixer(job.shapes),
+                layout,
+                self.rank,
+            )
+        return loader
+
+    def _load(self, loader: Loader) -> tuple[Arena, dict[Phase, Shard]]:
+        layouts, spec, target = self.job.layouts, self.job.checkpoint.spec, self.device.target
+        shards = ShardLoader(spec, loader, self.kernels, self.rank)
+        sizes = {phase: shards.sizes(layout) for phase, layout in layouts.items()}
+        swapped = next(each.swapped for each in self.unloaded if self.rank in each.ranks)
+        arena = Arena(self.device, sizes, swapped)
+        loaded, fingerprint = {}, hardware_fingerprint(target)
+        for phase, layout in layouts.items():
+            shard = arena.load(phase, partial(shards.load, layout))
+            # At once, as the next layout's weights may take the place of these.
+            group = self.transport.group(layout.members(layout.stage(self.rank)))
+            loaded[phase] = route_locally_if_alike(shard, group, spec.hidden, target, fingerprint)
+        return arena, loaded
+
+    def _build(
+        self, capacities: dict[Pool, int]
+    ) -> tuple[dict[Pool, BytePool], dict[Phase, Stage]]:
+        job = self.job
+        pools = {
+            pool: BytePool(shape, job.layouts.values(), self.rank, capacities[pool], self.device)
+            for pool, shape in job.shapes.items()
+        }
+        inputs = InputBuffer(
+            self.device,
+            self.largest,
+            scratch_page=pools["kv"].scratch,
+            scratch_slot=pools["state"].scratch if "state" in pools else 0,
+        )
+        stages = {
+            phase: Stage(
+                job.checkpoint.spec,
+                layout,
+                self.shards[phase],
+                partial(self.arena.refill, phase),
+                by_mixer(pools),
+                self.kernels,
+                self.device,
+                self.transport,
+                inputs,
+                self.steering,
+            )
+            for phase, layout in job.layouts.items()
+        }
+        return pools, stages
+
+    def _warm_up(self) -> dict[Phase, torch.Tensor]:
+        """Use every kernel and connection once, with pools that hold only their scratch. On a
+        GPU the batch is the largest there can be, so that the memory it needs is counted.
+        Returns the output buffer of each layout that has graphs, to be counted too."""
+        job = self.job
+        pools, stages = self._build(dict.fromkeys(job.shapes, 0))
+        graph_outputs = {
+            phase: stage.new_graph_output()
+            for phase, stage in stages.items()
+            if self._has_graphs(phase)
+        }
+        batches = largest_batches(job) if self.gpu else [[prefill(job, 1)]]
+        for stage in stages.values():
+            for batch in batches:
+                stage.forward(batch)
+        if self.mover is not None:
+            for pool in pools.values():
+                self_check.check_move(self.mover, pool, job.layouts, self.rank)
+        if self.skimming is not None:
+            self.skimming.warm_up()
+        self.device.mark().synchronize()
+        return graph_outputs
+
+    def _has_graphs(self, phase: Phase) -> bool:
+        """A collective that is staged through the host cannot be recorded."""
+        config = self.job.config
+        staged = isinstance(self.transport, StagedTransport) and self.job.layouts[phase].tp > 1
+        decodes = phase == list(self.job.layouts)[-1] or not config.policy.separates
+        return decodes and self.recordable and not (staged or config.disable_cuda_graph)
+
+    def _measure(self) -> list[DeviceMemory]:
+        self._share(None, type(None))  # until all have allocated what they are going to
+        own = self.world.local_ranks[0], self.device.identity, *self.device.memory()
+        return group_by_device(self._share(own, tuple[int, str, int, int]), self.gpu)
+
+    def _share(self, fact: T, kind: type[T]) -> list[T]:
+        return share(self.world.group(range(self.world.size)), fact, kind)

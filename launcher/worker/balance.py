@@ -1,0 +1,67 @@
+"""The default for `--rank-weights`: equal, unless the ranks' devices are of different kinds."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from launcher.job.job import Job
+from launcher.worker.cores import processor_name, share_cores, usable_cores
+from launcher.worker.hardware import Hardware
+from runtime.devices.interface import Device
+from runtime.distributed.facts import share
+from runtime.distributed.world import World
+
+# A device should hold this many times its share of one layout's weights: both layouts', or one's
+# and as much again in cache.
+_ROOM = 2.0
+_MATRIX = 8192, 4096  # beyond any cache
+
+
+def default_rank_weights(job: Job, hardware: Hardware, world: World) -> tuple[float, ...] | None:
+    """All ranks call this together. Devices of one kind are never timed, so that noise cannot make
+    their shares differ."""
+    everyone, local = world.group(range(world.size)), world.local_ranks
+    at = local.index(world.rank)
+    device, threads = hardware.device(at), share_cores(usable_cores(), len(local), at).threads
+    name = torch.cuda.get_device_name(device.target) if hardware.gpus else processor_name()
+    # By identity and not by the count of GPUs, of which Ray shows each rank only its own.
+    identities = share(everyone, device.identity, str)
+    memory = device.memory()[1] // [identities[rank] for rank in local].count(device.identity)
+    kind = f"{name} {memory >> 30} GiB" if hardware.gpus else f"{name} x{threads}"
+    if len(set(share(everyone, kind, str))) == 1:
+        return None
+    found = share(everyone, (_speed(device, threads), memory), tuple[float, int])
+    speeds, memories = zip(*found, strict=True)
+    needed = _ROOM * job.checkpoint.weight_bytes / job.config.mem_fraction_static
+    return weigh(speeds, memories, needed)
+
+
+def weigh(speeds: Sequence[float], memories: Sequence[int], needed: float) -> tuple[float, ...]:
+    """Shares that follow the speeds, as far as each device has memory for its share of `needed`.
+    If all together have less, they follow the memories."""
+    limits = [memory / min(needed, sum(memories)) for memory in memories]
+    shares, left, speed_left = [0.0] * len(speeds), 1.0, sum(speeds)
+    for rank in sorted(range(len(speeds)), key=lambda rank: limits[rank] / speeds[rank]):
+        shares[rank] = min(limits[rank], left * speeds[rank] / speed_left)
+        left, speed_left = left - shares[rank], speed_left - speeds[rank]
+    return tuple(max(0.01, round(each / max(shares), 2)) for each in shares)
+
+
+def _speed(device: Device, threads: int) -> float:
+    """One number serves both phases, so it is the geometric mean of a decode's and a prefill's."""
+    torch.set_num_threads(threads)
+    dtype = torch.float32 if device.target.type == "cpu" else torch.float16
+    weight = torch.ones(_MATRIX, dtype=dtype, device=device.target)
+
+    def seconds(rows: int) -> float:
+        x = weight[:rows].clone()
+        device.mark().synchronize()
+        began = time.perf_counter()
+        for _ in range(2):
+            torch.nn.functional.linear(x, weight)
+        device.mark().synchronize()
+        return time.perf_counter() - began
+
+    decode, prefill = (min(seconds(rows) for _ in range(3)) for rows in (1, 128))
+    return (decode * prefill) ** -0.5

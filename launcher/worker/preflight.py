@@ -1,0 +1,61 @@
+"""What the ranks of a cluster check before any of them loads a weight."""
+
+from collections.abc import Callable, Iterable
+
+from launcher.job.job import Job, Wiring
+from launcher.job.sizing import DeviceMemory, check_weights_fit
+from launcher.worker.hardware import Hardware
+from runtime.devices.cpu import CpuDevice
+from runtime.distributed.deadline import within
+from runtime.distributed.facts import share
+from runtime.distributed.world import World
+from runtime.errors import BootError
+from runtime.scheduler.loop import FollowerLoop, LeaderLoop
+
+_ROLL_SECONDS = 600  # on its first boot, a node compiles the kernels before it answers
+_COLLECTIVE_SECONDS = 60
+_OPEN_PORTS = "let the nodes reach each other on all TCP ports"
+
+
+def preflight(
+    job: Job, hardware: Hardware, loop: LeaderLoop | FollowerLoop, join: Callable[[], World]
+) -> World:
+    """A fault of one host is raised only there, so its launcher can name it. That goes for its
+    shared memory too, which `join` reserves. Only the leader keeps time."""
+    wiring = job.wiring
+    assert wiring is not None
+    if not hardware.gpus:
+        host = wiring.hosts[job.own_ranks[0]]
+        neighbours = [rank for rank, each in enumerate(wiring.hosts) if each == host]
+        free, total = CpuDevice().memory()
+        check_weights_fit(job, [DeviceMemory(neighbours, False, total, free)])
+    if isinstance(loop, FollowerLoop):
+        loop.answer_roll()
+        return _compare(wiring, hardware, join())
+
+    if absent := loop.call_roll(_ROLL_SECONDS):
+        raise BootError(
+            f"{_nodes(wiring, absent)} did not answer the leader in {_ROLL_SECONDS} s; "
+            f"{_OPEN_PORTS}"
+        )
+    overdue = (
+        f"a small collective among {_nodes(wiring, range(job.config.ranks))} did not end in "
+        f"{_COLLECTIVE_SECONDS} s; {_OPEN_PORTS}"
+    )
+    return within(_COLLECTIVE_SECONDS, lambda: _compare(wiring, hardware, join()), overdue)
+
+
+def _compare(wiring: Wiring, hardware: Hardware, world: World) -> World:
+    """The small collective. `auto` flags are equal on all nodes, but what they find may not be."""
+    own = f"{hardware.backend} kernels on {'a GPU' if hardware.gpus else 'the CPU'}"
+    for rank, found in enumerate(share(world.group(range(world.size)), own, str)):
+        if world.rank == 0 and found != own:
+            raise BootError(
+                f"{_nodes(wiring, [rank])} would run {found} but the leader {own}; check its "
+                "GPUs, or give --device"
+            )
+    return world
+
+
+def _nodes(wiring: Wiring, ranks: Iterable[int]) -> str:
+    return ", ".join(wiring.names[host] for host in sorted({wiring.hosts[r] for r in ranks}))

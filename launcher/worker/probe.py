@@ -1,0 +1,218 @@
+"""Measures at boot what steps and moves take, to seed the cost model. All ranks run it together."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from random import Random
+
+import msgspec
+import torch
+
+from launcher.job.job import Job
+from runtime.distributed.facts import share
+from runtime.distributed.group import Group
+from runtime.distributed.world import World
+from runtime.executor.executor import Executor
+from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.files import cache_folder, recall, remember
+from runtime.mem_cache.shapes import ITEM_BYTES
+from runtime.observability.markers import Markers
+from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.protocol.messages import RankInfo
+from runtime.protocol.plan import (
+    Attach,
+    Close,
+    Flip,
+    Forward,
+    Move,
+    Open,
+    Operation,
+    Phase,
+    Row,
+    Sampling,
+    Stamp,
+    StepPlan,
+    other,
+)
+from runtime.scheduler.report import crossing_bytes
+from runtime.scheduler.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_STREAMS = 8
+_ROUNDS = 3  # each takes both layouts in turn, and the quickest counts
+_AGREEMENT = 1.25
+_BUDGET_SECONDS = 8.0  # no round begins that would end later
+_STEP_SECONDS = 1.5  # the largest step is cut down to about this
+_MOVE_SECONDS, _MOVE_BYTES = 0.1, 64 << 20  # a move grows until it takes or sends this much
+_CACHE_SECONDS = 24 * 3600  # so that a probe on a busy machine does not mislead for ever
+_MOST_REMEMBERED = 256
+
+
+def measure_costs(
+    job: Job, settings: Settings, executor: Executor, world: World, ranks: list[RankInfo]
+) -> Costs:
+    """A link may have changed since the last boot, so moves are always measured. Steps are taken
+    from the cache if the same ranks had a link of about that speed before."""
+    everyone = world.group(range(world.size))
+    with _scratch_book(executor, settings):
+        probe = _Probe(job, settings, executor, everyone)
+        seconds_per_byte = probe.seconds_per_byte()
+        path = _cache_file(job, ranks)
+        costs = share(everyone, _read(path), Costs | None)[0]
+        if costs is None or not _same_link(costs.seconds_per_byte, seconds_per_byte):
+            costs, steady = probe.steps(seconds_per_byte)
+            if steady and world.rank == 0:
+                remember(path, msgspec.json.encode(costs), _MOST_REMEMBERED)
+        probe.run([Flip(settings.first_phase)])
+    return msgspec.structs.replace(costs, seconds_per_byte=seconds_per_byte)
+
+
+@contextmanager
+def _scratch_book(executor: Executor, settings: Settings) -> Iterator[None]:
+    """The probe's plans name bytes that mean nothing. Their refusals change no work, and go into
+    a ledger that is thrown away."""
+    book, quiet = executor.book, Markers(logger, anchors=False)
+    executor.book = Bookkeeper(settings.capacities, settings.page_size, settings.first_phase, quiet)
+    try:
+        yield
+    finally:
+        executor.book = book
+
+
+class _Probe:
+    def __init__(self, job: Job, settings: Settings, executor: Executor, everyone: Group) -> None:
+        self._job, self._settings = job, settings
+        self._executor, self._everyone = executor, everyone
+        self._steps = count()
+        self._phase = settings.first_phase
+
+    def run(self, operations: list[Operation]) -> tuple[list[float], float]:
+        """Each rank's seconds for the forward pass, and the longest for the moves."""
+        self._executor.launch(StepPlan(next(self._steps), operations))
+        result = self._executor.finish()
+        times = self._everyone.all_gather(torch.tensor([result.seconds, result.move_seconds]))
+        return times[:, 0].tolist(), float(times[:, 1].max())
+
+    def seconds_per_byte(self) -> float:
+        settings, pages = self._settings, 1
+        page_bytes = max(1, crossing_bytes(settings)["kv"])
+        while True:
+            move = Move("kv", [Stamp(index, 0) for index in range(pages)])
+            seconds = min(self.run([move])[1] for _ in range(2))  # the first also faults pages in
+            most = min(settings.capacities["kv"], max(1, _MOVE_BYTES // page_bytes))
+            if seconds > _MOVE_SECONDS or pages >= most:
+                return seconds / (pages * page_bytes)
+            pages = min(4 * pages, most)
+
+    def steps(self, seconds_per_byte: float) -> tuple[Costs, bool]:
+        """Also says whether a second round bore the quickest out, as it will on a quiet machine."""
+        settings = self._settings
+        streams = min(_STREAMS, settings.max_running)
+        flips: list[float] = []
+        rounds: list[float] = []  # the seconds of each
+        # {phase: {tokens: each stage's seconds}}
+        found: dict[Phase, dict[int, list[float]]] = {phase: {} for phase in settings.layouts}
+        # Until a step reads nearly all experts, each further token adds weights to read. So their
+        # curve bends, and needs a point at the bend and another well beyond it.
+        experts = self._job.checkpoint.spec.experts
+        bend = 2 * experts.total // experts.top_k if experts else 0
+        chunk = max(2, min(max(2 * settings.min_chunk, 4 * bend), settings.chunk_size))
+
+        def batches() -> Iterator[list[int]]:
+            """Lazily, as the first steps may cut the chunk down."""
+            yield from ([1], [1] * streams)
+            if streams < bend < chunk:
+                yield [bend]
+            yield [chunk]
+
+        for _ in range(_ROUNDS):
+            rounds.append(0.0)
+            for phase in other(self._phase), self._phase:
+                flips.append(self._step(phase, [1])[1])
+                for counts in batches():
+                    if len(rounds) == 1 and len(counts) > 1:
+                        self._step(phase, counts)  # a CPU records a batch size at its first use
+                    stages = self._step(phase, counts)[0]
+                    rounds[-1] += sum(stages)
+                    best = found[phase].get(sum(counts), stages)
+                    found[phase][sum(counts)] = min(best, stages, key=sum)
+                    if len(flips) == 1 and len(counts) > 1:
+                        affordable = int(_STEP_SECONDS * streams / sum(stages))
+                        chunk = min(chunk, max(2 * streams, affordable))
+            if sum(rounds) + rounds[-1] > _BUDGET_SECONDS:
+                break
+        dtype = self._job.config.cache_dtype(self._job.checkpoint.dtype)
+        # A move uses both directions of a link, and a token only one.
+        link = 2 * seconds_per_byte * self._job.checkpoint.spec.hidden * ITEM_BYTES[dtype]
+        layouts = {phase: _layout_costs(points, link) for phase, points in found.items()}
+        steady = len(rounds) == 1 or sorted(rounds)[1] < _AGREEMENT * min(rounds)
+        return Costs(layouts, seconds_per_byte, min(flips)), steady
+
+    def _step(self, phase: Phase, counts: list[int]) -> tuple[list[float], float]:
+        """Each stage's seconds for sequences that bring these many tokens, and the flip's."""
+        settings, numbers = self._settings, range(len(counts))
+        pages, slots = settings.capacities["kv"], settings.capacities.get("state", 0)
+        operations: list[Operation] = [] if phase == self._phase else [Flip(phase)]
+        self._phase = phase
+        for number, tokens in enumerate(counts):
+            slot = Stamp(number % slots, 0) if slots else None
+            table = range(number, number + -(-tokens // settings.page_size))
+            operations += [
+                Open(number, "probe", Sampling(temperature=0), 0, slot, None),
+                Attach(number, 0, [Stamp(index % pages, 0) for index in table]),
+            ]
+        # Equal tokens would all choose the same experts. Every rank draws the same ones.
+        draw, vocabulary = Random(0).choices, range(self._job.checkpoint.spec.vocabulary)
+        rows = [Row(number, 0, 0, draw(vocabulary, k=counts[number]), 0) for number in numbers]
+        seconds, flip = self.run([*operations, Forward(rows)])
+        self.run([Close(number) for number in numbers])
+        layout = settings.layouts[phase]
+        return [max(seconds[r] for r in layout.members(s)) for s in range(layout.pp)], flip
+
+
+def _layout_costs(points: dict[int, list[float]], link: float) -> LayoutCosts:
+    tokens = tuple(sorted(points))
+    stages = len(points[1])
+    link *= stages > 1
+
+    def curve(seconds: list[float]) -> Curve:
+        """A step that seemed slower than a larger one was disturbed."""
+        return Curve(tokens, tuple(min(seconds[at:]) for at in range(len(seconds))))
+
+    return LayoutCosts(
+        stages,
+        slowest=curve([max(*points[n], n * link) for n in tokens]),
+        latency=curve([sum(points[n]) + (stages - 1) * n * link for n in tokens]),
+        link_seconds=link,
+    )
+
+
+def _same_link(*seconds_per_byte: float) -> bool:
+    return max(seconds_per_byte) < 3 * min(seconds_per_byte)
+
+
+def _cache_file(job: Job, ranks: list[RankInfo]) -> Path:
+    config = job.config
+    facts = (
+        [version("flipserve"), torch.__version__, job.checkpoint.spec, job.checkpoint.dtype],
+        [job.layouts, config.dtype, config.kernel_backend, config.disable_cuda_graph],
+        [job.checkpoint.quantisation, sorted(map(str, set(job.checkpoint.encodings.values())))],
+        [job.chunk_size, config.running_limit, config.kv_cache_dtype],
+        [(rank.host, rank.device, rank.threads, rank.weight_bytes) for rank in ranks],
+    )
+    return cache_folder("costs") / hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _read(path: Path) -> Costs | None:
+    try:
+        if time.time() - path.stat().st_mtime > _CACHE_SECONDS or (data := recall(path)) is None:
+            return None
+        return msgspec.json.decode(data, type=Costs)
+    except (OSError, msgspec.DecodeError):
+        return None

@@ -1,0 +1,67 @@
+"""Puts sparse prefill's draft model together on one rank."""
+
+from functools import partial
+
+from launcher.job.job import Job
+from launcher.job.sizing import MIN_CHUNK
+from launcher.worker.fingerprint import hardware_fingerprint
+from runtime.devices.interface import Device
+from runtime.distributed.transport import Transport
+from runtime.executor.sparse.token_scorer import Skimmer
+from runtime.kernels.interface import Kernels
+from runtime.mem_cache.pool import BytePool
+from runtime.mem_cache.shapes import by_mixer
+from runtime.models.loader import Loader
+from runtime.models.routing import route_locally_if_alike
+from runtime.models.shard import ShardLoader
+from runtime.phase_flip.arena import Arena
+from runtime.protocol.plan import Skim
+
+
+class SkimmerAssembly:
+    def __init__(
+        self,
+        job: Job,
+        loader: Loader,
+        kernels: Kernels,
+        device: Device,
+        transport: Transport,
+        gpu: bool,
+    ) -> None:
+        """`job` is the served model's, and `loader` reads its skimmer's checkpoint."""
+        assert job.skimmer is not None
+        model, rank = job.skimmer, transport.rank
+        spec, ((phase, layout),) = model.checkpoint.spec, model.layouts.items()
+        shards = ShardLoader(spec, loader, kernels, rank)
+        arena = Arena(device, {phase: shards.sizes(layout)}, swapped=0)
+        shard = arena.load(phase, partial(shards.load, layout))
+        group, target = transport.group(layout.members(layout.stage(rank))), device.target
+        fingerprint = hardware_fingerprint(target)
+        shard = route_locally_if_alike(shard, group, spec.hidden, target, fingerprint)
+        # A pool has one block more than its capacity, and nothing here needs that for padding.
+        last_page = (job.most_skimmed - 1) // model.config.page_size
+        pools = {
+            pool: BytePool(shape, [layout], rank, last_page if pool == "kv" else 0, device)
+            for pool, shape in model.shapes.items()
+        }
+        self.weight_bytes = arena.memory.nbytes
+        self.pool_bytes = sum(pool.memory.nbytes for pool in pools.values())
+        self.skimmer = Skimmer(
+            spec,
+            layout,
+            shard,
+            by_mixer(pools),
+            kernels,
+            device,
+            transport,
+            job.most_skimmed,
+            MIN_CHUNK[gpu],
+        )
+        # On a GPU the longest prompt, so that the memory that it needs is counted.
+        self._rehearsed = job.most_skimmed if gpu else min(2, job.most_skimmed)
+        self._piece = min(job.chunk_size, self._rehearsed)
+
+    def warm_up(self) -> None:
+        """Its first piece and its last. What lies between them is still zeros."""
+        for start in sorted({0, self._rehearsed - self._piece}):
+            self.skimmer.run(Skim(start, [0] * self._piece, self._rehearsed))

@@ -1,0 +1,44 @@
+"""The batches that a rank runs at boot. All their bytes lie in the scratch page and slot."""
+
+from array import array
+
+from launcher.job.job import Job
+from runtime.executor.sampling.logits_state import Guide
+from runtime.executor.work import Chunk, Sequence
+from runtime.kernels.interface import MOST_TENTATIVE
+from runtime.protocol.plan import MOST_DRAFTS, MOST_TOP_LOGPROBS, History, Sampling
+
+# A grammar's mask takes less memory than a repetition penalty.
+_COSTLIEST = Sampling(
+    top_p=0.9,
+    top_logprobs=MOST_TOP_LOGPROBS,
+    min_p=0.1,
+    repetition_penalty=1.1,
+    logit_bias=((0, 1.0),),
+)
+
+
+def prefill(job: Job, tokens: int) -> Chunk:
+    return Chunk(_sequence(job, tokens), 0, [0] * tokens, 0, [], targets=(0,) * tokens)
+
+
+def largest_batches(job: Job) -> list[list[Chunk]]:
+    """Those that need the most memory: with a whole chunk and every draft, and plain decodes."""
+    config = job.config
+    sequence = _sequence(job, 2 * MOST_TENTATIVE)
+    decodes = [Chunk(sequence, 0, [0], 0, [])] * (config.running_limit - 1)
+    mixed, room = list(decodes), MOST_DRAFTS if config.speculative_algorithm else 0
+    most = min(config.speculative_num_draft_tokens - 1, job.context_length - 3)
+    for at in range(len(mixed)):
+        if (drafts := min(room, most)) > 0:
+            room, propose = room - drafts, 1 if config.has_draft_head else 0
+            mixed[at] = Chunk(
+                sequence, 1, [0] * (1 + drafts), 0, [], drafts=drafts, propose=propose
+            )
+    return [batch for batch in ([*mixed, prefill(job, job.chunk_size)], decodes) if batch]
+
+
+def _sequence(job: Job, tokens: int) -> Sequence:
+    size = job.config.page_size
+    pages = array("i", [0]) * (min(tokens, job.context_length) // size + 1)
+    return Sequence(0, _COSTLIEST, 0, None, pages, guide=Guide(_COSTLIEST, History([0], [])))

@@ -1,0 +1,106 @@
+"""Splits a reply into reasoning, text and calls as it arrives."""
+
+from runtime.api.chat.dialect import CallForm, Thinking
+from runtime.api.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text, joined
+from runtime.api.chat.scanner import Malformed, Reading, Scanner
+from runtime.api.chat.template import CALL, CALL_END, THINK, THINK_END
+
+
+class ReplyParser:
+    """Drops only tags and the white space around them. What is no call stays text."""
+
+    def __init__(
+        self, thinking: Thinking, calls: CallForm | None, constrained: bool, parallel: bool = True
+    ) -> None:
+        """A `constrained` text is the whole answer, so a tag inside it starts no call. Unless
+        calls are `parallel`, the reply ends with its first."""
+        self.reasoning_length = 0  # characters of the reply, tags included
+        self._calls = calls
+        self._constrained = constrained
+        self._parallel = parallel
+        self._scanner = Scanner()
+        self._events: list[Event] = []
+        self._cut = False
+        self._in_call = False
+        self._reading = self._read(thinking)
+
+    def feed(self, text: str) -> list[Event]:
+        self._scanner.feed(text)
+        next(self._reading, None)
+        events, self._events = self._events, []
+        return joined(events)
+
+    def finish(self, text: str, cut: bool) -> list[Event]:
+        """`cut` says that the model had not ended its reply."""
+        self._scanner.ended, self._cut = True, cut
+        return self.feed(text)
+
+    def _emit(self, event: Event) -> None:
+        if isinstance(event, CallStart | CallEnd):
+            self._in_call = isinstance(event, CallStart)
+        if not isinstance(event, Reasoning | Text | Arguments) or event.text:
+            self._events.append(event)
+
+    def _text(self, text: str) -> None:
+        self._emit(Text(text))
+
+    def _thought(self, text: str) -> None:
+        self._emit(Reasoning(text))
+
+    def _read(self, thinking: Thinking) -> Reading[None]:
+        scanner = self._scanner
+        if thinking != "never":
+            yield from scanner.spaces()
+            if (yield from scanner.take(THINK)) or thinking == "open":
+                yield from self._reasoning()
+                self.reasoning_length = scanner.position
+            else:
+                scanner.rewind(0)
+        if self._calls and (not self._constrained or (yield from scanner.sees(CALL))):
+            yield from self._text_and_calls(self._calls)
+        else:
+            yield from scanner.rest(self._text)
+
+    def _reasoning(self) -> Reading[None]:
+        scanner = self._scanner
+        yield from scanner.spaces()
+        gap = yield from scanner.until(
+            (THINK_END, CALL) if self._calls else (THINK_END,), self._thought
+        )
+        if (yield from scanner.sees(CALL)):
+            # Models forget to close their reasoning before a call, but they also draft calls in it.
+            # Only the rest of the reply tells which.
+            start, held = scanner.position, [gap]
+            yield from scanner.until((THINK_END,), held.append)
+            if not (yield from scanner.sees(THINK_END)) and not self._cut:
+                return scanner.rewind(start)
+            self._thought("".join(held))
+        yield from scanner.take(THINK_END)
+        for _ in range(2):  # no more, or an answer that must start with white space would lose it
+            yield from scanner.take("\n")
+
+    def _text_and_calls(self, form: CallForm) -> Reading[None]:
+        scanner = self._scanner
+        while True:
+            gap = yield from scanner.until((CALL,), self._text)
+            start = scanner.position
+            if not (yield from scanner.take(CALL)):
+                return self._text(gap)
+            try:
+                yield from scanner.spaces()
+                closer = yield from form.read(scanner, self._emit)
+            except Malformed:
+                if self._in_call:
+                    self._emit(CallEnd(whole=False))
+                    if self._cut and scanner.exhausted:
+                        return
+                self._text(gap + scanner.since(start))
+                continue
+            self._emit(CallEnd(whole=True))
+            if not self._parallel:
+                return
+            for word in (closer, CALL_END):
+                yield from scanner.spaces()
+                if not (yield from scanner.take(word)) and scanner.exhausted:
+                    return
+            yield from scanner.spaces()

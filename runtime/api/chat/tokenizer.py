@@ -1,0 +1,258 @@
+"""Text and chats to token ids, and token ids to bytes."""
+
+import json
+from collections.abc import Iterable
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from runtime.api.chat.template import TAGS, ChatTemplate, Message
+from runtime.api.chat.token_escape import SEAM, first_characters, seam_tokenizer, seamed, unescaped
+from runtime.api.chat.tool_prompt import spelled_out
+from runtime.api.errors import ApiError
+from runtime.api.worker import stop_if_abandoned
+from runtime.errors import BootError
+from runtime.tokenizer_export import export_tokenizer
+from runtime.tokenizer_export.spelling import byte_level, fallback_byte
+
+RECENT_BOUNDARIES = 4
+# Tokenizing takes about 80 bytes of memory for each character. Prose and code have 3 to 5 a token.
+MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN = 2 << 20, 8
+
+_FIRST_WORDS = "\ufdd0first\ufdef"
+_UNTRUSTED_VARIABLES = ("tools", "documents")
+_SLICE = 1 << 15  # characters
+
+
+class TooManyTokens(Exception):
+    """A text is so long that it was not tokenized. The message completes "the text has"."""
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self,
+        definition: dict[str, Any],
+        template: str | None,
+        named_tokens: dict[str, Any],
+        stop_tokens: Iterable[int],
+    ) -> None:
+        """`definition` has the form of `tokenizer.json`."""
+        added = definition["added_tokens"]
+        # Some checkpoints do not mark their turn markers as special; the template gives them away.
+        control = {
+            token["id"]: token["content"]
+            for token in added
+            if token["special"]
+            or token["content"] in TAGS
+            or (token["content"].strip() and token["content"] in (template or ""))
+        }
+        self.stop_tokens = frozenset(stop_tokens)
+        self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
+        self.added_tokens = {token["content"]: token["id"] for token in added}
+        self.special_ids = frozenset(self.special_tokens.values())
+        self._backend = seam_tokenizer(definition, control)
+        self._control_start = first_characters(control.values())
+        self._marker_start = first_characters(set(control.values()) - set(TAGS))
+        self._byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
+        self._byte_fallback = bool(definition["model"].get("byte_fallback"))
+        self._bytes: dict[int, bytes] = {token["id"]: token["content"].encode() for token in added}
+        self.token_name = cache(self._name)
+        self.template = ChatTemplate(template, named_tokens) if template else None
+        self._closers = self._find_closers(control)
+
+    @classmethod
+    def load(cls, folder: Path, template: str | None = None) -> "Tokenizer":
+        """A first load waits for another process, so a thread can overlap it with the boot.
+
+        `template` is the path of a chat template to use in place of the checkpoint's.
+        """
+        source = None if template is None else _read_template(template)
+        remedy = "copy the checkpoint's tokenizer files there"
+        try:
+            exported = export_tokenizer(folder)
+        except ValueError as error:
+            raise BootError(f"cannot load the tokenizer in {folder} ({error}); {remedy}") from None
+        definition = json.loads(exported.definition)
+        # Without its files, transformers makes a tokenizer of nothing but special tokens.
+        if len(definition["model"]["vocab"]) <= len(definition["added_tokens"]):
+            raise BootError(f"{folder} holds no tokenizer vocabulary; {remedy}")
+        stop_tokens = _configured_stop_tokens(folder)
+        if exported.eos is not None:
+            stop_tokens.add(exported.eos)
+        try:
+            source = source or exported.template
+            return cls(definition, source, exported.named_tokens, stop_tokens)
+        except jinja2.TemplateSyntaxError as error:
+            raise BootError(
+                f"the chat template in {template or folder} is broken at line {error.lineno} "
+                f"({error.message}); correct it"
+            ) from None
+
+    def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
+        """May raise `TooManyTokens` for a text far over `limit`, which bounds time and memory."""
+        if len(text) > (most := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * limit)):
+            raise TooManyTokens(f"more than {most:,} characters")
+        if len(text) > max(2 * _SLICE, limit // 2):
+            count = 0
+            for start in range(0, len(text), _SLICE):
+                count += len(self._encode(text[start : start + _SLICE], False))
+                if count > limit + (start + _SLICE) // 256:  # a cut adds far fewer than 128 tokens
+                    raise TooManyTokens(f"more than {limit:,} tokens")
+        return self._encode(text, add_special_tokens)
+
+    def encode_chat(
+        self, messages: list[Message], variables: dict[str, Any], limit: int
+    ) -> list[int]:
+        return self.encode(self.render_chat(messages, variables), limit, add_special_tokens=False)
+
+    def render_chat(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """Control tokens that the client may not set have a seam in them."""
+        if self.template is None:
+            raise ApiError(
+                "this model has no chat template; send a prompt instead of messages", "messages"
+            )
+        stop_if_abandoned()
+        try:
+            messages = [self._defuse(each) for each in self.template.arranged(messages)]
+            variables = variables | {
+                name: seamed(variables[name], self._control_start)
+                for name in _UNTRUSTED_VARIABLES
+                if name in variables
+            }
+            uses_tools = variables.get("tools") or any("tool_calls" in each for each in messages)
+            if uses_tools and self.template.call_form is None:
+                messages = spelled_out(messages, variables.pop("tools", None))
+            return unescaped(self.template.render(messages, variables))
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = unescaped(str(error)).replace(SEAM, "")[:300]
+            raise ApiError(
+                f"the chat template refuses these messages ({cause}); "
+                "change them or chat_template_kwargs",
+                "messages",
+            ) from None
+
+    def boundaries(self, chat: list[int]) -> tuple[int, ...]:
+        """Where the first message ends, and the last few.
+
+        They are read from the ids, so a default system prompt or rewritten history is no
+        special case. A message ends after its closing token and the white space that follows.
+        """
+        ends: list[int] = []
+        for position in [at for at, token in enumerate(chat) if token in self._closers]:
+            if ends and ends[-1] == position:
+                ends.pop()
+            end = position + 1
+            while end < len(chat) and self.token_bytes(chat[end]).isspace():
+                end += 1
+            ends.append(end)
+        return (*ends[:1], *ends[1:][-RECENT_BOUNDARIES:])
+
+    def preamble(
+        self, messages: list[Message], variables: dict[str, Any], chat: list[int]
+    ) -> int | None:
+        """How many of a chat's tokens come before the user's first words: the system
+        prompts, given or default, and the tools. None if the template does not show that."""
+        leading = takewhile(lambda each: each["role"] == "system", messages)
+        trial = [*leading, {"role": "user", "content": _FIRST_WORDS}]
+        try:
+            text = self.render_chat(trial, variables | {"continue_final_message": False})
+            before, found, _ = text.rpartition(_FIRST_WORDS)
+            head = self.encode(before, len(chat), False)
+        except (ApiError, TooManyTokens):
+            return None
+        # Its last token may merge with the words. Some templates put all this before the last turn.
+        leads = head[:-1] == chat[: len(head[:-1])]
+        return min(len(head), len(chat)) if found and leads else None
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        return self._backend.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text: maybe part of a character, or for a padding row nothing."""
+        known = self._bytes.get(token)
+        if known is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def _name(self, token: int) -> str:
+        """A token's name in logprobs. Names are keys there, so no two tokens share one."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        stop_if_abandoned()
+        # Only the batch calls release the GIL.
+        batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return batch[0].ids
+
+    def _spell(self, token: int) -> bytes:
+        name = self._backend.id_to_token(token)
+        if name is None:
+            return b""
+        if self._byte_level and (data := byte_level(name)):
+            return data
+        if self._byte_fallback and (data := fallback_byte(name)):
+            return data
+        # Decoders strip the first token's leading space, so this one goes second.
+        once = self.decode([token], False)
+        return self.decode([token, token], False)[len(once) :].encode()
+
+    def _defuse(self, message: Message) -> Message:
+        if message["role"] == "system":
+            return message
+        defused: Message = seamed(message, self._control_start)
+        if message["role"] == "assistant":
+            # It may quote a user, so it cannot end a turn either. Its own tags stay tags.
+            defused["content"] = seamed(message["content"], self._marker_start)
+        return defused
+
+    def _find_closers(self, control: dict[int, str]) -> frozenset[int]:
+        """The first control token after each message's text, in a trial chat."""
+        if self.template is None:
+            return frozenset()
+        mark = "Lorem"
+        for roles in (("system", "user", "assistant", "user"), ("user", "assistant", "user")):
+            text = self.template.trial([{"role": role, "content": mark} for role in roles])
+            if not text:  # some templates have no system role
+                continue
+            gaps = [self._encode(gap, False) for gap in text.split(mark)[1:]]
+            found = [[token for token in gap if token in control] for gap in gaps]
+            return frozenset(tokens[0] for tokens in found if tokens)
+        return frozenset()
+
+
+def _read_template(path: str) -> str:
+    remedy = "give --chat-template the path of a Jinja file in UTF-8"
+    try:
+        source = Path(path).expanduser().read_text("utf-8-sig")  # which also turns CRLF into LF
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise BootError(
+            f"cannot read the chat template {path[:200]!r} ({cause}); {remedy}"
+        ) from None
+    if not source.strip():
+        raise BootError(f"the chat template {path} is empty; {remedy}")
+    return source
+
+
+def _configured_stop_tokens(folder: Path) -> set[int]:
+    tokens: set[int] = set()
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if not path.exists():
+            continue
+        try:
+            config = json.loads(path.read_bytes())
+            for section in (config, config.get("text_config") or {}):
+                if (eos := section.get("eos_token_id")) is not None:
+                    tokens.update(map(int, eos if isinstance(eos, list) else [eos]))
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise BootError(f"cannot read eos_token_id from {path} ({error}); repair it") from None
+    return tokens

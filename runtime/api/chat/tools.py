@@ -1,0 +1,97 @@
+"""The tools that a request offers, and how it wants them used."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from runtime.api.errors import ApiError
+from runtime.api.grammar import schemas
+from runtime.api.grammar.schemas import Schema
+
+MAX_TOOLS = 512
+NAME = re.compile(r"[\w.:/-]{1,256}")  # safe in both forms of a call
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None
+    parameters: Schema | None
+    strict: bool
+    field: str  # where the client put it
+
+    def described(self) -> dict[str, Any]:
+        """As chat templates expect it."""
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        function = {key: value for key, value in fields.items() if value is not None}
+        return {"type": "function", "function": function}
+
+    def arguments_schema(self) -> Schema:
+        """What a grammar holds a call to. Unless the schema invites others, only its properties."""
+        schema = schemas.checked(self.parameters or {"properties": {}}, self.field)
+        properties, required = schema.get("properties"), schema.get("required", [])
+        closed = (
+            schemas.keywords(schema) <= {"type", "properties", "required"}
+            and isinstance(properties, dict)
+            and isinstance(required, list)
+            and all(isinstance(name, str) and name in properties for name in required)
+        )
+        return schema | {"type": "object"} | ({"additionalProperties": False} if closed else {})
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # the only ones that may be called
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    tools: tuple[Tool, ...] = ()
+    choice: ToolChoice = ToolChoice()
+
+    def __post_init__(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise ApiError(f"tools has more than {MAX_TOOLS} entries; send fewer", "tools")
+        names: set[str] = set()
+        for tool in self.tools:
+            if not NAME.fullmatch(tool.name):
+                problem = "needs a name of 1 to 256 letters, digits or any of _.:/-"
+                raise ApiError(f"{tool.field} {problem}; rename it", tool.field)
+            if tool.name in names:
+                raise ApiError(f"{tool.field} repeats the name {tool.name}; rename it", tool.field)
+            names.add(tool.name)
+        for name in self.choice.names or ():
+            if name not in names:
+                raise ApiError(
+                    f"tool_choice names {name[:64]!r}, which is not among the functions in tools; "
+                    "choose one that is, as the server runs no tools of its own",
+                    "tool_choice",
+                )
+        if self.forced and not self.callable:
+            raise ApiError(
+                "tool_choice requires a call, but tools has no function to call; add one, as the "
+                "server runs no tools of its own",
+                "tool_choice",
+            )
+
+    @property
+    def forced(self) -> bool:
+        return self.choice.mode == "required"
+
+    @property
+    def callable(self) -> list[Tool]:
+        names = () if self.choice.mode == "none" else self.choice.names
+        return [tool for tool in self.tools if names is None or tool.name in names]
+
+    @property
+    def free(self) -> bool:
+        """Whether the model may call any tool in any way, so that no grammar is needed."""
+        strict = any(tool.strict for tool in self.tools)
+        unlimited = self.choice.mode == "auto" and self.choice.names is None
+        return not self.tools or (unlimited and not strict)
+
+    def enforces(self, tool: Tool) -> bool:
+        """Whether a grammar holds this tool's arguments to its schema."""
+        return self.forced or tool.strict

@@ -1,0 +1,202 @@
+"""Calls in the XML form of Qwen3.5. Values are bare text, so the tool's schema types them.
+
+<function=NAME>
+<parameter=KEY>
+VALUE
+</parameter>
+</function>
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from runtime.api.chat import json_reader
+from runtime.api.chat.events import Arguments, CallStart, Event
+from runtime.api.chat.json_reader import quoted
+from runtime.api.chat.scanner import Malformed, Reading, Scanner, Sink
+from runtime.api.chat.tools import NAME, Tool, Toolbox
+from runtime.api.errors import ApiError
+from runtime.api.grammar import schemas
+from runtime.api.grammar.lark import Rules, literal, without
+from runtime.api.grammar.schemas import Schema
+
+_PARAMETER, _PARAMETER_END, _FUNCTION_END = "<parameter=", "</parameter>", "</function>"
+_KEY = re.compile(r"[^<>\n]+")
+_AFTER_VALUE = literal(f"\n{_PARAMETER_END}\n")
+# Templates write the scalars of earlier calls as Python prints them, and models follow.
+_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+
+
+class XmlCalls:
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._tools = {tool.name: tool for tool in toolbox.tools}
+
+    def read(self, scanner: Scanner, emit: Callable[[Event], None]) -> Reading[str]:
+        def sink(text: str) -> None:
+            emit(Arguments(text))
+
+        yield from scanner.expect("<function=")
+        if not NAME.fullmatch(name := (yield from _key(scanner))):
+            raise Malformed
+        emit(CallStart(name))
+        sink("{")
+        comma = ""
+        yield from scanner.spaces()
+        while not (yield from scanner.take(_FUNCTION_END)):
+            yield from scanner.expect(_PARAMETER)
+            key = yield from _key(scanner)
+            sink(f"{comma}{quoted(key)}: ")
+            yield from scanner.take("\n")
+            yield from self._value(scanner, sink, self._tools.get(name), key)
+            comma = ", "
+        sink("}")
+        return ""
+
+    def rule(self, tool: Tool, rules: Rules) -> str:
+        if self._toolbox.enforces(tool):
+            parameters = _parameters(tool, rules)
+        else:
+            parameters = _any_parameters(rules)
+        head = literal(f"<function={tool.name}>\n")
+        return f"{head} {parameters} {literal(_FUNCTION_END)}"
+
+    def _value(self, scanner: Scanner, sink: Sink, tool: Tool | None, key: str) -> Reading[None]:
+        root = (tool.parameters if tool else None) or {}
+        declared = _properties(root)
+        schema = declared.get(key, root.get("additionalProperties"))
+        types = schemas.types(schema, root)
+        enforced = tool is not None and self._toolbox.enforces(tool) and key in declared
+        if enforced and _bare_text(schema, root) is None:
+            yield from json_reader.value(scanner, sink)
+            yield from scanner.expect(f"\n{_PARAMETER_END}\n")
+        elif types == {"string"}:
+            sink('"')
+            yield from _text(scanner, lambda text: sink(quoted(text)[1:-1]))
+            sink('"')
+        else:
+            pieces: list[str] = []
+            yield from _text(scanner, pieces.append)
+            sink(_typed("".join(pieces), types))
+
+
+def _key(scanner: Scanner) -> Reading[str]:
+    key = yield from scanner.run(_KEY)
+    yield from scanner.expect(">")
+    return key
+
+
+def _text(scanner: Scanner, sink: Sink) -> Reading[None]:
+    """A value may hold the closing tag, as long as no other tag of the call follows that."""
+    while True:
+        before = yield from scanner.until((_PARAMETER_END,), sink)
+        yield from scanner.expect(_PARAMETER_END)
+        start = scanner.position
+        yield from scanner.spaces()
+        last = yield from scanner.sees(_FUNCTION_END)
+        if last or (yield from scanner.sees(_PARAMETER)):
+            return sink(before.removesuffix("\n"))
+        if scanner.exhausted:
+            raise Malformed
+        scanner.rewind(start)
+        sink(before + _PARAMETER_END)
+
+
+def _typed(text: str, types: frozenset[str]) -> str:
+    """As JSON. A text that does not fit its type stays a string, for the client to refuse."""
+    value = json_reader.whole(_PYTHON.get(text.strip(), text) if types else text)
+    if value is None or value.startswith('"'):
+        return quoted(text)
+    # Only the kind matters here, and Python refuses to read very long integers.
+    kind = schemas.type_of(json.loads(value, parse_int=lambda _: 0))
+    fits = "string" not in types or kind in types or (kind == "integer" and "number" in types)
+    return value if fits else quoted(text)
+
+
+def _properties(root: Schema) -> dict[str, Any]:
+    """With those that are only named as required, which may have any value."""
+    top = schemas.followed(root, root)
+    properties, required = (
+        (top.get("properties"), top.get("required")) if isinstance(top, dict) else ({}, [])
+    )
+    properties = dict(properties) if isinstance(properties, dict) else {}
+    for name in required if isinstance(required, list) else []:
+        properties.setdefault(str(name), top.get("additionalProperties", {}))
+    return properties
+
+
+def _parameters(tool: Tool, rules: Rules) -> str:
+    root = schemas.checked(tool.parameters or {"properties": {}}, tool.field)
+    top = schemas.followed(root, root)
+    top = top if isinstance(top, dict) else {}
+    if tool.strict and (others := schemas.keywords(top) - _ROOT_KEYWORDS):
+        raise ApiError(
+            f"{tool.field} has {min(others)[:64]} at the top of its schema, which this model's "
+            "form of calls cannot enforce; list the arguments under properties, or turn strict off",
+            tool.field,
+        )
+    properties, required = _properties(root), top.get("required")
+    if not properties and "properties" not in top and not tool.strict:
+        return _any_parameters(rules)
+    parts = []
+    for key, schema in properties.items():
+        if not _KEY.fullmatch(key):
+            raise ApiError(
+                f"{tool.field} has a property whose name is empty or holds <, > or a line break, "
+                "which this model's form of calls cannot spell; rename it",
+                tool.field,
+            )
+        if (text := _bare_text(schema, root)) is not None:
+            value = rules.lexeme(f"({text}) {_AFTER_VALUE}")
+        else:
+            own = schemas.standalone(
+                schema if isinstance(schema, dict) else {"allOf": [schema]}, root
+            )
+            value = f"{rules.rule(schemas.to_lark(own, lenient=not tool.strict))} {_AFTER_VALUE}"
+        head = literal(f"{_PARAMETER}{key}>\n")
+        needed = isinstance(required, list) and key in required
+        parts.append(f"({head} {value})" + ("" if needed else "?"))
+    return " ".join(parts)
+
+
+def _any_parameters(rules: Rules) -> str:
+    value = f"{without(_PARAMETER_END)} {_AFTER_VALUE}"
+    return rules.lexeme(f'{literal(_PARAMETER)} /{_KEY.pattern}/ ">\\n" {value}') + "*"
+
+
+def _bare_text(schema: Any, root: Schema) -> str | None:
+    """The lexeme for a string without quotes, which may be optional.
+
+    Under a grammar all other values are JSON, also the strings that no such lexeme can describe.
+    """
+    schema = schemas.followed(schema, root)
+    if not isinstance(schema, dict):
+        return None
+    options = schema.get("anyOf")
+    if schemas.keywords(schema) == {"anyOf"} and isinstance(options, list):
+        others = [each for each in options if each != {"type": "null"}]
+        if len(others) != 1:
+            return None
+        own = schemas.followed(others[0], root)
+    else:
+        own = schema
+    types = schemas.types(schema, root)
+    if not isinstance(own, dict) or types - {"null"} != {"string"}:
+        return None
+    narrowing = schemas.keywords(own) - {"type"}
+    least, words = own.get("minLength", 0), own.get("enum")
+    if narrowing == {"enum"} and isinstance(words, list) and words:
+        if not all(isinstance(word, str) and word and _PARAMETER_END not in word for word in words):
+            return None
+        if "null" in types and (own is schema or {"null", "None"} & {w.strip() for w in words}):
+            return None
+        text = " | ".join(map(literal, words))
+    elif narrowing <= {"minLength"} and least in (0, 1):
+        # Counting characters while looking out for the tag takes more fuel than a mask may use.
+        text = without(_PARAMETER_END, "/(?s:.+)/" if least else "/(?s:.*)/")
+    else:
+        return None
+    return f'{text} | "null"' if "null" in types else text

@@ -1,0 +1,276 @@
+"""The front end's side of its conversation with the leader, and with each leader after it."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Protocol, assert_never
+
+from runtime.api.client.backlog import Backlog
+from runtime.api.client.commands import Commands
+from runtime.api.client.inbox import Inbox
+from runtime.api.client.totals import on_top_of, without_ranks
+from runtime.api.errors import STARTING, unavailable
+from runtime.distributed.control.channels import Receiver, Sender
+from runtime.observability.flip_marker import log_flip
+from runtime.observability.log_limit import LogLimit
+from runtime.observability.metrics import LauncherStats, Metrics
+from runtime.observability.store_stats import StoreStats, StoreTier
+from runtime.protocol.messages import (
+    Abort,
+    Action,
+    Dropped,
+    FlipTo,
+    FromLeader,
+    Pause,
+    Ready,
+    Stats,
+    Submit,
+    ToLeader,
+    Update,
+)
+
+# Lines a minute. /phase_flip can make hundreds of flips a second that run nothing.
+MAX_IDLE_FLIP_LINES = 100
+
+
+class PageStore(Protocol):
+    """What the front end sees of the launcher's store."""
+
+    def stats(self) -> StoreStats:
+        """Without I/O."""
+
+    async def clear(self, tier: StoreTier) -> str | None:
+        """Returns why not, if it could not."""
+
+
+class LeaderLink:
+    """Sends requests and commands, and routes what comes back. It lives on one asyncio loop.
+
+    A supervisor calls `attach`, `resume` and `detach` for each generation of ranks.
+    """
+
+    def __init__(self, dropped_here: Callable[[], int], store: PageStore | None = None) -> None:
+        """`dropped_here` counts what the launcher's own sockets have turned away."""
+        self.store = store
+        self.restarts = 0
+        self.steps_seen = 0  # rises whenever a step is known to have had every rank's verdict
+        self.served = False  # this generation advanced a request, or kept well when idle
+        self.stall: str | None = None  # which of its processes stands still, and what to do
+        self._dropped_here = dropped_here
+        self._dropped_by_ranks = 0
+        self._loop = asyncio.get_running_loop()
+        self._keys = itertools.count()
+        self._backlog = Backlog()
+        self._commands = Commands(self._send)
+        self._idle_flip_lines = LogLimit(max_lines=MAX_IDLE_FLIP_LINES)
+        self._sender: Sender[ToLeader] | None = None
+        self._receiver: Receiver[FromLeader] | None = None
+        self._heard_ready = asyncio.Event()
+        self._ready: Ready | None = None
+        self._metrics: Metrics | None = None
+        self._earlier: Stats | None = None  # the totals of the leaders before this one
+        self._latest: Stats | None = None  # this leader's own
+        self._outage: str | None = STARTING
+        self._closing: str | None = None
+
+    @property
+    def ready(self) -> Ready:
+        """Of the latest generation that booted."""
+        assert self._ready is not None, "no leader has been ready"
+        return self._ready
+
+    @property
+    def metrics(self) -> Metrics:
+        assert self._metrics is not None, "no leader has been ready"
+        return self._metrics
+
+    @property
+    def stats(self) -> Stats:
+        return self.metrics.stats
+
+    @property
+    def open_requests(self) -> int:
+        """Unlike `stats`, it counts those on their way to the leader, or waiting for one."""
+        return len(self._backlog.open)
+
+    def check_admitting(self) -> None:
+        if self._closing is not None:
+            raise unavailable(self._closing)
+
+    def check_health(self) -> None:
+        self.check_admitting()
+        self._check_leader()
+        if self.stall is not None:
+            raise unavailable(self.stall)
+
+    def store_stats(self) -> StoreStats:
+        return self.store.stats() if self.store else StoreStats()
+
+    def new_key(self) -> int:
+        return next(self._keys)
+
+    def submit(self, submit: Submit, arrived: float) -> Inbox:
+        """`arrived` is the `time.monotonic()` from which the request's latencies count."""
+        self.check_admitting()
+        inbox = Inbox(submit, arrived, self.metrics)
+        self._backlog.add(inbox)
+        self._release()
+        return inbox
+
+    def abort(self, key: int) -> None:
+        """End a request. If the leader has it, its inbox stays open until the leader agrees."""
+        inbox = self._backlog.open.get(key)
+        if inbox is None or inbox.aborted:
+            return
+        inbox.aborted = True
+        if key in self._backlog.held:
+            self._backlog.end(inbox, "abort")
+        else:
+            self._send(Abort(key))
+
+    def abort_named(self, rid: str | None) -> int:
+        """Abort the requests with this rid, or all for None, and return how many there were."""
+        keys = [key for key, inbox in self._backlog.open.items() if rid in (None, inbox.submit.rid)]
+        for key in keys:
+            self.abort(key)
+        return len(keys)
+
+    async def command(self, action: Action) -> Stats:
+        """Return once the leader has carried the action out, with the stats as they were then."""
+        self._check_leader()
+        self._commands.check_room()
+        if action == Pause("abort"):
+            self.abort_named(None)  # the leader knows nothing of those that are held
+        return await self._commands.carry_out(action)
+
+    def ping_if_idle(self) -> None:
+        """A leader with work to do shows its health by doing it, and is left alone."""
+        if self.stats.paused or not self._backlog.at_leader:
+            self._commands.ping()
+
+    def attach(self, sender: Sender[ToLeader], receiver: Receiver[FromLeader]) -> None:
+        self._sender, self._receiver = sender, receiver
+        self._loop.add_reader(receiver.socket.fileno(), self._read)
+        # ZMQ signals edges, and only after the socket was last found empty.
+        self._read()
+
+    async def resume(self, keep_phase: bool) -> None:
+        """Wait for the boot, restore what an operator had set, and replay the open requests."""
+        await self._heard_ready.wait()
+        if (earlier := self._earlier) is not None:
+            if earlier.paused:
+                await self._commands.carry_out(Pause("in_place"))
+            if keep_phase and earlier.phase != self.ready.stats.phase:
+                await self._commands.carry_out(FlipTo(earlier.phase))
+        self._outage = None
+        self._publish()
+        self._release()
+
+    def detach(self, cause: str) -> bool:
+        """The ranks are lost. True if they served, or if a suspected request is gone."""
+        self._hang_up()
+        self.stall = None
+        self._outage = f"its ranks are restarting ({cause}); retry when /health answers 200"
+        self._commands.fail(
+            f"its ranks were lost before they confirmed the command ({cause}); "
+            "see /phase, and retry when /health answers 200"
+        )
+        served, self.served = self.served, False
+        if self._metrics is None:
+            return served
+        self._earlier = self._metrics.stats = without_ranks(self.stats)
+        return self._backlog.take_back(cause, were_running=not self.stats.paused) or served
+
+    def stop_admitting(self, reason: str) -> None:
+        self._closing = reason
+
+    async def drained(self) -> None:
+        await self._backlog.empty.wait()
+
+    def fail(self, reason: str) -> None:
+        """End everything that is open, and refuse all that follows."""
+        self._hang_up()
+        self._closing = self._outage = reason
+        self._backlog.fail(reason)
+        self._commands.fail(reason)
+
+    def _check_leader(self) -> None:
+        if self._outage is not None:
+            raise unavailable(self._outage)
+
+    def _send(self, message: ToLeader) -> None:
+        assert self._sender is not None
+        self._sender.send(message)
+
+    def _release(self) -> None:
+        if self._outage is None:
+            for submit in self._backlog.release(self.ready.context_length):
+                self._send(submit)
+
+    def _hang_up(self) -> None:
+        if self._receiver is not None:
+            # Without a release: a request sent now would be blamed for a crash that came before.
+            self._take_in()
+            self._loop.remove_reader(self._receiver.socket.fileno())
+        self._sender = self._receiver = None
+        self._heard_ready.clear()
+
+    def _read(self) -> None:
+        self._take_in()
+        self._release()
+
+    def _take_in(self) -> None:
+        assert self._receiver is not None
+        for message in self._receiver.drain():
+            match message:
+                case Update():
+                    self._apply(message)
+                case Ready():
+                    self._greet(message)
+                case Dropped():
+                    self._dropped_by_ranks += message.count
+                case _:
+                    assert_never(message)
+
+    def _greet(self, ready: Ready) -> None:
+        if self._metrics is None:
+            self._metrics = Metrics(ready, self._launcher_stats)
+        self._metrics.ranks = ready.ranks
+        self._ready, self._latest = ready, ready.stats
+        self._heard_ready.set()
+
+    def _apply(self, update: Update) -> None:
+        # No reader wakes before this returns, so whoever sees a reply also sees it counted.
+        assert self._latest is not None
+        # An update alone proves nothing: a leader reports arrivals while a follower hangs.
+        self.steps_seen += _work_done(update.stats) != _work_done(self._latest)
+        self._latest = update.stats
+        self._publish()
+        for flip in update.flips:
+            self.metrics.count_flip(flip)
+            earlier = self._earlier.epoch if self._earlier else 0
+            if flip.requests or self._idle_flip_lines.admit(earlier + flip.epoch) is not None:
+                log_flip(flip, earlier)
+        for key in update.admitted:
+            self._backlog.admit(key)
+        for output in update.outputs:
+            self.served |= self._backlog.deliver(output)
+        for receipt in update.receipts:
+            self.steps_seen += receipt.refused is None
+            self.served |= self._commands.settle(receipt.ticket, receipt.refused, self.stats)
+
+    def _publish(self) -> None:
+        """Not before `resume` is through, so that a second crash finds the same to restore."""
+        earlier, latest = self._earlier, self._latest
+        if self._outage is None and latest is not None:
+            self.metrics.stats = latest if earlier is None else on_top_of(earlier, latest)
+
+    def _launcher_stats(self) -> LauncherStats:
+        store = self.store_stats()
+        dropped = self._dropped_here() + self._dropped_by_ranks + store.dropped_frames
+        healthy = not (self._closing or self._outage or self.stall)
+        return LauncherStats(self.restarts, len(self._backlog.held), dropped, healthy, store)
+
+
+def _work_done(stats: Stats) -> object:
+    return stats.computed_tokens, stats.skimmed_tokens

@@ -1,0 +1,71 @@
+"""Refuses a bad grammar before its request is admitted."""
+
+import asyncio
+from hashlib import sha256
+
+from runtime.api.errors import ApiError, busy
+from runtime.api.facts import ServerFacts
+from runtime.api.grammar.trial import GrammarTrial
+from runtime.api.request import GenerationRequest
+from runtime.protocol.masks import Failure
+
+_QUICK_SECONDS, _SLOW_SECONDS = 0.1, 1.0  # of processor time
+_QUICK_TRIALS, _SLOW_TRIALS = 4, 1  # at once
+MAX_SLOW_WAITING = 32
+_MAX_WAITING_BYTES = 64 << 20  # in each lane
+_MAX_REMEMBERED = 4096
+
+
+class _Lane:
+    """A bounded queue for trials that have one time limit."""
+
+    def __init__(self, trial: GrammarTrial, seconds: float, at_once: int, max_waiting: int) -> None:
+        self._trial = trial
+        self._seconds = seconds
+        self._slots = asyncio.Semaphore(at_once)
+        self._max_waiting = max_waiting
+        self._waiting = self._bytes = 0
+
+    async def run(self, grammar: str) -> Failure | None:
+        if self._waiting >= self._max_waiting or self._bytes + len(grammar) > _MAX_WAITING_BYTES:
+            raise busy("too many grammars are waiting to be checked; retry later")
+        self._waiting, self._bytes = self._waiting + 1, self._bytes + len(grammar)
+        try:
+            async with self._slots:
+                return await self._trial.run(grammar, self._seconds)
+        finally:
+            self._waiting, self._bytes = self._waiting - 1, self._bytes - len(grammar)
+
+
+class GrammarCheck:
+    """A call's grammars queue one at a time, and one that proves slow moves to a lane of its own.
+    So neither many grammars nor costly ones hold up another client's."""
+
+    def __init__(self, facts: ServerFacts) -> None:
+        trial = GrammarTrial(facts.model_folder, facts.vocabulary, _QUICK_TRIALS + _SLOW_TRIALS)
+        self._quick = _Lane(trial, _QUICK_SECONDS, _QUICK_TRIALS, facts.places)
+        self._slow = _Lane(trial, _SLOW_SECONDS, _SLOW_TRIALS, MAX_SLOW_WAITING)
+        self._passed: dict[bytes, None] = {}  # digests, the least recently used first
+
+    async def __call__(self, requests: list[GenerationRequest]) -> None:
+        """Check the requests of one call. Cancelling this ends its trial."""
+        fields = {each.grammar: each.grammar_field for each in requests if each.grammar}
+        for grammar, field in fields.items():
+            digest = sha256(grammar.encode(errors="surrogatepass")).digest()
+            if digest not in self._passed:
+                await self._check(grammar, field)
+            self._passed[digest] = self._passed.pop(digest, None)
+            if len(self._passed) > _MAX_REMEMBERED:
+                del self._passed[next(iter(self._passed))]
+
+    async def _check(self, grammar: str, field: str) -> None:
+        failure = await self._quick.run(grammar)
+        if failure is not None and failure.kind == "time":
+            failure = await self._slow.run(grammar)
+        if failure is None:
+            return
+        if failure.kind == "tokenizer":
+            raise ApiError(failure.cause, field)
+        raise ApiError(
+            f"{field} cannot be enforced ({failure.cause}); correct or simplify it", field
+        )

@@ -1,0 +1,123 @@
+"""Puts the routes together."""
+
+import time
+from typing import Any, cast
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from runtime.api.chat.tokenizer import Tokenizer
+from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.errors import ApiError
+from runtime.api.facts import ServerFacts
+from runtime.api.frontend import Frontend
+from runtime.api.http import chat_routes, dashboard
+from runtime.api.http.access import Access
+from runtime.api.http.operator_routes import control_routes, status_routes
+from runtime.api.http.origins import OriginPolicy
+from runtime.api.http.response_log import ResponseLog
+from runtime.api.http.token_routes import token_routes
+from runtime.api.http.transport import add_generation_route, json_response
+from runtime.api.protocols.generate import GenerateBody, SamplingParams
+from runtime.api.protocols.openai.completions import CompletionBody
+from runtime.api.protocols.openapi import schema_routes
+
+
+def create_app(link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> ASGIApp:
+    """Serve the result on the loop that `link` was created in."""
+    frontend, access, origins = Frontend(link, tokenizer, facts), Access(facts), OriginPolicy(facts)
+    app = FastAPI(title="Flipserve", openapi_url=None)
+    routers = [
+        *(
+            make(frontend)
+            for make in (_model_routes, chat_routes.routes, token_routes, status_routes)
+        ),
+        dashboard.routes(),
+        schema_routes(app),
+    ]
+    for router in routers:
+        app.include_router(router)
+    control = control_routes(frontend)
+    app.include_router(
+        control, dependencies=[Depends(origins.check_control), Depends(access.check_admin)]
+    )
+
+    @app.exception_handler(ApiError)
+    async def refuse(http: Request, error: ApiError) -> Response:
+        http.scope["flipserve.error"] = error
+        body = chat_routes.error_body(http.scope["path"], error)
+        return json_response(body, error.status, error.headers)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(http: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}; /openapi.json lists the routes and their methods"
+        return await refuse(
+            http, ApiError(message, status=error.status_code, headers=error.headers)
+        )
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_query(http: Request, error: RequestValidationError) -> Response:
+        problem = error.errors()[0]
+        field = str(problem["loc"][-1])
+        message = f"{field} is not valid ({problem['msg']}); correct it"
+        return await refuse(http, ApiError(message, field))
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        http = Request(scope)
+        try:
+            origins.check(http)
+            access.check(http)
+        except ApiError as error:
+            return await (await refuse(http, error))(scope, receive, send)
+        await app(scope, receive, send)
+
+    # It sees only allowed origins, so that any other's preflight is refused like its request.
+    with_cors = CORSMiddleware(
+        guarded,
+        allow_origin_regex=".*",
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry"],
+    )
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        allowed = origins.allows(Headers(scope=scope).get("origin"))
+        await (with_cors if allowed else guarded)(scope, receive, send)
+
+    routes = [route for router in (*routers, control) for route in router.routes]
+    return ResponseLog(dispatch, cast(list[Route], routes), link.metrics)
+
+
+def _model_routes(frontend: Frontend) -> APIRouter:
+    router = APIRouter()
+    add_generation_route(router, frontend, "/v1/completions", CompletionBody)
+    add_generation_route(router, frontend, "/generate", GenerateBody, nested=[SamplingParams])
+    name, created = frontend.facts.model_name, int(time.time())
+
+    def card() -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "flipserve",
+            "max_model_len": frontend.link.ready.context_length,
+        }
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card()]})
+
+    @router.get("/v1/models/{id:path}")
+    async def model(id: str) -> Response:
+        if id != name:
+            message = f"this server has no such model; ask for {name}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return json_response(card())
+
+    return router

@@ -1,0 +1,46 @@
+"""The routes that take a chat."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from runtime.api.body import parse
+from runtime.api.chat.tokenizer import TooManyTokens
+from runtime.api.errors import ApiError, overlong
+from runtime.api.frontend import Frontend
+from runtime.api.http.token_routes import MAX_TOKENS
+from runtime.api.http.transport import add_generation_route, computed_response
+from runtime.api.protocols.anthropic import formatter as anthropic
+from runtime.api.protocols.anthropic.body import MessagesBody
+from runtime.api.protocols.openai.chat_body import ChatBody
+from runtime.api.protocols.openapi import takes
+from runtime.api.protocols.responses.body import ResponsesBody
+from runtime.api.protocols.turn import ChatCall
+
+_MESSAGES = "/v1/messages"
+
+
+def routes(frontend: Frontend) -> APIRouter:
+    router = APIRouter()
+    add_generation_route(router, frontend, "/v1/chat/completions", ChatBody, ChatCall)
+    add_generation_route(router, frontend, "/v1/responses", ResponsesBody, ChatCall)
+    add_generation_route(router, frontend, _MESSAGES, MessagesBody, ChatCall)
+
+    def count(data: bytes) -> dict[str, int]:
+        chat = parse(data, MessagesBody).conversation().chat
+        limit = max(MAX_TOKENS, frontend.link.ready.context_length)
+        try:
+            return {"input_tokens": len(frontend.tokenize(chat, limit))}
+        except TooManyTokens as error:
+            raise overlong(f"messages has {error}; count it in parts", "messages") from None
+
+    @router.post(f"{_MESSAGES}/count_tokens", openapi_extra=takes(MessagesBody))
+    async def count_tokens() -> Response:
+        return computed_response(frontend, count)
+
+    return router
+
+
+def error_body(path: str, error: ApiError) -> Any:
+    """An error that is a whole response, in the shape that the path's clients expect."""
+    return anthropic.error_body(error) if path.startswith(_MESSAGES) else error.body()

@@ -1,0 +1,1 @@
+"""The wire APIs. Each turns its body into requests, and their replies into its JSON."""

@@ -1,0 +1,49 @@
+"""One choice of a chat reply, as events."""
+
+import secrets
+from array import array
+from bisect import bisect_left
+from typing import Literal
+
+from runtime.api.chat.events import CallEnd, CallStart, Event, joined
+from runtime.api.chat.reply_parser import ReplyParser
+from runtime.api.generation import Delta
+from runtime.protocol.messages import Finish
+
+
+def call_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+class ChoiceReader:
+    def __init__(self, parser: ReplyParser) -> None:
+        self.finish: Finish | Literal["tool_calls"] | None = None
+        self._parser = parser
+        self._called = False
+        self._offsets = array("i")
+
+    def read(self, delta: Delta) -> list[Event]:
+        self._offsets.extend(delta.offsets)
+        if delta.finish is None:
+            events = self._parser.feed(delta.text)
+        else:
+            events = self._parser.finish(delta.text, cut=delta.finish != "stop")
+        self._called |= CallEnd(whole=True) in events
+        # After a cut even whole calls keep `length`, since the model may have had more to make.
+        self.finish = "tool_calls" if self._called and delta.finish == "stop" else delta.finish
+        return events
+
+    def whole(self, delta: Delta) -> list[Event]:
+        """Unlike a stream, a whole reply can take back a malformed call. Its text follows it."""
+        events, start = self.read(delta), 0
+        kept: list[Event] = []
+        for at, event in enumerate(events, 1):
+            start = len(kept) if isinstance(event, CallStart) else start
+            kept.append(event)
+            if event == CallEnd(whole=False) and at < len(events):
+                del kept[start:]
+        return joined(kept)
+
+    def reasoning_tokens(self) -> int:
+        """Known once the reasoning has ended."""
+        return bisect_left(self._offsets, self._parser.reasoning_length)

@@ -1,0 +1,220 @@
+"""SGLang's /generate, translated onto the one internal request."""
+
+import secrets
+from collections.abc import Iterator
+from itertools import chain
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct, structs
+
+from runtime.api.body import convert
+from runtime.api.chat.tokenizer import Tokenizer
+from runtime.api.errors import ApiError
+from runtime.api.frontend import Frontend
+from runtime.api.generation import Delta, Generation, Reply
+from runtime.api.protocols.formatter import StreamEvent, Wording
+from runtime.api.protocols.lazy_json import Lazy, lazy_list
+from runtime.api.protocols.openai.completions import prompts_of
+from runtime.api.protocols.openapi import like
+from runtime.api.request import (
+    ChoiceCount,
+    GenerationRequest,
+    Options,
+    Priority,
+    Salt,
+    TextPrompt,
+    TokenCount,
+    TopLogprobs,
+    grammar_fields,
+)
+from runtime.protocol.token_table import TokenTable
+
+T = TypeVar("T")
+
+_Entry = tuple[float | None, int, str | None]  # logprob, token, text
+_Start = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+
+
+class SamplingParams(Options, frozen=True, kw_only=True):
+    n: ChoiceCount = 1
+    max_new_tokens: TokenCount | None = None
+    min_new_tokens: TokenCount | None = None
+    sampling_seed: int | None = None
+
+
+_Params = Annotated[dict[str, Any], like("GenerateBody", SamplingParams)]
+
+
+class GenerateBody(Struct, frozen=True, kw_only=True):
+    """In a batch, a field that takes a list has one value for all prompts, or one for each."""
+
+    text: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: _Params | list[_Params] = {}
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: _Start | list[_Start] = -1
+    top_logprobs_num: TopLogprobs | list[TopLogprobs] = 0
+    return_text_in_logprobs: bool = False
+    rid: str | list[str] | None = None
+    priority: Priority = 0
+    cache_salt: Salt | list[Salt] = ""
+    sparse_prefill: bool | list[bool] = True
+
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.text, list) or isinstance((self.input_ids or [0])[0], list)
+
+    def requests(self, frontend: Frontend) -> list[GenerationRequest]:
+        if self.text is not None and self.input_ids is None:
+            prompts = prompts_of(self.text, "text")
+        elif self.input_ids is not None and self.text is None:
+            prompts = prompts_of(self.input_ids, "input_ids")
+        else:
+            raise ApiError("send exactly one of text and input_ids", "text")
+        for name, value in structs.asdict(self).items():
+            if name not in ("text", "input_ids") and isinstance(value, list):
+                _check_length(name, value, len(prompts))
+        if isinstance(self.sampling_params, list):
+            listed = enumerate(self.sampling_params)
+            sampled = [_sampled(each, f"sampling_params[{at}].") for at, each in listed]
+        else:
+            sampled = [_sampled(self.sampling_params, "sampling_params.")] * len(prompts)
+        return [self._request(at, *each, sampled[at]) for at, each in enumerate(prompts.items())]
+
+    def wording(self, frontend: Frontend, reply: Reply) -> "_Wording":
+        return _Wording(frontend, reply, self)
+
+    def _request(
+        self, at: int, field: str, prompt: str | list[int], sampled: dict[str, Any]
+    ) -> GenerationRequest:
+        rid = self.rid[at] if isinstance(self.rid, list) else self.rid
+        if self.is_batch and not isinstance(self.rid, list):
+            rid = f"{rid}_{at}" if rid else secrets.token_hex(16)
+        wants_logprobs = _pick(self.return_logprob, at)
+        if not _pick(self.sparse_prefill, at):
+            options = structs.replace(sampled["options"], sparse_prefill=False)
+            sampled = sampled | {"options": options}
+        return GenerationRequest(
+            prompt=TextPrompt(prompt) if isinstance(prompt, str) else prompt,
+            default_max_tokens=128,
+            top_logprobs=_pick(self.top_logprobs_num, at) if wants_logprobs else None,
+            score_prompt=wants_logprobs and _pick(self.logprob_start_len, at) >= 0,
+            rid=rid,
+            priority=self.priority,
+            cache_salt=_pick(self.cache_salt, at),
+            prompt_field=field,
+            **sampled,
+        )
+
+
+def _sampled(fields: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """The fields of a request that come from `sampling_params`."""
+    params = convert(fields, SamplingParams, prefix)
+    if params.sampling_seed is not None:
+        params = structs.replace(params, seed=params.sampling_seed)
+    if params.min_new_tokens is not None:
+        params = structs.replace(params, min_tokens=params.min_new_tokens)
+    return {
+        "options": params,
+        "n": params.n,
+        "max_tokens": params.max_new_tokens,
+        "max_tokens_field": f"{prefix}max_new_tokens",
+        **grammar_fields(params.constraint(prefix)),
+    }
+
+
+def _check_length(field: str, values: list[Any], prompts: int) -> None:
+    if len(values) != prompts:
+        raise ApiError(
+            f"{field} has {len(values):,} values for {prompts:,} prompt(s); "
+            "send one value, or one for each prompt",
+            field,
+        )
+
+
+def _pick(value: T | list[T], at: int) -> T:
+    return value[at] if isinstance(value, list) else value
+
+
+class _Wording(Wording):
+    cumulative = True
+
+    def __init__(self, frontend: Frontend, reply: Reply, body: GenerateBody) -> None:
+        self._listed = body.is_batch or len(reply.choices) > 1
+        self._answers, prompt = [], -1
+        for choice in reply.choices:
+            prompt += choice.is_first
+            start, named = _pick(body.logprob_start_len, prompt), body.return_text_in_logprobs
+            self._answers.append(_Answer(choice, start, frontend.tokenizer if named else None))
+
+    def whole(self, choices: list[Delta]) -> Any:
+        answers = ([self._answers[delta.index].add(delta)] for delta in choices)
+        return lazy_list(answers) if self._listed else next(answers)[0]
+
+    def events(self, delta: Delta) -> list[StreamEvent]:
+        answer = self._answers[delta.index].add(delta)
+        return [StreamEvent(answer | {"index": delta.index} if self._listed else answer)]
+
+
+class _Answer:
+    """One choice so far."""
+
+    def __init__(self, generation: Generation, start: int, namer: Tokenizer | None) -> None:
+        self._generation = generation
+        self._start = start
+        self._namer = namer
+        self._text = ""
+
+    def add(self, delta: Delta) -> dict[str, Any]:
+        generation = self._generation
+        self._text += delta.text
+        rows = range(delta.rows.stop)
+        meta = {
+            "id": generation.rid,
+            "prompt_tokens": len(generation.prompt),
+            "completion_tokens": generation.completion_tokens,
+            "cached_tokens": generation.cached_tokens,
+            "skipped_tokens": generation.skipped_tokens,
+            "finish_reason": self._finish_reason(delta),
+        }
+        if generation.request.top_logprobs is not None:
+            meta |= self._logprobs(rows)
+        return {"text": self._text, "output_ids": generation.table.ids(rows), "meta_info": meta}
+
+    def _logprobs(self, rows: range) -> dict[str, Lazy]:
+        generation = self._generation
+        fields: dict[str, Iterator[list[Any]]] = {}
+        request, scores = generation.request, generation.scores
+        if request.score_prompt:
+            # As in SGLang, the token at `logprob_start_len` is listed without a logprob.
+            head = [self._entry(id, None) for id in generation.prompt[self._start :][:1]]
+            scored = range(self._start, len(scores))
+            fields["input_token_logprobs"] = chain([head], self._own(scores, scored))
+            if request.top_logprobs:
+                nulls: list[Any] = [None] * len(head)
+                fields["input_top_logprobs"] = chain([nulls], self._tops(scores, scored))
+        fields["output_token_logprobs"] = self._own(generation.table, rows)
+        if request.top_logprobs:
+            fields["output_top_logprobs"] = self._tops(generation.table, rows)
+        return {name: lazy_list(batches) for name, batches in fields.items()}
+
+    def _own(self, table: TokenTable, rows: range) -> Iterator[list[Any]]:
+        for run in table.batches(rows):
+            yield list(map(self._entry, table.ids(run), table.logprobs(run)))
+
+    def _tops(self, table: TokenTable, rows: range) -> Iterator[list[Any]]:
+        for run in table.batches(rows):
+            yield [[self._entry(*each) for each in row[1:]] for row in table.entries(run)]
+
+    def _finish_reason(self, delta: Delta) -> dict[str, Any] | None:
+        if delta.finish == "stop":
+            return {"type": "stop", "matched": self._generation.matched}
+        if delta.finish == "length":
+            return {"type": "length", "length": self._generation.completion_tokens}
+        return None if delta.finish is None else {"type": delta.finish}
+
+    def _entry(self, token: int, logprob: float | None) -> _Entry:
+        if self._namer is None:
+            return logprob, token, None
+        return logprob, token, self._namer.token_bytes(token).decode(errors="replace")

@@ -1,0 +1,89 @@
+"""The body of OpenAI's chat completions."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from runtime.api.chat.tools import Tool, Toolbox, ToolChoice
+from runtime.api.errors import ApiError
+from runtime.api.frontend import Frontend
+from runtime.api.generation import Reply
+from runtime.api.protocols.messages import Messages, to_chat
+from runtime.api.protocols.openai.chat_formatter import ChatWording
+from runtime.api.protocols.openai.common import OpenAIBody
+from runtime.api.protocols.turn import Conversation, Effort, Turn, effort_variables
+from runtime.api.request import Chat, GenerationRequest, TopLogprobs
+
+
+class _Function(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct, frozen=True):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
+class _Allowed(Struct, frozen=True):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _Choice(Struct, frozen=True):
+    function: _Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
+class ChatBody(OpenAIBody, frozen=True, kw_only=True):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: list[_Tool] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    separate_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def conversation(self) -> Conversation:
+        if not self.separate_reasoning:
+            raise ApiError(
+                "separate_reasoning cannot be false; remove it, or start the server with "
+                "--reasoning-parser none",
+                "separate_reasoning",
+            )
+        variables = effort_variables(self.reasoning_effort)
+        variables["add_generation_prompt"] = self.add_generation_prompt
+        chat = to_chat(self.messages, variables | self.chat_template_kwargs)
+        functions = [tool.function for tool in self.tools]
+        tools = tuple(
+            Tool(each.name, each.description, each.parameters, bool(each.strict), f"tools[{at}]")
+            for at, each in enumerate(functions)
+        )
+        toolbox = Toolbox(tools, self._choice())
+        return Conversation(chat, toolbox, self.constraint(), self.continue_final_message)
+
+    def generation(self, chat: Chat) -> GenerationRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs; set logprobs to true", "top_logprobs")
+        top_logprobs = self.top_logprobs if self.logprobs else None
+        return self.request(chat, prompt_field="messages", top_logprobs=top_logprobs)
+
+    def wording(self, frontend: Frontend, reply: Reply, turn: Turn) -> ChatWording:
+        return ChatWording(frontend, reply, self, turn, self.logprobs)
+
+    def _choice(self) -> ToolChoice:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, str):
+            return ToolChoice(choice, None, parallel)
+        if choice.function is not None:
+            return ToolChoice("required", (choice.function.name,), parallel=False)
+        if choice.allowed_tools is None:
+            raise ApiError("tool_choice.function is missing; add it", "tool_choice.function")
+        names = tuple(tool.function.name for tool in choice.allowed_tools.tools)
+        return ToolChoice(choice.allowed_tools.mode, names, parallel)

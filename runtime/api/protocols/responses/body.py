@@ -1,0 +1,159 @@
+"""The body of OpenAI's Responses API. Nothing is stored, so each request brings its history."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from runtime.api.chat.tools import Toolbox
+from runtime.api.errors import ApiError
+from runtime.api.frontend import Frontend
+from runtime.api.generation import Reply
+from runtime.api.grammar.constraints import Constraint, json_constraint, object_constraint
+from runtime.api.protocols.history import History
+from runtime.api.protocols.messages import MAX_MESSAGES, Part, checked_variables, text_of
+from runtime.api.protocols.responses import tools as responses_tools
+from runtime.api.protocols.responses.formatter import ResponsesWording
+from runtime.api.protocols.responses.tools import FREE_TEXT, Choice, ResponsesTool, full_name
+from runtime.api.protocols.shared_fields import SharedFields
+from runtime.api.protocols.turn import Conversation, Effort, Turn, effort_variables
+from runtime.api.request import Chat, GenerationRequest
+
+_STATELESS = "nothing is stored here, so send the whole conversation as input"
+
+
+class _Item(Struct, frozen=True):
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[Part] | None = None
+
+
+class _Format(Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: dict[str, Any] | None = None
+
+
+class _Text(Struct, frozen=True):
+    format: _Format | None = None
+
+
+class _Reasoning(Struct, frozen=True):
+    effort: Effort | None = None
+
+
+class ResponsesBody(SharedFields, frozen=True, kw_only=True):
+    input: str | Annotated[list[_Item], Meta(max_length=MAX_MESSAGES)] = ""
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    tools: list[ResponsesTool] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    include: list[str] = []  # noqa: RUF012
+    metadata: dict[str, Any] = {}  # noqa: RUF012
+    # Refused, with a remedy, unless they ask for nothing.
+    previous_response_id: str | None = None
+    background: bool = False
+    top_logprobs: int = 0
+    # Hints to OpenAI's own service. An overlong input is an error whatever they say.
+    client_metadata: Any = None
+    context_management: Any = None
+    max_tool_calls: Any = None
+    stream_options: Any = None
+    truncation: Any = None
+
+    def conversation(self) -> Conversation:
+        self._refuse_unsupported()
+        history = History()
+        items = (
+            [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        if self.instructions:
+            history.say("system", self.instructions)
+        for at, item in enumerate(items):
+            _add(history, item, f"input[{at}]")
+        if not self.input or not history.messages:
+            raise ApiError("input is missing or empty; send a text or messages", "input")
+        variables = effort_variables(self.reasoning.effort)
+        chat = Chat(history.messages, variables | checked_variables(self.chat_template_kwargs))
+        tools = tuple(each.tool for each in responses_tools.offered(self.tools))
+        choice = responses_tools.tool_choice(self.tool_choice, self.parallel_tool_calls)
+        return Conversation(chat, Toolbox(tools, choice), self.constraint(other=self._format()))
+
+    def generation(self, chat: Chat) -> GenerationRequest:
+        return self.request(chat, self.max_output_tokens, "input")
+
+    def wording(self, frontend: Frontend, reply: Reply, turn: Turn) -> ResponsesWording:
+        echoed = {
+            "model": frontend.facts.model_name,
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "tool_choice": self.tool_choice,
+            "tools": [
+                each for each in self.tools if each.type in ("function", "custom", "namespace")
+            ],
+        }
+        origins = {each.tool.name: each.origin for each in responses_tools.offered(self.tools)}
+        return ResponsesWording(msgspec.to_builtins(echoed), origins, reply, turn.reader())
+
+    def _refuse_unsupported(self) -> None:
+        logprobs = "use /v1/chat/completions for logprobs"
+        for field, asked, remedy in (
+            ("previous_response_id", self.previous_response_id, _STATELESS),
+            ("background", self.background, "stream the reply instead"),
+            ("top_logprobs", self.top_logprobs, logprobs),
+            ("include", "message.output_text.logprobs" in self.include, logprobs),
+        ):
+            if asked:
+                message = f"{field} asks for what this route does not support; {remedy}"
+                raise ApiError(message, field, code="unsupported_parameter")
+
+    def _format(self) -> Constraint | None:
+        wanted = self.text.format
+        if wanted is None:
+            return None
+        if wanted.type != "json_schema":
+            if wanted.schema is not None:
+                problem = f"text.format has a schema that {wanted.type} does not enforce"
+                raise ApiError(f"{problem}; set its type to json_schema", "text.format")
+            return object_constraint("text.format") if wanted.type == "json_object" else None
+        if wanted.schema is None:
+            raise ApiError("text.format.schema is missing; add it", "text.format.schema")
+        return json_constraint(wanted.schema, "text.format.schema")
+
+
+def _add(history: History, item: _Item, field: str) -> None:
+    def missing(name: str) -> ApiError:
+        return ApiError(f"{field}.{name} is missing; add it", f"{field}.{name}")
+
+    match item.type:
+        case "message" | None:
+            if item.role is None or item.content is None:
+                raise missing("role" if item.role is None else "content")
+            role = "system" if item.role == "developer" else item.role
+            history.say(role, text_of(item.content, f"{field}.content"))
+        case "reasoning":
+            thoughts = text_of(item.content, f"{field}.content")
+            history.reason(thoughts or text_of(item.summary, f"{field}.summary"))
+        case "function_call" | "custom_tool_call":
+            if item.name is None:
+                raise missing("name")
+            arguments = item.arguments if item.input is None else {FREE_TEXT: item.input}
+            history.call(item.call_id, full_name(item.namespace, item.name), arguments)
+        case "function_call_output" | "custom_tool_call_output":
+            history.result(item.call_id, text_of(item.output, f"{field}.output"))
+        case kind:
+            remedy = _STATELESS if kind == "item_reference" else "remove it"
+            raise ApiError(f"{field} has the unsupported type {kind[:64]!r}; {remedy}", field)

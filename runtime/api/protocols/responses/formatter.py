@@ -1,0 +1,184 @@
+"""Replies in the words of OpenAI's Responses API."""
+
+import json
+import time
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from runtime.api.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from runtime.api.errors import ApiError
+from runtime.api.generation import Delta, Reply
+from runtime.api.protocols.choice_reader import ChoiceReader, call_id
+from runtime.api.protocols.formatter import StreamEvent, Wording
+from runtime.api.protocols.responses.tools import FREE_TEXT, Named
+
+Item = dict[str, Any]
+
+# By an item's type: the stem of the events that carry its text, and that text's field.
+_TEXTS = {
+    "reasoning": ("reasoning_text", "text"),
+    "message": ("output_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+
+
+class ResponsesWording(Wording):
+    """A whole reply is worded as a stream too, of which only the finished items are kept."""
+
+    ends_with_done = False
+
+    def __init__(
+        self,
+        echoed: dict[str, Any],
+        origins: Mapping[str, Named],
+        reply: Reply,
+        reader: ChoiceReader,
+    ) -> None:
+        """`origins` are the client's names for the tools, by the names that the model knows."""
+        self._origins = origins
+        self._reply = reply
+        self._reader = reader
+        self._fixed = echoed | {
+            "id": f"resp_{reply.rid}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "store": False,
+        }
+        self._numbers = count()
+        self._output: list[Item] = []
+        self._item: Item | None = None  # the open one, as it was announced
+        self._pieces: list[str] = []
+
+    def whole(self, choices: list[Delta]) -> Any:
+        self._word(self._reader.whole(choices[0]))
+        return self.closing()[-1].data["response"]
+
+    def opening(self) -> list[StreamEvent]:
+        response = self._response("in_progress") | {"usage": None}
+        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def events(self, delta: Delta) -> list[StreamEvent]:
+        return self._word(self._reader.read(delta))
+
+    def closing(self) -> list[StreamEvent]:
+        finish = self._reader.finish
+        ending = self._end(whole := finish in ("stop", "tool_calls"))
+        response = self._response("completed" if whole else "incomplete")
+        if finish == "length":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        return [*ending, self._event(response["status"], response=response)]
+
+    def failure(self, error: ApiError) -> list[StreamEvent]:
+        # OpenAI's client raises on the key `error`, and Codex waits for `response.failed`.
+        fields = {"type": "error", "code": error.code, "message": str(error), "param": error.param}
+        first = StreamEvent(
+            fields | error.body() | {"sequence_number": next(self._numbers)}, "error"
+        )
+        cause = {"code": "server_error", "message": str(error)}
+        return [first, self._event("failed", response=self._response("failed") | {"error": cause})]
+
+    def _word(self, parsed: list[Event]) -> list[StreamEvent]:
+        worded: list[StreamEvent] = []
+        for event in parsed:
+            match event:
+                case Reasoning(text):
+                    worded += self._start("reasoning", "rs", summary=[], content=[])
+                    worded += self._add(text)
+                case Text(text):
+                    worded += self._start("message", "msg", role="assistant", content=[])
+                    worded += self._add(text)
+                case CallStart(name):
+                    worded += self._start_call(self._origins.get(name, Named("function", name)))
+                case Arguments(text):
+                    worded += self._add(text)
+                case CallEnd(whole):
+                    worded += self._end(whole)
+        return worded
+
+    def _start_call(self, origin: Named) -> list[StreamEvent]:
+        fields = {"call_id": call_id("call"), "name": origin.name}
+        fields |= {"namespace": origin.namespace} if origin.namespace else {}
+        if origin.type == "custom":
+            return self._start("custom_tool_call", "ctc", input="", **fields)
+        return self._start("function_call", "fc", arguments="", **fields)
+
+    def _start(self, kind: str, prefix: str, **fields: Any) -> list[StreamEvent]:
+        if self._item is not None and self._item["type"] == kind:
+            return []
+        worded = self._end(whole=True)
+        item = self._item = {"id": call_id(prefix), "type": kind, "status": "in_progress", **fields}
+        worded.append(self._event("output_item.added", output_index=len(self._output), item=item))
+        if "content" in item:
+            worded.append(self._about(item, "content_part.added", part=_part(kind, "")))
+        return worded
+
+    def _add(self, text: str) -> list[StreamEvent]:
+        assert self._item is not None
+        self._pieces.append(text)
+        # A custom tool's text is inside the arguments, and is known only once they are whole.
+        held = self._item["type"] == "custom_tool_call"
+        return [] if held else [self._text_event(self._item, "delta", delta=text)]
+
+    def _end(self, whole: bool) -> list[StreamEvent]:
+        item, text = self._item, "".join(self._pieces)
+        if item is None:
+            return []
+        self._item, self._pieces, worded = None, [], []
+        if item["type"] == "custom_tool_call":
+            text = _free_text(text) if whole else ""
+            worded.append(self._text_event(item, "delta", delta=text))
+        filled: dict[str, Any] = {_TEXTS[item["type"]][1]: text}
+        worded.append(self._text_event(item, "done", **filled))
+        if "content" in item:
+            filled = {"content": [part := _part(item["type"], text)]}
+            worded.append(self._about(item, "content_part.done", part=part))
+        item = item | filled | {"status": "completed" if whole else "incomplete"}
+        worded.append(self._event("output_item.done", output_index=len(self._output), item=item))
+        self._output.append(item)
+        return worded
+
+    def _text_event(self, item: Item, step: str, **fields: Any) -> StreamEvent:
+        fields |= {"logprobs": []} if item["type"] == "message" else {}
+        return self._about(item, f"{_TEXTS[item['type']][0]}.{step}", **fields)
+
+    def _about(self, item: Item, kind: str, **fields: Any) -> StreamEvent:
+        fields |= {"content_index": 0} if "content" in item else {}
+        return self._event(kind, item_id=item["id"], output_index=len(self._output), **fields)
+
+    def _event(self, kind: str, **fields: Any) -> StreamEvent:
+        kind = f"response.{kind}"
+        return StreamEvent({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+
+    def _response(self, status: str) -> dict[str, Any]:
+        usage = self._reply.usage
+        return self._fixed | {
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": list(self._output),
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                    "skipped_tokens": usage.skipped_tokens,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": self._reader.reasoning_tokens()},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+
+
+def _part(kind: str, text: str) -> dict[str, Any]:
+    return {"type": _TEXTS[kind][0], "text": text} | (
+        {"annotations": []} if kind == "message" else {}
+    )
+
+
+def _free_text(arguments: str) -> str:
+    """If the model chose other arguments, the tool gets their JSON and can say what is wrong."""
+    text = json.loads(arguments, parse_int=float).get(FREE_TEXT)
+    return text if isinstance(text, str) else arguments

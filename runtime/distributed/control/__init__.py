@@ -1,0 +1,1 @@
+"""The ZMQ channels that carry plans, results and requests."""

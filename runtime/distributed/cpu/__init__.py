@@ -1,0 +1,1 @@
+"""Collectives and messages between CPU ranks, over shared memory, TCP and gloo."""

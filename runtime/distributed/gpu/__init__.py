@@ -1,0 +1,1 @@
+"""Collectives and messages between GPU ranks, over NCCL or through the host."""

@@ -1,0 +1,1 @@
+"""Checks that each step reads the bytes that its plan names."""

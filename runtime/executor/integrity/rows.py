@@ -1,0 +1,140 @@
+"""Checks what each row reads, and records what it writes from the tokens that really run."""
+
+from runtime.executor.integrity.inspector import Inspector
+from runtime.executor.work import Chunk, Sequence
+from runtime.mem_cache.digest import extend
+from runtime.mem_cache.ledger import Entry, Ledger
+from runtime.protocol.plan import Accepted, Capture, OutputOf, Phase, Row, Speculate, Stamp
+
+
+class Rows:
+    def __init__(self, ledger: Ledger, inspector: Inspector, page_size: int) -> None:
+        self._ledger = ledger
+        self._inspector = inspector
+        self._page_size = page_size
+        # By sequence: entries whose digest lacks a token that has not reached the host yet.
+        self._incomplete: dict[int, list[Entry]] = {}
+
+    def append(
+        self, sequence: Sequence, row: Row, speculation: Speculate | None, phase: Phase
+    ) -> Chunk:
+        tokens, feedback = row.tokens, None
+        if isinstance(tokens, OutputOf):
+            step, place = sequence.drawn
+            if tokens.step != step:
+                raise RuntimeError(f"sequence {sequence.id} did not sample in step {tokens.step}")
+            tokens, feedback = ([0], place) if sequence.token is None else ([sequence.token], None)
+        captures = _offsets(row.captures, row.start)
+        chunk = Chunk(
+            sequence, row.start, tokens, row.output_index, captures, feedback, row.targets
+        )
+        if sequence.guide is not None and row.output_index is not None and feedback is None:
+            sequence.guide.note(row.output_index, tokens)
+        if speculation is not None:
+            chunk.tokens = tokens + speculation.drafts
+            chunk.drafts, chunk.propose = len(speculation.drafts), speculation.propose
+        if row.mask is not None:
+            chunk.masks = row.mask, *(speculation.masks if speculation else ())
+        if not sequence.refused:
+            self._check(chunk, row, phase)
+        if chunk.drafts:
+            sequence.unsettled = chunk
+        if sequence.refused or not chunk.drafts:
+            self._record(chunk, row.captures, phase)
+        return chunk
+
+    def accept(self, sequence: Sequence, accepted: Accepted, phase: Phase) -> Chunk:
+        """What remains of a row with drafts. Until now the ledger has stood before it."""
+        row, sequence.unsettled = sequence.unsettled, None
+        if row is None or row.output_index is None:
+            raise RuntimeError(f"sequence {sequence.id} has no drafts to accept")
+        tokens = row.tokens[: accepted.count]
+        if sequence.guide is not None:
+            sequence.guide.note(row.output_index + len(tokens) - 1, tokens)
+        captures = _offsets(accepted.captures, row.start)
+        chunk = Chunk(sequence, row.start, tokens, None, captures, held=row.held)
+        if not sequence.refused:
+            self._check_ends(chunk, self._previous(chunk).digest, phase)
+        self._record(chunk, accepted.captures, phase)
+        return chunk
+
+    def complete(self, sequence: Sequence, token: int) -> None:
+        """The token that its latest row took on the device has reached the host."""
+        for entry in self._incomplete.pop(sequence.id, ()):
+            entry.digest = extend(entry.digest, [token])
+
+    def _check(self, chunk: Chunk, row: Row, phase: Phase) -> None:
+        sequence = chunk.sequence
+        if sequence.checked_at != self._inspector.disturbances:
+            sequence.checked_at = self._inspector.disturbances
+            self._check_full_pages(sequence, (row.start - 1) // self._page_size, phase)
+        self._check_ends(chunk, row.digest, phase)
+
+    def _check_ends(self, chunk: Chunk, digest: int, phase: Phase) -> None:
+        """The slot, the last page with anything in it, and the blank pages that it writes."""
+        sequence, start, compare = chunk.sequence, chunk.start, self._inspector.compare
+        pages, generations, size = sequence.pages, sequence.generations, self._page_size
+        last, end = (start - 1) // size, start + len(chunk.tokens) + chunk.propose
+        holds = (phase, start, digest) if start else (None, 0, 0)
+        if start:
+            compare("kv", Stamp(pages[last], generations[last], *holds), sequence)
+        for at in range(last + 1, (end - 1) // size + 1):
+            compare("kv", Stamp(pages[at], generations[at]), sequence)
+        if (slot := sequence.slot) is not None:
+            compare("state", Stamp(slot.index, slot.generation, *holds), sequence)
+
+    def _check_full_pages(self, sequence: Sequence, count: int, phase: Phase) -> None:
+        """Their tokens were compared when they were attached or written, and cannot change."""
+        entries = self._ledger.entries["kv"]
+        for at in range(count):
+            index, generation = sequence.pages[at], sequence.generations[at]
+            entry, position = entries[index], (at + 1) * self._page_size
+            stamp = Stamp(index, generation, phase, position, entry.digest if entry else 0)
+            self._inspector.compare("kv", stamp, sequence)
+
+    def _previous(self, chunk: Chunk) -> Entry:
+        """What the ledger says of the tokens before a chunk."""
+        sequence = chunk.sequence
+        page = sequence.pages[(chunk.start - 1) // self._page_size] if chunk.start else None
+        entry = None if page is None else self._ledger.entries["kv"][page]
+        return entry or Entry(0, digest=sequence.salt)
+
+    def _record(self, chunk: Chunk, captures: tuple[Capture, ...], phase: Phase) -> None:
+        sequence, ledger, size = chunk.sequence, self._ledger, self._page_size
+        for capture in () if sequence.refused else captures:
+            self._inspector.claim("state", capture.slot, sequence)
+        if sequence.refused:
+            self._spoil(chunk)
+            return
+        previous = self._previous(chunk)
+        position, digest = previous.position, previous.digest
+        done, captured, gaps = 0, dict(chunk.captures), sequence.gap_rows
+        for at in range(chunk.start // size, (chunk.start + len(chunk.tokens) - 1) // size + 1):
+            tokens = chunk.tokens[done : done + size - position % size]
+            done, position = done + len(tokens), position + len(tokens)
+            if chunk.feedback is None:
+                digest = extend(digest, tokens)
+            entries = [ledger.entry("kv", sequence.pages[at])]
+            if done - 1 in captured:
+                entries.append(ledger.entry("state", captured[done - 1]))
+            if done == len(chunk.tokens) and sequence.slot is not None:
+                entries.append(ledger.entry("state", sequence.slot.index))
+            sparse = bool(gaps) and position > gaps[0]
+            for entry in entries:
+                entry.layout, entry.position, entry.digest = phase, position, digest
+                entry.sparse = sparse
+            if chunk.feedback is not None:
+                self._incomplete[sequence.id] = entries
+
+    def _spoil(self, chunk: Chunk) -> None:
+        """Forget all that a refused sequence writes, whoever else believes it theirs."""
+        sequence, forget, size = chunk.sequence, self._inspector.forget, self._page_size
+        reach = chunk.start + len(chunk.tokens) + chunk.propose
+        for at in range(chunk.start // size, (reach - 1) // size + 1):
+            forget("kv", sequence.pages[at])
+        for index in chunk.slots:
+            forget("state", index)
+
+
+def _offsets(captures: tuple[Capture, ...], start: int) -> list[tuple[int, int]]:
+    return [(each.position - start - 1, each.slot.index) for each in captures]

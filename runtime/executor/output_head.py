@@ -1,0 +1,106 @@
+"""What the last stage makes of its layers' output: scores, samples and proposals."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from runtime.executor.inputs import InputBuffer, Inputs, Rotations, as_batch
+from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.sampling.logprobs import score
+from runtime.executor.sampling.sampler import Draws, Sampler
+from runtime.executor.speculative.pending_inputs import Hold
+from runtime.executor.speculative.proposer import Proposer
+from runtime.executor.work import Chunk
+from runtime.kernels.interface import Batch
+from runtime.models.decoder import Decoder, Wait
+from runtime.models.draft_head import DraftHead
+
+
+class Sampled(NamedTuple):
+    draws: Draws
+    results: Tensor  # the sampler's
+
+
+class Products(NamedTuple):
+    """Each is on the device, and None unless a row asks for it."""
+
+    sampled: Sampled | None = None
+    scored: Tensor | None = None  # see `score`
+    proposed: Tensor | None = None  # see `Proposer`
+
+
+class Run(NamedTuple):
+    """A forward pass under way."""
+
+    chunks: list[Chunk]
+    inputs: Inputs[Tensor]
+    draws: Draws
+    wait: Wait
+    hold: Hold | None
+    settle: Callable[[], object]  # waits for the previous step's samples, and tells the guides
+
+
+class Outlet:
+    """What it is given may end in a graph's padding."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        draft_head: DraftHead | None,
+        sampler: Sampler,
+        steering: Steering,
+        inputs: InputBuffer,
+        rotations: Rotations,
+    ) -> None:
+        self.needs_residual = draft_head is not None
+        self._decoder = decoder
+        self._draft_head = draft_head
+        self._sampler = sampler
+        self._steering = steering
+        self._inputs = inputs
+        self._rotations = rotations
+
+    def from_logits(self, logits: Tensor, run: Run) -> Products:
+        count = len(run.chunks)
+        return Products(self._sample(logits if count == len(logits) else logits[:count], run))
+
+    def from_residual(self, residual: Tensor, run: Run) -> Products:
+        chunks, inputs, sampler, head = run.chunks, run.inputs, self._sampler, self._draft_head
+        logits = partial(self._decoder.logits, wait=run.wait)
+        sampled = scored = proposed = None
+        if head is not None:  # before sampling, which replaces the tokens that were fed back
+            hidden = self._decoder.hidden(residual).float()
+            batch = as_batch(inputs, chunks, self._rotations)
+            head.follow(self._inputs.tokens(inputs), hidden, batch, run.wait, run.hold)
+        if any(chunk.targets for chunk in chunks):
+            scored = score(chunks, residual, inputs.targets, logits, sampler.group, sampler.own)
+        if count := len(run.draws.samplings):
+            sampled = self._sample(logits(residual.index_select(0, inputs.sampled[:count])), run)
+            if head is not None:
+                proposer = Proposer(head, sampler, self._rotations, run.wait)
+                proposed = proposer.propose(chunks, inputs, hidden, sampled.results[:, 0])
+        return Products(sampled, scored, proposed)
+
+    def advance(self, held: Iterator[Tensor], batch: Batch) -> None:
+        """Like `Decoder.advance`, and after it."""
+        if self._draft_head is not None:
+            self._draft_head.last_hidden.write(next(held), batch)
+
+    def _sample(self, logits: Tensor, run: Run) -> Sampled:
+        steered = self._steer(logits, run)
+        results = self._sampler.sample(logits, run.draws, steered)
+        self._inputs.feed_back(results)
+        return Sampled(run.draws, results)
+
+    def _steer(self, logits: Tensor, run: Run) -> Tensor | None:
+        """Penalties need the last token on the host. That is the only wait in a
+        step, and the device has the whole forward pass to work on meanwhile."""
+        guided = [(chunk, guide) for chunk in run.chunks if (guide := chunk.sequence.guide)]
+        if not guided and not any(chunk.masks for chunk in run.chunks):
+            return None
+        if any(guide.needs_history and chunk.feedback is not None for chunk, guide in guided):
+            run.settle()
+        sampling = [chunk for chunk in run.chunks if chunk.draws]
+        return self._steering.steer(logits, self._sampler.own, sampling)

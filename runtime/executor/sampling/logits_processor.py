@@ -1,0 +1,132 @@
+"""Applies the guides' advice, and grammars' masks, to a rank's part of the logits.
+
+Only a step with such a row comes here, and it takes one more upload: per row, a bit for each token
+of the rank's part for a repetition penalty and another for a grammar, and 12 bytes for each token
+that is biased or that the reply has used.
+"""
+
+import zlib
+from itertools import accumulate, count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime.devices.interface import Device
+from runtime.devices.staging import Uploads
+from runtime.executor.sampling.logits_state import Advice, Terms
+from runtime.executor.work import Chunk
+
+_ALIGN = 16
+_LARGEST = 1e30  # of a penalized logit, so that no temperature makes it infinite
+_DTYPES = {"int64": torch.int64, "float32": torch.float32, "uint8": torch.uint8}
+
+
+class Steering:
+    """One per rank, for both layouts."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        """`size` is the model's vocabulary."""
+        self._device = device
+        self._size = size
+        self._bit_values = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8).to(
+            device.target
+        )
+        # Each is over twice the last. The outgrown ones stay, as a copy may still be using them.
+        self._uploads: list[Uploads] = []
+
+    def steer(self, logits: Tensor, own: range, chunks: list[Chunk]) -> Tensor:
+        """logits: [the chunks' draws, own], which stay as they are."""
+        advice, allowed = self._advise(chunks), _masks(chunks)
+        samplings = [chunk.sequence.sampling for chunk in chunks for _ in range(chunk.draws)]
+        factors = []
+        repeated = {row: it.repeated for row, it in advice.items() if it.repeated is not None}
+        for row in repeated:
+            factor = samplings[row].repetition_penalty
+            factors.append(min(max(factor, 1 / _LARGEST), _LARGEST))
+        bias, repetition, penalties, masks = self._upload(
+            _flatten({row: it.bias for row, it in advice.items()}, own),
+            [*_stack(repeated, own), np.array(factors, np.float32)],
+            _flatten({row: it.penalties for row, it in advice.items()}, own),
+            _stack(allowed, own),
+        )
+
+        if bias or repetition or penalties or masks:
+            logits = logits.clone(memory_format=torch.contiguous_format)
+        if bias:
+            logits.view(-1).index_add_(0, *bias)
+        if repetition:
+            rows, bits, by = repetition
+            plain, by = logits.index_select(0, rows), by[:, None]
+            lowered = torch.where(plain < 0, plain * by, plain / by).clamp_(-_LARGEST, _LARGEST)
+            logits.index_copy_(0, rows, torch.where(self._unpack(bits, own), lowered, plain))
+        if penalties:
+            logits.view(-1).index_add_(0, *penalties)
+        if masks:
+            rows, bits = masks
+            kept = torch.where(self._unpack(bits, own), logits.index_select(0, rows), -torch.inf)
+            logits.index_copy_(0, rows, kept)
+        return logits
+
+    def _advise(self, chunks: list[Chunk]) -> dict[int, Advice]:
+        """By draw."""
+        advice, end = {}, 0
+        for chunk in chunks:
+            first, end = end, end + chunk.draws
+            if (guide := chunk.sequence.guide) is None:
+                continue
+            assert chunk.output_index is not None
+            for row, index in zip(range(first, end), count(chunk.output_index)):
+                if row > first:
+                    guide = guide.after(chunk.tokens[row - end])
+                advice[row] = guide.advise(index, self._size)
+        return advice
+
+    def _unpack(self, bits: Tensor, own: range) -> Tensor:
+        unpacked = (bits[..., None] & self._bit_values).flatten(1)
+        return unpacked.narrow(1, own.start % 8, len(own)).bool()
+
+    def _upload(self, *groups: list[np.ndarray]) -> list[list[Tensor]]:
+        """All in one copy. A group with an empty array comes back empty."""
+        wanted = [group if all(each.size for each in group) else [] for group in groups]
+        arrays = [each for group in wanted for each in group]
+        if not arrays:
+            return [[] for _ in groups]
+        *starts, total = 0, *accumulate(-(-each.nbytes // _ALIGN) * _ALIGN for each in arrays)
+        if not self._uploads or total > len(self._uploads[-1].buffer):
+            self._uploads.append(Uploads(self._device, 2 * total))
+        uploads, tensors = self._uploads[-1], []
+        host = uploads.open()
+        for start, each in zip(starts, arrays, strict=True):
+            span = slice(start, start + each.nbytes)
+            host[span] = each.reshape(-1).view(np.uint8)
+            tensors.append(uploads.buffer[span].view(_DTYPES[each.dtype.name]).view(each.shape))
+        uploads.send(total)
+        return [[tensors.pop(0) for _ in group] for group in wanted]
+
+
+def _masks(chunks: list[Chunk]) -> dict[int, np.ndarray]:
+    """By draw, the bits of the tokens that a grammar allows."""
+    firsts = accumulate((chunk.draws for chunk in chunks), initial=0)
+    return {
+        row: np.frombuffer(zlib.decompress(mask), np.uint8)
+        for first, chunk in zip(firsts, chunks, strict=False)
+        for row, mask in enumerate(chunk.masks, first)
+    }
+
+
+def _flatten(terms: dict[int, list[Terms]], own: range) -> list[np.ndarray]:
+    """Places in the flattened logits, and what to add there."""
+    places, amounts = [np.empty(0, np.int64)], [np.empty(0)]
+    for row, parts in terms.items():
+        for tokens, values in parts:
+            mine = (tokens >= own.start) & (tokens < own.stop)
+            places.append(tokens[mine] + (row * len(own) - own.start))
+            amounts.append(values[mine])
+    return [np.concatenate(places), np.concatenate(amounts, dtype=np.float32)]
+
+
+def _stack(sets: dict[int, np.ndarray], own: range) -> list[np.ndarray]:
+    """The rows, and for each the bytes that cover this rank's tokens."""
+    span = slice(own.start // 8, -(-own.stop // 8)) if own else slice(0)
+    return [np.array(list(sets), np.int64), np.array([bits[span] for bits in sets.values()])]

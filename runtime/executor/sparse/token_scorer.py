@@ -1,0 +1,127 @@
+"""Sparse prefill's draft model on one rank: it reads a prompt, and says which tokens matter."""
+
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime.devices.interface import Device
+from runtime.devices.staging import Uploads
+from runtime.distributed.transport import Transport
+from runtime.executor.sparse.attention_hook import Tap
+from runtime.kernels.interface import Batch, Kernels
+from runtime.layout import Axis, Layout
+from runtime.mem_cache.pool import BytePool
+from runtime.models.decoder import Decoder
+from runtime.models.rope import inverse_frequencies
+from runtime.models.shard import Shard
+from runtime.models.spec import ModelSpec
+from runtime.phase_flip.costs import chunk_tokens
+from runtime.protocol.plan import Skim
+
+
+class Skimmer:
+    """Its layout, weights and pools are its own, so a flip does not concern it.
+
+    Every rank runs a piece before the step's forward pass, so its messages keep the order of the
+    plans, and share the links with the served model's.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        shard: Shard,
+        pools: dict[Axis, BytePool],
+        kernels: Kernels,
+        device: Device,
+        transport: Transport,
+        most_tokens: int,
+        least_batch: int,
+    ) -> None:
+        """`layout` has the stages of one of the served model's, whose groups the transport knows.
+        `pools` hold one prompt of `most_tokens`."""
+        rank, stage = transport.rank, layout.stage(transport.rank)
+        self.most_tokens = most_tokens
+        self._least_batch = least_batch
+        self._layout = layout
+        self._kernels = kernels
+        self._transport = transport
+        self._target = device.target
+        self._hidden = spec.hidden
+        self._previous = rank - layout.tp if stage > 0 else None
+        self._next = rank + layout.tp if stage < layout.pp - 1 else None
+        self._frequencies = inverse_frequencies(spec.attention.rope).to(device.target)
+        self._tokens = Uploads(device, 4 * most_tokens) if stage == 0 else None
+        self._pages = self._range(0, len(pools[Axis.KV_HEAD].memory))[None]
+        self._tap = Tap(kernels, device.target)
+        self._decoder = Decoder(
+            shard,
+            spec.hidden,
+            cast(Kernels, self._tap),
+            transport.group(layout.members(stage)),
+            lambda layer: pools[spec.mixers[layer]].views(layout, layer),
+        )
+
+    def run(self, skim: Skim) -> Tensor | None:
+        """After a prompt's last piece, rank 0 returns each token's relevance: float32 [length]."""
+        start, end = skim.start, skim.start + len(skim.tokens)
+        assert start < end <= skim.length <= self.most_tokens
+        if start == 0:
+            self._tap.begin(skim.length)
+        assert len(self._tap.peaks) == skim.length, "the prompt's first piece is missing"
+        tokens = self._upload(skim.tokens)
+        # Micro-batches keep all stages busy even in a phase that has one step in flight.
+        size = chunk_tokens(skim.length, self._layout.pp, self._least_batch, end - start)
+        for at in range(0, end - start, size):
+            rows = range(start, end)[at : at + size]
+            self._forward(rows, None if tokens is None else tokens[at : at + len(rows)].clone())
+        return self._relevance() if end == skim.length else None
+
+    def _upload(self, tokens: list[int]) -> Tensor | None:
+        if self._tokens is None:
+            return None
+        self._tokens.open().view(np.int32)[: len(tokens)] = tokens
+        self._tokens.send(4 * len(tokens))
+        return self._tokens.buffer.view(torch.int32)
+
+    def _forward(self, rows: range, tokens: Tensor | None) -> None:
+        if tokens is not None:
+            residual = self._decoder.embed(tokens, lambda _: None)
+        else:
+            assert self._previous is not None
+            residual = torch.empty(len(rows), self._hidden, device=self._target)
+            self._transport.receive(residual, self._previous)
+        cos, sin = self._kernels.rotations(self._range(rows.start, rows.stop), self._frequencies)
+        batch = Batch(
+            starts=self._range(0, 2) * len(rows),
+            past=self._range(rows.start, rows.start + 1),
+            pages=self._pages,
+            slots=self._range(0, 1),
+            captures=torch.full((len(rows),), -1, dtype=torch.int32, device=self._target),
+            cos=cos,
+            sin=sin,
+            longest=len(rows),
+        )
+        self._tap.expect(rows)
+        residual = self._decoder.forward(residual, batch, lambda _: None)
+        if self._next is not None:
+            self._transport.send(residual, self._next)
+
+    def _relevance(self) -> Tensor | None:
+        """The peaks go to rank 0 as bytes, which unlike activations are not rounded on the way."""
+        peaks, ranks = self._tap.peaks, self._layout.ranks
+        leads, size = self._transport.rank == 0, peaks.nbytes
+        gathered = peaks.new_empty(ranks if leads else 0, len(peaks))
+        self._transport.all_to_all(
+            peaks.view(torch.uint8),
+            [size] + [0] * (ranks - 1),
+            gathered.view(-1).view(torch.uint8),
+            [size if leads else 0] * ranks,
+        )
+        return gathered.amax(0) if leads else None
+
+    def _range(self, start: int, stop: int) -> Tensor:
+        """Made on the device, so nothing waits for a copy."""
+        return torch.arange(start, stop, dtype=torch.int32, device=self._target)

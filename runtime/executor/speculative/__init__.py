@@ -1,0 +1,1 @@
+"""A rank's part of speculative decoding: proposing drafts and verifying them."""

@@ -1,0 +1,103 @@
+"""Serves the page store to one generation of ranks, whose tickets mean nothing to the next.
+
+Its thread reads the sockets and keeps the deadlines, and never waits for a tier: workers do.
+"""
+
+import logging
+import socket
+import threading
+import time
+from typing import assert_never
+
+import zmq
+
+from runtime.distributed.control.channels import Endpoints, Receiver, Sender
+from runtime.hicache.reads import Reads
+from runtime.hicache.store import Store
+from runtime.hicache.wire import FromRank, Hello, Received, Slices, ToRank
+from runtime.hicache.writes import Writes
+from runtime.protocol.store import Discard, Fetch, FromKeeper, Save, ToKeeper
+
+logger = logging.getLogger(__name__)
+
+_TICK_MS = 50
+
+
+class Keeper:
+    def __init__(self, store: Store, endpoints: Endpoints, ranks: int, step_seconds: float) -> None:
+        """`step_seconds` is the longest that ranks may take over a step."""
+        self.failure: str | None = None  # once set, nothing is answered: the ranks must restart
+        self._store = store
+        self._context = context = zmq.Context()
+        self._orders: Receiver[ToKeeper] = Receiver(context, endpoints.keeper, ToKeeper)
+        self._slices: Receiver[FromRank] = Receiver(context, endpoints.slices, FromRank)
+        leader: Sender[FromKeeper] = Sender(context, endpoints.requests)
+        parcels: list[Sender[ToRank]] = [
+            Sender(context, endpoints.parcels(rank)) for rank in range(ranks)
+        ]
+        self._lock = threading.Lock()  # over the senders, and all that is open
+        self._hellos: dict[int, Hello] = {}
+        self._reads = Reads(store, parcels, self._hellos, leader.send, self._lock)
+        self._writes = Writes(store, ranks, self._hellos, leader.send, self._lock, step_seconds)
+        self._bell, self._rung = socket.socketpair()
+        self._thread = threading.Thread(target=self._run, name="keeper", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """What is open is forgotten. It does not wait for a worker."""
+        self._bell.close()
+        self._thread.join()
+        self._rung.close()
+        with self._lock:
+            self._reads.close()
+            self._writes.close()
+        self._orders.close()
+        self._slices.close()
+        self._context.destroy(linger=0)
+
+    def _run(self) -> None:
+        poller, receivers = zmq.Poller(), (self._orders, self._slices)
+        for each in self._orders.socket, self._slices.socket, self._rung.fileno():
+            poller.register(each, zmq.POLLIN)
+        dropped_before = self._store.dropped_frames
+        try:
+            while self.failure is None:
+                busy = self._reads.open or self._writes.open
+                if self._rung.fileno() in dict(poller.poll(_TICK_MS if busy else 1000)):
+                    return
+                self._turn()
+                self._store.dropped_frames = dropped_before + sum(it.dropped for it in receivers)
+                self.failure = self.failure or self._orders.loss or self._slices.loss
+        except Exception:
+            logger.exception("the keeper of the page store failed")
+            self.failure = "the keeper of the page store failed; see the log above, and restart"
+
+    def _turn(self) -> None:
+        orders, from_ranks = self._orders.drain(), self._slices.drain_cargo()
+        with self._lock:
+            for message, cargo in [*from_ranks, *((order, []) for order in orders)]:
+                match message:
+                    case Hello() if message.model not in (None, self._store.identity):
+                        self.failure = (
+                            f"the model of rank {message.rank} is not the one that the launcher "
+                            "found for the page store; give every node the same files, and do not "
+                            "change them during a boot"
+                        )
+                        return
+                    case Hello():
+                        self._hellos[message.rank] = message
+                    case Slices():
+                        self._writes.take(message, cargo)
+                    case Received():
+                        self._reads.take(message)
+                    case Fetch():
+                        self._reads.fetch(message)
+                    case Discard():
+                        self._reads.discard(message.ticket)
+                    case Save():
+                        self._writes.save(message)
+                    case _:
+                        assert_never(message)
+            now = time.monotonic()
+            self._reads.expire(now)
+            self._writes.expire(now)

@@ -1,0 +1,296 @@
+"""A checkpoint that is known to hold its model. Opening one reads headers only, without torch."""
+
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from itertools import chain
+from math import lcm, prod
+from pathlib import Path
+from typing import Self, cast
+
+from runtime.errors import BootError
+from runtime.kernels.formats import Element, Format
+from runtime.models.checkpoint.headers import Shape, StoredTensor, files_by_tensor
+from runtime.models.checkpoint.scheme import Encoding, Scheme, read_scheme, unsupported
+from runtime.models.checkpoint.source import CONFIG, Source
+from runtime.models.checkpoint.stored import (
+    FLOATS,
+    ITEM_BYTES,
+    OFFSETS,
+    PACKED,
+    SCALES,
+    Inventory,
+    described_parts,
+)
+from runtime.models.config import read_spec
+from runtime.models.families import FAMILIES
+from runtime.models.spec import ModelSpec
+from runtime.models.tensors import (
+    DRAFT_HEAD,
+    EMBEDDING,
+    HEAD,
+    Shapes,
+    expected_shapes,
+    fused_experts,
+)
+
+_DRAFT_JOIN = f"{DRAFT_HEAD}fc.weight"
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
+_ROUTERS = ".mlp.gate.weight", ".shared_expert_gate.weight"
+# Small, and an error in them changes which expert runs or how long a state remembers.
+_KEPT_AS_STORED = (*_ROUTERS, *(f".in_proj_{part}.weight" for part in ("a", "b", "ba")))
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, so that sizes can be cached by it
+class Checkpoint:
+    """A module is a weight's key without `.weight`. Fused experts count as [experts * out, in]."""
+
+    path: Path
+    spec: ModelSpec
+    # Those we load, keyed as in `expected_shapes`; a weight's key gains `SCALES` and `OFFSETS`.
+    tensors: Mapping[str, StoredTensor]
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)  # of quantised weights, by key
+    quantisation: str | None = None  # as --quantization names it; "int8" is done at load
+    output_head: bool = True  # whether it is loaded
+    files: tuple[str, ...] = ()  # those that hold the tensors
+
+    @classmethod
+    def open(cls, model: str, draft_head: bool = False) -> Self:
+        """`model` is a folder, which touches no network, or a hub name."""
+        source = Source.find(model)
+        checkpoint = cls.inspect(source, draft_head)
+        source.fetch(checkpoint.files)
+        return checkpoint
+
+    @classmethod
+    def inspect(
+        cls, source: Source, draft_head: bool = False, inventory: Inventory | None = None
+    ) -> Self:
+        """Check the config against the headers, or against `inventory`. It fetches no weights."""
+        spec, scheme = read_spec(source.folder / CONFIG), read_scheme(source.folder / CONFIG)
+        inventory = inventory or Inventory(source, files_by_tensor(source))
+        if draft_head:
+            _check_draft_head(spec, inventory.files)
+            spec = spec.with_draft_head()
+        spec, shapes, names = _stored_names(spec, inventory.files)
+        files = inventory.open(names.values())
+
+        tensors: dict[str, StoredTensor] = {}
+        encodings = {}
+        for key, shape in shapes.items():
+            name = names[key]
+            if scheme and _is_matrix(key, shape) and inventory.is_quantised(name):
+                encodings[key], parts = _quantised(inventory, scheme, spec, name, shape)
+                tensors |= {key + end: part for end, part in parts.items()}
+            else:
+                tensors[key] = inventory.plain(name, shape)
+        return replace(cls._of(source.folder, spec, tensors, encodings, scheme), files=tuple(files))
+
+    @classmethod
+    def describe(cls, config: Path, dtype: str, draft_head: bool = False) -> Self:
+        """What `open` should find, from a config alone. `dtype` is as safetensors spells it."""
+        spec, scheme = read_spec(config), read_scheme(config)
+        if draft_head:
+            _check_draft_head(spec, [_DRAFT_JOIN])
+            spec = spec.with_draft_head()
+        prefix = FAMILIES[spec.architecture].prefixes[0]
+
+        @cache
+        def encoding_of(key: str) -> Encoding | None:
+            name = _usual_name(spec, prefix, key)
+            if scheme is None or key.endswith(_ROUTERS):
+                return None
+            module = _as_targeted(spec, name)
+            return None if scheme.ignores(*module) else scheme.encoding(*module)
+
+        tensors: dict[str, StoredTensor] = {}
+        encodings = {}
+        for key, shape in expected_shapes(spec).items():
+            # A layer's experts are alike, and a model may have 70,000 of their matrices.
+            if _is_matrix(key, shape) and (encoding := encoding_of(_EXPERT.sub("0", key))):
+                encodings[key] = encoding
+                parts = described_parts(config, key, shape, encoding, dtype)
+                tensors |= {key + end: part for end, part in parts.items()}
+            else:
+                tensors[key] = StoredTensor(config, key, dtype, shape)
+        return cls._of(config.parent, spec, tensors, encodings, scheme)
+
+    @classmethod
+    def _of(
+        cls,
+        path: Path,
+        spec: ModelSpec,
+        tensors: Mapping[str, StoredTensor],
+        encodings: Mapping[str, Encoding],
+        scheme: Scheme | None,
+    ) -> Self:
+        cut = ".mlp.down_proj.weight", ".shared_expert.down_proj.weight"
+        groups = {each.group or 1 for key, each in encodings.items() if key.endswith(cut)}
+        spec = replace(spec, column_group=lcm(spec.column_group, *groups))
+        return cls(path, spec, tensors, encodings, scheme.method if scheme and encodings else None)
+
+    def quantised(self, flag: str | None) -> Self:
+        """As --quantization asks. Only int8 changes anything; the others assert what it is."""
+        if flag is None or flag == self.quantisation:
+            return self
+        if self.quantisation is not None:
+            raise BootError(
+                f"--quantization {flag} does not fit {self.path}, which is already quantised with "
+                f"{self.quantisation}; leave the flag out"
+            )
+        if flag != "int8":
+            raise BootError(
+                f"--quantization {flag} needs a checkpoint that is stored so, but {self.path} is "
+                f"in {self.dtype}; use --quantization int8, which quantises it at load"
+            )
+        return replace(self, quantisation=flag)
+
+    def headless(self) -> Self:
+        """For a model that is run only for its attention."""
+        return replace(self, output_head=False)
+
+    @cached_property
+    def dtype(self) -> str:
+        """That of the unquantised matrices. If they differ it is float32, which holds them all."""
+        plain = [
+            (key, tensor)
+            for key, tensor in self.tensors.items()
+            if key not in self.encodings and not key.endswith((SCALES, OFFSETS))
+        ]
+        dtypes = {tensor.dtype for key, tensor in plain if _is_matrix(key, tensor.shape)}
+        dtypes = dtypes or {self.tensors["norm.weight"].dtype}
+        return FLOATS[dtypes.pop() if len(dtypes) == 1 else "F32"]
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """As stored, but for what is quantised at load."""
+        return sum(
+            Format("int8").nbytes(*self.shape(key))
+            if self._rounded(key)
+            else prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
+            for key, tensor in self.tensors.items()
+        )
+
+    @cached_property
+    def fused(self) -> frozenset[int]:
+        """The layers whose experts are stored together."""
+        layers = range(len(self.spec.mixers))
+        return frozenset(layer for layer in layers if fused_experts(layer)[0] in self.tensors)
+
+    def key(self, module: str) -> str:
+        """A key is returned as it is, but that a tied head is the embedding."""
+        key = module if module in self.tensors else module.removesuffix(".weight") + ".weight"
+        return EMBEDDING if key == HEAD and self.spec.tied else key
+
+    def shape(self, module: str) -> tuple[int, int]:
+        *rows, columns = self._shapes[self.key(module)]
+        return prod(rows), columns
+
+    def format(self, module: str, dtype: str, columns: range | None = None) -> Format:
+        """In which a module, or these columns of it, is held. `dtype` is for unquantised ones."""
+        key = self.key(module)
+        if encoding := self.encodings.get(key):
+            return encoding.format(columns or range(self._shapes[key][-1]))
+        return Format("int8" if self._rounded(key) else cast(Element, dtype))
+
+    def formats(self, dtype: str, experts: bool = False) -> set[Format]:
+        """Of the routed experts, or of all other matrices."""
+        return {
+            self.format(key, dtype)
+            for key, shape in self._shapes.items()
+            if _is_matrix(key, shape) and (".experts." in key) == experts
+        }
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        return expected_shapes(self.spec, self.fused)
+
+    def _rounded(self, key: str) -> bool:
+        """To int8 at load. An embedding that is not also the head is read a row at a time, so
+        rounding it would gain no speed."""
+        return (
+            self.quantisation == "int8"
+            and _is_matrix(key, self.tensors[key].shape)
+            and not key.endswith(_KEPT_AS_STORED)
+            and (key != EMBEDDING or self.spec.tied)
+        )
+
+
+def _is_matrix(key: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and not key.endswith(".conv1d.weight")
+
+
+def _as_targeted(spec: ModelSpec, name: str) -> tuple[list[str], str]:
+    """A weight's module as a `Scheme` takes it. Its config may use any of the family's prefixes."""
+    module, prefixes = name.removesuffix(".weight"), FAMILIES[spec.architecture].prefixes
+    own = max((each for each in prefixes if module.startswith(each)), key=len, default=None)
+    names = [each + module.removeprefix(own) for each in prefixes] if own else [module]
+    return names, "Embedding" if name.endswith(EMBEDDING) else "Linear"
+
+
+def _quantised(
+    inventory: Inventory, scheme: Scheme, spec: ModelSpec, name: str, shape: Shape
+) -> tuple[Encoding, dict[str, StoredTensor]]:
+    """The encoding and the tensors of a weight that is stored with scales.
+
+    Tools quantise modules that their config leaves out, such as an embedding under the target
+    `Linear`. That takes the first encoding that fits its tensors, the config's own before others.
+    """
+    module = _as_targeted(spec, name)
+    if declared := scheme.encoding(*module):
+        try:
+            return declared, inventory.quantised(name, shape, declared)
+        except BootError:
+            if not scheme.ignores(*module):
+                raise
+    for encoding in chain(scheme.encodings, inventory.implied_encodings(name, shape)):
+        with suppress(BootError):
+            parts = inventory.quantised(name, shape, encoding)
+            # Nothing shows that a value in a byte of its own needs only half of it.
+            return replace(encoding, element="int8") if parts[""].dtype == "I8" else encoding, parts
+    raise unsupported(f"the tensor {name}, quantised in a way that {CONFIG} does not describe,")
+
+
+def _check_draft_head(spec: ModelSpec, stored: Collection[str]) -> None:
+    """Of a head with several layers only the first is used, for each token that it drafts."""
+    if spec.gdn is None or not {_DRAFT_JOIN, _DRAFT_JOIN + PACKED} & {*stored}:
+        raise BootError(
+            f"--speculative-algorithm NEXTN needs a hybrid model with its {DRAFT_HEAD}* tensors, "
+            "which this checkpoint is not; use NGRAM, or the checkpoint as it was published"
+        )
+
+
+def _usual_name(spec: ModelSpec, prefix: str, key: str) -> str:
+    last = f"layers.{len(spec.mixers) - 1}."
+    if spec.draft_head and key.startswith(last):
+        return f"{DRAFT_HEAD}layers.0.{key.removeprefix(last)}"
+    return key if key.startswith((HEAD, DRAFT_HEAD)) else prefix + key
+
+
+def _stored_names(
+    spec: ModelSpec, files: Collection[str]
+) -> tuple[ModelSpec, Shapes, dict[str, str]]:
+    """Settle whether the model is tied, which tensors it has, and what this checkpoint calls them.
+
+    A tied config may come with both matrices. transformers then ties them only if they are
+    equal, so reading each from its own tensor gives the same model. Either one alone serves both.
+    """
+    stored = {name.removesuffix(PACKED) for name in files}
+    prefixes = FAMILIES[spec.architecture].prefixes
+    prefix = max(prefixes, key=lambda p: sum(name.startswith(f"{p}layers.") for name in stored))
+    if HEAD in stored and prefix + EMBEDDING in stored:
+        spec = replace(spec, tied=False)
+
+    def stored_name(key: str) -> str:
+        if key == EMBEDDING and spec.tied and HEAD in stored:
+            return HEAD
+        name = _usual_name(spec, prefix, key)
+        # compressed-tensors stores fused experts as if they were a module.
+        return f"{name}.weight" if f"{name}.weight" in stored else name
+
+    layers = range(len(spec.mixers))
+    fused = {layer for layer in layers if stored_name(fused_experts(layer)[0]) in stored}
+    shapes = expected_shapes(spec, fused)
+    return spec, shapes, {key: stored_name(key) for key in shapes}
