@@ -13,7 +13,7 @@ GRANULE = 16
 
 class Axis(Enum):
     KV_HEAD = "KV head"  # with its query heads
-    GDN_HEAD = "GDN key head"  # with its value heads
+    STATE_HEAD = "GDN key head"  # with its value heads
     MLP = "MLP column"  # in a layer with experts, of the shared expert
     EXPERT = "expert"
 
@@ -22,9 +22,9 @@ class Axis(Enum):
 class Geometry:
     """The sizes of a model's canonical axes."""
 
-    mixers: tuple[Axis, ...]  # per layer: KV_HEAD for attention, GDN_HEAD for Gated DeltaNet
+    mixers: tuple[Axis, ...]  # per layer: KV_HEAD for attention, STATE_HEAD for Gated DeltaNet
     kv_heads: int
-    gdn_heads: int
+    state_heads: int
     mlp_columns: int
     vocabulary: int
     head_layers: float = 0.0  # the output head's parameters, over those of an average layer
@@ -35,13 +35,13 @@ class Geometry:
     column_group: int = GRANULE  # MLP columns that share a scale stay together
 
     @property
-    def last_gdn_layer(self) -> int:
-        return max(layer for layer, axis in enumerate(self.mixers) if axis is Axis.GDN_HEAD)
+    def last_state_layer(self) -> int:
+        return max(layer for layer, axis in enumerate(self.mixers) if axis is Axis.STATE_HEAD)
 
     def size(self, axis: Axis) -> int:
         return {
             Axis.KV_HEAD: self.kv_heads,
-            Axis.GDN_HEAD: self.gdn_heads,
+            Axis.STATE_HEAD: self.state_heads,
             Axis.MLP: self.mlp_columns,
             Axis.EXPERT: self.experts,
         }[axis]
@@ -98,7 +98,7 @@ class Layout:
         def load(stage: int, count: int) -> float:
             return (count + (end if stage in (0, pp - 1) else 0)) / speeds[stage]
 
-        last = layers - geometry.last_gdn_layer if geometry.draft_head else 1
+        last = layers - geometry.last_state_layer if geometry.draft_head else 1
         counts = [1] * (pp - 1) + [min(last, layers - pp + 1)]
         for _ in range(layers - sum(counts)):
             counts[min(range(pp), key=lambda stage: load(stage, counts[stage] + 1))] += 1
@@ -143,7 +143,7 @@ class Layout:
         return self._granules(self.geometry.vocabulary, GRANULE, rank, turn=0)
 
     def cells(self, axis: Axis, rank: int) -> list[Cell]:
-        """What one page (KV_HEAD) or slot (GDN_HEAD) holds on a rank, in memory order."""
+        """What one page (KV_HEAD) or slot (STATE_HEAD) holds on a rank, in memory order."""
         return [
             (layer, head) for layer in self.layers(rank) for head in self.share(axis, layer, rank)
         ]
@@ -165,7 +165,7 @@ class Layout:
         return [0, *accumulate(self.partition)]
 
 
-def most_cells(layouts: Iterable[Layout], axis: Axis, ranks: Sequence[int]) -> int:
+def max_cells(layouts: Iterable[Layout], axis: Axis, ranks: Sequence[int]) -> int:
     """The size, in cells, of a page or slot that fits each of these ranks in each layout."""
     return max(len(layout.cells(axis, rank)) for layout in layouts for rank in ranks)
 

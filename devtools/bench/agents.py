@@ -6,14 +6,13 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
+from devtools.simulator.timed import TOKEN, Stream, TimedServer
+from launcher.config.server_config import ServerConfig
 from launcher.tools.plan.choices import layout_flags
 from launcher.tools.plan.cluster import CARDS, ETHERNET, PCIE, Cluster
 from launcher.tools.plan.model import planned_job
 from launcher.tools.plan.predict import Workload
 from launcher.tools.plan.ranking import Prediction, predict
-
-from devtools.simulator.timed import TOKEN, Stream, TimedServer
-from launcher.config.server_config import ServerConfig
 from runtime.errors import BootError
 
 MODEL = str(Path(__file__).parents[1] / "configs" / "qwen3.5-27b")

@@ -29,7 +29,7 @@ class Limits:
         attention, gdn, state = spec.attention, spec.gdn, 0
         keys = spec.mixers.count(Axis.KV_HEAD) * attention.kv_heads * attention.head_dim
         if gdn is not None:
-            heads = spec.mixers.count(Axis.GDN_HEAD) * gdn.key_heads * gdn.group
+            heads = spec.mixers.count(Axis.STATE_HEAD) * gdn.key_heads * gdn.group
             state = heads * gdn.key_dim * gdn.value_dim
         seen = past + (tokens + 1) / 2  # keys, by the mean token
         each = 2 * layers + 4 * keys * attention.group * seen + _GDN_FLOPS * state

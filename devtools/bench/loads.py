@@ -4,11 +4,10 @@ import asyncio
 import random
 from dataclasses import dataclass
 
-from launcher.tools.bench.client import Client
-from launcher.tools.bench.driver import Run, drive
-
 from devtools.model_maker import cached_model
 from devtools.rigs.server import SMOLLM
+from launcher.tools.bench.client import Client
+from launcher.tools.bench.driver import Run, drive
 from runtime.models.checkpoint.checkpoint import Checkpoint
 
 MODELS = ["smollm2-135m", "hybrid-0.8b"]

@@ -27,7 +27,7 @@ _MLP_MULTIPLE = 32  # the library wants whole groups, and the test models' MLPs 
 
 
 @dataclass(frozen=True)
-class Pair:
+class QuantisedPair:
     quantised: Path
     widened: Path  # the same model in float32, for transformers
 
@@ -38,7 +38,7 @@ def group(targets: Sequence[str] = ("Linear",), activations: Any = None, **weigh
 
 def quantise(
     model: Path, folder: Path, groups: Sequence[Group], ignore: Sequence[str] = ("lm_head",)
-) -> Pair:
+) -> QuantisedPair:
     config, tensors = _trimmed(model)
     tree = _tree(tensors)
     scheme = QuantizationConfig(
@@ -60,10 +60,12 @@ def quantise(
             tree.get_parameter(name).data = stored
     compressor.decompress_model(tree)
     widened = {name: tree.get_parameter(name).data.float() for name in tensors}
-    return Pair(quantised, _save(model, folder / "widened", config, widened))
+    return QuantisedPair(quantised, _save(model, folder / "widened", config, widened))
 
 
-def block_fp8(model: Path, folder: Path, block: Sequence[int], spared: Sequence[str]) -> Pair:
+def block_fp8(
+    model: Path, folder: Path, block: Sequence[int], spared: Sequence[str]
+) -> QuantisedPair:
     """As Qwen publishes it: the same numbers under other names. `spared` are modules."""
     fp8 = group(type="float", strategy="block", block_structure=list(block))
     pair = quantise(model, folder, [fp8], [rf"re:(.*\.)?{each}(\.|$)" for each in spared])
@@ -83,7 +85,7 @@ def block_fp8(model: Path, folder: Path, block: Sequence[int], spared: Sequence[
     return pair
 
 
-def modelopt_fp8(model: Path, folder: Path, algorithm: str = "FP8") -> Pair:
+def modelopt_fp8(model: Path, folder: Path, algorithm: str = "FP8") -> QuantisedPair:
     """As NVIDIA's ModelOpt writes it, with the format only in `hf_quant_config.json`."""
     weights: dict[str, Any] = {
         "FP8": {"strategy": "tensor"},
@@ -106,7 +108,7 @@ def modelopt_fp8(model: Path, folder: Path, algorithm: str = "FP8") -> Pair:
     return pair
 
 
-def declare_only(pair: Pair, target: str) -> Pair:
+def declare_only(pair: QuantisedPair, target: str) -> QuantisedPair:
     """Leave one config group with one target, as tools do that quantise more than they say."""
     config = json.loads((pair.quantised / CONFIG).read_text())
     section = config["quantization_config"]

@@ -33,7 +33,7 @@ Moment = Literal["decode", "flip"]
 
 _MODULE = "devtools.rigs.saboteur"
 _ORDER_FILE = "FLIPSERVE_SABOTEUR_ORDER"
-_AXES: dict[Pool, Axis] = {"kv": Axis.KV_HEAD, "state": Axis.GDN_HEAD}
+_AXES: dict[Pool, Axis] = {"kv": Axis.KV_HEAD, "state": Axis.STATE_HEAD}
 
 
 class SabotagedServer(Server):

@@ -14,13 +14,14 @@ import zmq
 from torch import Tensor
 
 from devtools.emulator.device import LateDevice
+from devtools.models.geometry import toy_geometry
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
 from runtime.hicache.connector import Porter
 from runtime.hicache.server import Keeper
 from runtime.hicache.store import Store
 from runtime.hicache.work import Incoming, Label, Outgoing
 from runtime.kernels.reference import ReferenceKernels
-from runtime.layout import Axis, Cell, Geometry, Layout
+from runtime.layout import Axis, Cell, Layout
 from runtime.mem_cache.digest import TokenChain
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import Component, PoolShape
@@ -36,8 +37,8 @@ from runtime.protocol.store import (
 )
 
 PAGE, PAGES, CAPACITY = 4, 6, 8
-KV, GDN = Axis.KV_HEAD, Axis.GDN_HEAD
-GEOMETRY = Geometry((GDN, GDN, KV, GDN, KV), 3, 2, 16, 16)
+KV, GDN = Axis.KV_HEAD, Axis.STATE_HEAD
+GEOMETRY = toy_geometry((GDN, GDN, KV, GDN, KV), 3, 2, 16, 16)
 SHAPES: dict[Pool, PoolShape] = {  # 24 bytes leave padding in a pool, and none in the store
     "kv": PoolShape(
         KV, (Component("keys", (16,), "float32"), Component("values", (6,), "float32"))

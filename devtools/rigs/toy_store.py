@@ -16,7 +16,7 @@ from runtime.protocol.store import Prefix
 
 
 def toy_shape(pool: Pool, floats: int) -> EntryShape:
-    axis = Axis.KV_HEAD if pool == "kv" else Axis.GDN_HEAD
+    axis = Axis.KV_HEAD if pool == "kv" else Axis.STATE_HEAD
     return EntryShape(pool, ((0, 0),), PoolShape(axis, (Component("all", (floats,), "float32"),)))
 
 

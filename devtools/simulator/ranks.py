@@ -11,7 +11,7 @@ from runtime.executor.integrity.bookkeeper import Bookkeeper
 from runtime.executor.speculative.verification import verified
 from runtime.executor.work import Acceptance, Chunk, Narrowing, Sequence, Work
 from runtime.hicache.work import Outgoing, kind
-from runtime.layout import Axis, Cell, most_cells
+from runtime.layout import Axis, Cell, max_cells
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.observability.markers import Markers
 from runtime.phase_flip.routes import plan_routes
@@ -40,7 +40,7 @@ class Rank:
         self.memory: dict[Pool, Memory] = {
             pool: [
                 [next(dirt) for _ in range(settings.capacities[pool])]
-                for _ in range(most_cells(settings.layouts.values(), shape.axis, [number]))
+                for _ in range(max_cells(settings.layouts.values(), shape.axis, [number]))
             ]
             for pool, shape in settings.shapes.items()
         }

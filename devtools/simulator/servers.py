@@ -2,8 +2,9 @@
 
 from random import Random
 
+from devtools.models.geometry import toy_geometry
 from devtools.simulator.model import VOCABULARY
-from runtime.layout import Axis, Geometry, Layout
+from runtime.layout import Axis, Layout
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 from runtime.phase_flip.policies import POLICIES
@@ -12,14 +13,14 @@ from runtime.scheduler.settings import Settings, SparseSettings, SpeculationSett
 from runtime.scheduler.sparse.selection import BLOCK, choose
 from runtime.scheduler.speculative.drafters import DRAFTERS
 
-_MIXERS = {"a": Axis.KV_HEAD, "g": Axis.GDN_HEAD}
+_MIXERS = {"a": Axis.KV_HEAD, "g": Axis.STATE_HEAD}
 
 
 def make_settings(
     layers: str = "gaga",
     *,
     kv_heads: int = 2,
-    gdn_heads: int = 2,
+    state_heads: int = 2,
     pp: int = 2,
     tp: int = 1,
     decode_pp: int = 1,
@@ -47,8 +48,8 @@ def make_settings(
     head of "NEXTN" proposes, but has no bytes of its own. With `anchors`, they have a pool of so
     many slots."""
     mixers = tuple(_MIXERS[letter] for letter in layers)
-    hybrid = Axis.GDN_HEAD in mixers
-    geometry = Geometry(mixers, kv_heads, gdn_heads if hybrid else 0, 64, VOCABULARY)
+    hybrid = Axis.STATE_HEAD in mixers
+    geometry = toy_geometry(mixers, kv_heads, state_heads if hybrid else 0, 64, VOCABULARY)
     layouts: dict[Phase, Layout] = {
         "pp": Layout(geometry, partition, tp) if partition else Layout.even(geometry, pp, tp)
     }
@@ -57,9 +58,9 @@ def make_settings(
     shapes: dict[Pool, PoolShape] = {"kv": _shape(Axis.KV_HEAD, page_size)}
     capacities: dict[Pool, int] = {"kv": pages}
     if hybrid:
-        shapes["state"], capacities["state"] = _shape(Axis.GDN_HEAD, state_tokens), slots
+        shapes["state"], capacities["state"] = _shape(Axis.STATE_HEAD, state_tokens), slots
     if hybrid and anchors:
-        narrow = _shape(Axis.GDN_HEAD, -(-state_tokens // 4))
+        narrow = _shape(Axis.STATE_HEAD, -(-state_tokens // 4))
         shapes["anchor"], capacities["anchor"] = narrow, anchors
     store = StoreSettings(0.0, write_window, read_window=write_window) if write_window else None
     return Settings(
@@ -100,7 +101,7 @@ def draw_settings(rng: Random) -> Settings:
     return make_settings(
         "".join(layers),
         kv_heads=rng.randint(1, 3),
-        gdn_heads=rng.randint(1, 3),
+        state_heads=rng.randint(1, 3),
         pp=pp,
         tp=tp,
         decode_pp=rng.choice([1, 1, *(n for n in range(1, pp + 1) if pp * tp % n == 0)]),

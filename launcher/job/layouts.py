@@ -37,7 +37,7 @@ def choose_layouts(config: ServerConfig, geometry: Geometry) -> dict[Phase, Layo
         tp = config.ranks // config.decode_pp
         layouts = {"pp": prefill, "tp": Layout.balanced(geometry, config.decode_pp, tp, weights)}
     for layout in layouts.values() if geometry.draft_head else ():
-        if geometry.last_gdn_layer not in layout.layers(config.ranks - 1):
+        if geometry.last_state_layer not in layout.layers(config.ranks - 1):
             raise BootError(
                 "--speculative-algorithm NEXTN needs a Gated DeltaNet layer in the last stage; "
                 "use fewer stages, or give the last more layers with --pp-layer-partition"

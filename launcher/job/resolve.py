@@ -12,7 +12,7 @@ from launcher.job.token_scorer import find_skimmer
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.source import CONFIG, Source
 from runtime.models.config import read_spec
-from runtime.models.holdings import check_formats
+from runtime.models.sizes import check_formats
 
 # A Unix socket's path holds about a hundred bytes, and ours add forty to the temporary folder's.
 _LONGEST_TEMP = 60

@@ -9,8 +9,8 @@ from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
 from launcher.logs import format_bytes
 from runtime.errors import BootError
-from runtime.layout import most_cells
-from runtime.models.holdings import shard_bytes
+from runtime.layout import max_cells
+from runtime.models.sizes import shard_bytes
 from runtime.protocol.plan import Pool
 from runtime.scheduler.settings import Settings, SparseSettings, SpeculationSettings
 
@@ -197,7 +197,7 @@ def _block_bytes(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
     """Of one page and one slot."""
     layouts = job.layouts.values()
     return {
-        pool: shape.cell_bytes * sum(most_cells(layouts, shape.axis, [r]) for r in memory.ranks)
+        pool: shape.cell_bytes * sum(max_cells(layouts, shape.axis, [r]) for r in memory.ranks)
         for pool, shape in job.shapes.items()
     }
 

@@ -8,7 +8,7 @@ from launcher.config.server_config import ServerConfig
 from runtime.errors import BootError
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.source import Source
-from runtime.models.holdings import check_formats
+from runtime.models.sizes import check_formats
 from runtime.tokenizer_export import export_tokenizer
 
 

@@ -17,7 +17,7 @@ from runtime.executor.sampling.logprobs import scores
 from runtime.executor.sparse.token_scorer import Skimmer
 from runtime.executor.speculative.proposer import proposals
 from runtime.executor.speculative.verification import verified
-from runtime.executor.stage import Pass, Stage
+from runtime.executor.stage import ForwardPass, Stage
 from runtime.executor.work import Acceptance, Narrowing, Sequence, Work
 from runtime.hicache.work import Carrier, Outgoing
 from runtime.kernels.interface import MOST_TENTATIVE
@@ -38,7 +38,7 @@ class _Launched:
     work: Work
     moves: tuple[Event, Event] | None  # before and after
     refill: Refill
-    forward: Pass | None
+    forward: ForwardPass | None
     sampled: Download | None
     scored: Download | None
     proposed: Download | None
@@ -186,7 +186,7 @@ class Executor:
         """The anchor of a corrupt state gets no checksum, and so is refused when it is read."""
         source, target, layout = narrowing.source, narrowing.target, narrowing.layout
         sound = not self._canary.corrupt("state", [source], layout)  # before narrowing spoils it
-        states.narrow(self.pools["state"], source, self.pools["anchor"], target)
+        states.quantize(self.pools["state"], source, self.pools["anchor"], target)
         if sound:
             self._canary.record("anchor", [target], layout)
 
@@ -220,7 +220,7 @@ class Executor:
         relevance = self._skimmer.run(work.skim)
         return None if relevance is None else self._relevance.start(relevance)
 
-    def _forward(self, work: Work, sums: BlockSums) -> Pass:
+    def _forward(self, work: Work, sums: BlockSums) -> ForwardPass:
         for pool, indices, reader in self._canary.reads(work.chunks):
             self._verify(pool, indices, work.phase, reader)
         stage = self._stages[work.phase]

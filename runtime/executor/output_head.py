@@ -10,11 +10,11 @@ from runtime.executor.inputs import InputBuffer, Inputs, Rotations, as_batch
 from runtime.executor.sampling.logits_processor import Steering
 from runtime.executor.sampling.logprobs import score
 from runtime.executor.sampling.sampler import Draws, Sampler
-from runtime.executor.speculative.pending_inputs import Hold
+from runtime.executor.speculative.pending_inputs import PendingInputs
 from runtime.executor.speculative.proposer import Proposer
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Batch
-from runtime.models.decoder import Decoder, Wait
+from runtime.models.decoder import Decoder, WaitForWeights
 from runtime.models.draft_head import DraftHead
 
 
@@ -37,8 +37,8 @@ class Run(NamedTuple):
     chunks: list[Chunk]
     inputs: Inputs[Tensor]
     draws: Draws
-    wait: Wait
-    hold: Hold | None
+    wait: WaitForWeights
+    record: PendingInputs | None
     settle: Callable[[], object]  # waits for the previous step's samples, and tells the guides
 
 
@@ -73,7 +73,7 @@ class Outlet:
         if head is not None:  # before sampling, which replaces the tokens that were fed back
             hidden = self._decoder.hidden(residual).float()
             batch = as_batch(inputs, chunks, self._rotations)
-            head.follow(self._inputs.tokens(inputs), hidden, batch, run.wait, run.hold)
+            head.follow(self._inputs.tokens(inputs), hidden, batch, run.wait, run.record)
         if any(chunk.targets for chunk in chunks):
             scored = score(chunks, residual, inputs.targets, logits, sampler.group, sampler.own)
         if count := len(run.draws.samplings):

@@ -14,15 +14,15 @@ from runtime.executor.integrity.finite_check import FiniteCheck
 from runtime.executor.output_head import Outlet, Products, Run
 from runtime.executor.sampling.logits_processor import Steering
 from runtime.executor.sampling.sampler import Sampler
-from runtime.executor.speculative.pending_inputs import Hold, accepted_rows
+from runtime.executor.speculative.pending_inputs import PendingInputs, accepted_rows
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Kernels
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import BytePool
-from runtime.models.decoder import Decoder, Wait
+from runtime.models.decoder import Decoder, WaitForWeights
 from runtime.models.draft_head import DraftHead
 from runtime.models.rope import inverse_frequencies
-from runtime.models.shard import Part, Shard
+from runtime.models.shard import Shard, WeightGroup
 from runtime.models.spec import ModelSpec
 from runtime.phase_flip.arena import Refill
 
@@ -41,7 +41,7 @@ def buckets(most_sequences: int, device: Device) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     """A forward pass that has been launched."""
 
     began: Event  # the input has arrived from the previous stage
@@ -118,7 +118,9 @@ class Stage:
             self._graphs[size] = self._device.capture(partial(self._decode, shape, output[:size]))
             self._buckets |= dict.fromkeys(range(1, size + 1), size)
 
-    def forward(self, chunks: list[Chunk], settle: Callable[[], object] = lambda: None) -> Pass:
+    def forward(
+        self, chunks: list[Chunk], settle: Callable[[], object] = lambda: None
+    ) -> ForwardPass:
         """A refill starts after the upload, which would queue behind it on the copy stream, and
         before the receive, so that a later stage refills while the earlier ones compute.
         `settle` waits for the previous step's samples, and tells the guides."""
@@ -132,17 +134,17 @@ class Stage:
             arrival = self._graph_arrival[:tokens] if bucket else self._new_residual(tokens)
             self._transport.receive(arrival, self._previous)
         began = self._device.mark()
-        hold = Hold(chunks) if shape.drafts else None
+        record = PendingInputs(chunks) if shape.drafts else None
         if bucket:
             refill.wait_for_all()  # a graph has no place for a wait between its layers
             if self._group.size > 1:
                 self._transport.before_replay()
             output = self._graphs[bucket]()
         else:
-            output = self._layers(inputs, chunks, arrival, refill.wait, hold)
+            output = self._layers(inputs, chunks, arrival, refill.wait, record)
         products = Products()
         if self._outlet is not None:
-            run = Run(chunks, inputs, draws, refill.wait, hold, settle)
+            run = Run(chunks, inputs, draws, refill.wait, record, settle)
             if bucket and self._graph_logits:
                 products = self._outlet.from_logits(output, run)
             else:
@@ -152,7 +154,7 @@ class Stage:
         if self._next is not None:
             # A graph's next replay may come before the send is done.
             self._transport.send(output[:tokens].clone() if bucket else output, self._next)
-        return Pass(began, ended, products, refill)
+        return ForwardPass(began, ended, products, refill)
 
     def accept(self, chunks: list[Chunk]) -> None:
         """Take the slots through the accepted tokens, with no matrix and no collective."""
@@ -177,13 +179,13 @@ class Stage:
         inputs: Inputs[Tensor],
         chunks: list[Chunk],
         residual: Tensor | None,
-        wait: Wait,
-        hold: Hold | None = None,
+        wait: WaitForWeights,
+        record: PendingInputs | None = None,
     ) -> Tensor:
         if residual is None:
             residual = self._decoder.embed(self._inputs.tokens(inputs), wait)
         return self._decoder.forward(
-            residual, as_batch(inputs, chunks, self._rotations), wait, hold
+            residual, as_batch(inputs, chunks, self._rotations), wait, record
         )
 
     def _rotations(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -196,5 +198,5 @@ class Stage:
         return Shape(size, size, self._inputs.largest.width)
 
 
-def _no_wait(part: Part) -> None:
+def _no_wait(part: WeightGroup) -> None:
     pass

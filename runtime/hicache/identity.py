@@ -18,7 +18,7 @@ from runtime.protocol.plan import Pool
 # Raised only when a wrong result is corrected, never for a kernel that rounds differently.
 NUMERICS_REVISION = 1
 
-_MIXERS = {Axis.KV_HEAD: "attention", Axis.GDN_HEAD: "gdn"}
+_MIXERS = {Axis.KV_HEAD: "attention", Axis.STATE_HEAD: "gdn"}
 
 
 def model_identity(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices.interface import Device
-from runtime.layout import Layout, most_cells
+from runtime.layout import Layout, max_cells
 from runtime.mem_cache.shapes import PoolShape
 
 TORCH_DTYPES = {
@@ -25,7 +25,7 @@ class BytePool:
         self.shape = shape
         self.scratch = capacity  # one more page or slot, for padding; no plan ever names it
         self._rank = rank
-        size = capacity + 1, most_cells(layouts, shape.axis, [rank]), shape.cell_bytes
+        size = capacity + 1, max_cells(layouts, shape.axis, [rank]), shape.cell_bytes
         self.memory = device.reserve(prod(size)).view(size)
 
     def views(self, layout: Layout, layer: int) -> dict[str, Tensor]:

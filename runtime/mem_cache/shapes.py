@@ -14,7 +14,7 @@ T = TypeVar("T")
 ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 _CACHE_LINE = 64
-_MIXERS: dict[Pool, Axis] = {"kv": Axis.KV_HEAD, "state": Axis.GDN_HEAD}
+_MIXERS: dict[Pool, Axis] = {"kv": Axis.KV_HEAD, "state": Axis.STATE_HEAD}
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ def pool_shapes(
         matrices = gdn.group, gdn.key_dim, gdn.value_dim
         # Running states stay float32: their rounding would add up, and depend on where chunks end.
         running = Component("recurrent", matrices, "float32")
-        shapes["state"] = PoolShape(Axis.GDN_HEAD, (running, *small))
+        shapes["state"] = PoolShape(Axis.STATE_HEAD, (running, *small))
         if anchor_dtype == "int8":
             rows_of = Component("row_scales", (gdn.group, gdn.key_dim), "float32")
             columns_of = Component("column_scales", (gdn.group, gdn.value_dim), "float32")
             levels = Component("recurrent", matrices, "int8", rows_of.name, columns_of.name)
-            shapes["anchor"] = PoolShape(Axis.GDN_HEAD, (levels, rows_of, columns_of, *small))
+            shapes["anchor"] = PoolShape(Axis.STATE_HEAD, (levels, rows_of, columns_of, *small))
     return shapes
 
 

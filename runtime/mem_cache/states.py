@@ -15,7 +15,7 @@ _LEVELS = 127
 _LEAST_SCALE = torch.finfo(torch.float32).tiny  # a row of zeros must not become 0 / 0
 
 
-def narrow(states: BytePool, slot: int, anchors: BytePool, anchor: int) -> None:
+def quantize(states: BytePool, slot: int, anchors: BytePool, anchor: int) -> None:
     """Spoils the slot. What is not finite gets a scale that is not, and so stays so."""
     for wide, target, scalings in _pairs(states, slot, anchors, anchor):
         for dim, scales in scalings:

@@ -23,7 +23,7 @@ from runtime.models.spec import (
 _MIXERS = {
     "full_attention": Axis.KV_HEAD,
     "sliding_attention": Axis.KV_HEAD,
-    "linear_attention": Axis.GDN_HEAD,
+    "linear_attention": Axis.STATE_HEAD,
 }
 # transformers obeys these whatever the family, in its base config and in its cache.
 _NEVER_SET = "per_layer_config", "kv_sharing_modes"
@@ -63,7 +63,7 @@ def parse_spec(config: Mapping[str, Any]) -> ModelSpec:
         # transformers' multimodal class reads the outer flag, and its text class the inner one.
         tied=any(fields.read("tie_word_embeddings", bool) for fields in (outer, text)),
         attention=_attention(text, family),
-        gdn=_gdn(text, family) if Axis.GDN_HEAD in mixers else None,
+        gdn=_gdn(text, family) if Axis.STATE_HEAD in mixers else None,
         experts=experts,
         window=_window(outer, text, family),
     )

@@ -8,15 +8,15 @@ from torch import Tensor
 from runtime.distributed.group import Group
 from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Kernels, Mixer
 from runtime.models.routing import shared_logits
-from runtime.models.shard import LayerShard, Mixture, Part, Shard
+from runtime.models.shard import LayerShard, Mixture, Shard, WeightGroup
 
 CacheViews = Callable[[int], dict[str, Tensor]]
 """For a layer, this rank's part of each component of its pool."""
 
-Wait = Callable[[Part], None]
+WaitForWeights = Callable[[WeightGroup], None]
 """Called before the first kernel that reads a part's matrices."""
 
-Hold = Callable[[Tensor], None]
+RecordInput = Callable[[Tensor], None]
 """Shown the input of each recurrent layer, which may be overwritten afterwards."""
 
 
@@ -31,7 +31,7 @@ class Decoder:
         self._group = group
         self._layers = [(layer, _bind(layer, kernels, views)) for layer in shard.layers]
 
-    def embed(self, tokens: Tensor, wait: Wait) -> Tensor:
+    def embed(self, tokens: Tensor, wait: WaitForWeights) -> Tensor:
         """[tokens] -> [tokens, hidden], the residual stream."""
         shard = self._shard
         if shard.embedding is None:
@@ -44,7 +44,11 @@ class Decoder:
         return residual
 
     def forward(
-        self, residual: Tensor, batch: Batch, wait: Wait, hold: Hold | None = None
+        self,
+        residual: Tensor,
+        batch: Batch,
+        wait: WaitForWeights,
+        record: RecordInput | None = None,
     ) -> Tensor:
         """Run this stage's layers on the residual stream, in place."""
         all_reduce = self._group.all_reduce
@@ -56,8 +60,8 @@ class Decoder:
                 update = torch.zeros_like(x)
             else:
                 projected = layer.mixer.project(x)
-                if hold is not None and isinstance(layer.mixer.params, GdnParams):
-                    hold(projected)
+                if record is not None and isinstance(layer.mixer.params, GdnParams):
+                    record(projected)
                 update = layer.mixer.out(mix(projected, batch))
             all_reduce(update)
 
@@ -66,12 +70,12 @@ class Decoder:
         return residual if update is None else residual.add_(update)
 
     def advance(self, held: Iterator[Tensor], batch: Batch) -> None:
-        """Run only the recurrent states, on some of the rows that `hold` was given."""
+        """Run only the recurrent states, on some of the rows that `record` was given."""
         for layer, mix in self._layers:
             if layer.mixer and mix and isinstance(layer.mixer.params, GdnParams):
                 mix(next(held), batch)
 
-    def extend_cache(self, residual: Tensor, batch: Batch, wait: Wait) -> None:
+    def extend_cache(self, residual: Tensor, batch: Batch, wait: WaitForWeights) -> None:
         """Of a decoder with one layer, whose output nobody needs."""
         [(layer, mix)] = self._layers
         if layer.mixer and mix:
@@ -82,7 +86,7 @@ class Decoder:
         """What the output head reads."""
         return self._shard.final_norm(residual, None)
 
-    def logits(self, residual: Tensor, wait: Wait) -> Tensor:
+    def logits(self, residual: Tensor, wait: WaitForWeights) -> Tensor:
         """[rows, hidden] -> [rows, this rank's part of the vocabulary], float32."""
         if self._shard.head is None:
             return residual.new_empty(len(residual), 0)

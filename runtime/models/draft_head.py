@@ -14,7 +14,7 @@ from torch import Tensor
 from runtime.distributed.group import Group
 from runtime.kernels.interface import Batch, Kernels
 from runtime.layout import Axis, Layout
-from runtime.models.decoder import CacheViews, Decoder, Hold, Wait
+from runtime.models.decoder import CacheViews, Decoder, RecordInput, WaitForWeights
 from runtime.models.shard import Shard
 
 
@@ -22,8 +22,8 @@ class LastHidden:
     """The hidden state after a slot's last token, cut up among the heads of one layer's cells."""
 
     def __init__(self, layout: Layout, rank: int, views: CacheViews, hidden: int) -> None:
-        layer, all_heads = layout.geometry.last_gdn_layer, layout.geometry.gdn_heads
-        heads, width = layout.share(Axis.GDN_HEAD, layer, rank), -(-hidden // all_heads)
+        layer, all_heads = layout.geometry.last_state_layer, layout.geometry.state_heads
+        heads, width = layout.share(Axis.STATE_HEAD, layer, rank), -(-hidden // all_heads)
         self._cells = views(layer)["hidden"] if heads else None  # [slots + scratch, heads, width]
         self._own = slice(heads.start * width, heads.stop * width)
         self._hidden, self._padded = hidden, all_heads * width
@@ -69,11 +69,16 @@ class DraftHead:
         self._decoder = Decoder(layer, hidden, kernels, group, views)
 
     def follow(
-        self, tokens: Tensor, hidden: Tensor, batch: Batch, wait: Wait, hold: Hold | None
+        self,
+        tokens: Tensor,
+        hidden: Tensor,
+        batch: Batch,
+        wait: WaitForWeights,
+        record: RecordInput | None,
     ) -> None:
         """Cache a batch that the model has run. hidden: float32, after each of its tokens."""
-        if hold is not None:
-            hold(hidden)
+        if record is not None:
+            record(hidden)
         before = self.last_hidden.share(batch)
         self._group.all_reduce(before)
         before = hidden.roll(1, 0).index_copy_(0, batch.starts[:-1].long(), before)
@@ -81,7 +86,7 @@ class DraftHead:
         self._decoder.extend_cache(self._join(tokens, before, wait), batch, wait)
 
     def guess(
-        self, tokens: Tensor, before: Tensor, batch: Batch, wait: Wait
+        self, tokens: Tensor, before: Tensor, batch: Batch, wait: WaitForWeights
     ) -> tuple[Tensor, Tensor]:
         """For one more token a sequence: the logits of the next, and a hidden state that stands
         in for the model's when that one is run in turn."""
@@ -89,7 +94,7 @@ class DraftHead:
         residual = decoder.forward(self._join(tokens, before, wait), batch, wait)
         return decoder.logits(residual, wait), decoder.hidden(residual).float()
 
-    def _join(self, tokens: Tensor, before: Tensor, wait: Wait) -> Tensor:
+    def _join(self, tokens: Tensor, before: Tensor, wait: WaitForWeights) -> Tensor:
         own, embedded = self._own, self._decoder.embed(tokens, wait)
         wait("head")
         normed = own.embedding_norm(embedded, None), own.hidden_norm(before, None)

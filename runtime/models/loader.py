@@ -9,12 +9,12 @@ from torch import Tensor
 from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.reader import Reader, concatenate
-from runtime.models.holdings import Holdings
+from runtime.models.sizes import WeightSizes
 from runtime.models.tensors import (
     DRAFT_HEAD,
     EMBEDDING,
     HEAD,
-    Rows,
+    HeadRows,
     conv_rows,
     expert_modules,
     fused_experts,
@@ -44,7 +44,7 @@ class Loader:
         self._spec = checkpoint.spec
         self._fused = checkpoint.fused
         self._reader = Reader(checkpoint, dtype)
-        self.holdings = Holdings(checkpoint, str(dtype).removeprefix("torch."))
+        self.holdings = WeightSizes(checkpoint, str(dtype).removeprefix("torch."))
 
     def attention(self, layer: int, heads: range) -> AttentionWeights:
         spec, module = self._spec.attention, f"layers.{layer}.self_attn"
@@ -67,7 +67,7 @@ class Loader:
         assert spec is not None, "a dense model has no GDN layer"
         blocks, out = mixer_modules(self._spec, layer)
 
-        def by_head(rows: Rows) -> Tensor:
+        def by_head(rows: HeadRows) -> Tensor:
             span = _span(heads, rows.count, rows.offset)
             stored = self._reader.view(rows.module, slice(span.start, span.stop))
             return stored.unflatten(0, (len(heads), rows.count))
@@ -79,8 +79,8 @@ class Loader:
                 project=self._projection(blocks, heads),
                 params=GdnParams(
                     conv=_own(conv[:, :, 0].transpose(1, 2)),
-                    decay_rate=_own(by_head(Rows(f"{module}.A_log", spec.group))).exp_(),
-                    dt_bias=_own(by_head(Rows(f"{module}.dt_bias", spec.group))),
+                    decay_rate=_own(by_head(HeadRows(f"{module}.A_log", spec.group))).exp_(),
+                    dt_bias=_own(by_head(HeadRows(f"{module}.dt_bias", spec.group))),
                     # This norm is stored as a plain factor even where the others are zero-centred.
                     norm=_own(self._reader.view(f"{module}.norm.weight")),
                     eps=self._spec.norm_eps,
@@ -143,7 +143,7 @@ class Loader:
     def head(self, rows: range) -> Matrix:
         return self._reader.rows(HEAD.removesuffix(".weight"), rows)
 
-    def _projection(self, blocks: Sequence[Rows], heads: range) -> Projection:
+    def _projection(self, blocks: Sequence[HeadRows], heads: range) -> Projection:
         parts = []
         for run in self.holdings.runs(blocks):
             read, orders, first = [], [], 0

@@ -19,15 +19,15 @@ from runtime.kernels.interface import (
     Transform,
 )
 from runtime.layout import Axis, Layout
-from runtime.models.holdings import HeldExperts
 from runtime.models.loader import Loader
+from runtime.models.sizes import ExpertsSize
 from runtime.models.spec import ModelSpec
 from runtime.models.weights import Projection
 
-Part = int | Literal["embedding", "head"]
+WeightGroup = int | Literal["embedding", "head"]
 """Matrices that a step first needs at the same moment. A number is a layer."""
 
-Place = Callable[[Part, int], Tensor]
+PlaceWeights = Callable[[WeightGroup, int], Tensor]
 """So many zeroed bytes on the device, for a matrix of this part."""
 
 
@@ -123,12 +123,12 @@ class ShardLoader:
         """The bytes that `load` will place, matrix by matrix."""
         return [
             self._kernels.expert_bytes(held.count, held.columns, held.hidden, held.format)
-            if isinstance(held, HeldExperts)
+            if isinstance(held, ExpertsSize)
             else self._kernels.matrix_bytes(held.rows, held.columns, held.format)
             for held in self._loader.holdings.of_rank(layout, self._rank)
         ]
 
-    def load(self, layout: Layout, place: Place) -> Shard:
+    def load(self, layout: Layout, place: PlaceWeights) -> Shard:
         """Places the parts in the order in which a step reads them."""
         spec, loader, kernels = self._spec, self._loader, self._kernels
         stage, rows = layout.stage(self._rank), layout.vocabulary(self._rank)

@@ -72,7 +72,7 @@ class ExpertSpec:
 @dataclass(frozen=True)
 class ModelSpec:
     architecture: str
-    mixers: tuple[Axis, ...]  # per layer: KV_HEAD for attention, GDN_HEAD for Gated DeltaNet
+    mixers: tuple[Axis, ...]  # per layer: KV_HEAD for attention, STATE_HEAD for Gated DeltaNet
     hidden: int
     mlp_columns: int  # 0 if every layer has experts
     mlp_bias: bool
@@ -101,13 +101,13 @@ class ModelSpec:
         return self.experts if self.experts and layer in self.experts.layers else None
 
     def mixer(self, axis: Axis) -> AttentionSpec | GdnSpec:
-        return self.gdn if self.gdn and axis is Axis.GDN_HEAD else self.attention
+        return self.gdn if self.gdn and axis is Axis.STATE_HEAD else self.attention
 
     @property
     def geometry(self) -> Geometry:
         heads = {
             Axis.KV_HEAD: self.attention.kv_heads,
-            Axis.GDN_HEAD: self.gdn.key_heads if self.gdn else 0,
+            Axis.STATE_HEAD: self.gdn.key_heads if self.gdn else 0,
         }
         # Like the output head, every matrix has `hidden` on one side; these are the other sides.
         layers = [
@@ -118,7 +118,7 @@ class ModelSpec:
         return Geometry(
             mixers=self.mixers,
             kv_heads=heads[Axis.KV_HEAD],
-            gdn_heads=heads[Axis.GDN_HEAD],
+            state_heads=heads[Axis.STATE_HEAD],
             mlp_columns=self.mlp_columns,
             vocabulary=self.vocabulary,
             head_layers=self.vocabulary * len(layers) / sum(layers),

@@ -14,7 +14,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Rows:
+class HeadRows:
     """A block of a module's rows that has `count` of them for each head in turn."""
 
     module: str
@@ -23,32 +23,32 @@ class Rows:
     paired: int = 0  # if set, runs of this many alternate between a query and its gate
 
 
-def mixer_modules(spec: ModelSpec, layer: int) -> tuple[list[Rows], str]:
+def mixer_modules(spec: ModelSpec, layer: int) -> tuple[list[HeadRows], str]:
     """The blocks that make a head's input, in the kernels' order, and the output projection."""
     gdn, attention = spec.gdn, spec.attention
-    if gdn and spec.mixers[layer] is Axis.GDN_HEAD:
+    if gdn and spec.mixers[layer] is Axis.STATE_HEAD:
         module, values = f"layers.{layer}.linear_attn", gdn.group * gdn.value_dim
         if gdn.interleaved:
             blocks, rest = [], {"qkvz": gdn.conv_channels + values, "ba": 2 * gdn.group}
         else:
             blocks = conv_rows(gdn, f"{module}.in_proj_qkv")
             rest = {"z": values, "b": gdn.group, "a": gdn.group}
-        blocks += [Rows(f"{module}.in_proj_{part}", count) for part, count in rest.items()]
+        blocks += [HeadRows(f"{module}.in_proj_{part}", count) for part, count in rest.items()]
         return blocks, f"{module}.out_proj"
     module, dim = f"layers.{layer}.self_attn", attention.head_dim
-    queries = Rows(f"{module}.q_proj", attention.group * dim)
+    queries = HeadRows(f"{module}.q_proj", attention.group * dim)
     if attention.gated:
-        queries = Rows(queries.module, 2 * queries.count, paired=dim)
-    return [queries, *(Rows(f"{module}.{part}_proj", dim) for part in "kv")], f"{module}.o_proj"
+        queries = HeadRows(queries.module, 2 * queries.count, paired=dim)
+    return [queries, *(HeadRows(f"{module}.{part}_proj", dim) for part in "kv")], f"{module}.o_proj"
 
 
-def conv_rows(gdn: GdnSpec, module: str) -> list[Rows]:
+def conv_rows(gdn: GdnSpec, module: str) -> list[HeadRows]:
     """Stored as [all q | all k | all v], so each block is cut by heads on its own."""
     keys = gdn.key_heads * gdn.key_dim
     return [
-        Rows(module, gdn.key_dim),
-        Rows(module, gdn.key_dim, offset=keys),
-        Rows(module, gdn.group * gdn.value_dim, offset=2 * keys),
+        HeadRows(module, gdn.key_dim),
+        HeadRows(module, gdn.key_dim, offset=keys),
+        HeadRows(module, gdn.group * gdn.value_dim, offset=2 * keys),
     ]
 
 
@@ -61,12 +61,14 @@ def expert_modules(layer: int, expert: int) -> tuple[str, str, str]:
     return _swiglu(f"layers.{layer}.mlp.experts.{expert}")
 
 
-def router_rows(spec: ModelSpec, layer: int) -> list[Rows]:
+def router_rows(spec: ModelSpec, layer: int) -> list[HeadRows]:
     """As the blocks of one head. A layer without experts has none."""
     if not (experts := spec.experts_in(layer)):
         return []
-    shared = [Rows(f"layers.{layer}.mlp.shared_expert_gate", 1)] if experts.shared_columns else []
-    return [Rows(f"layers.{layer}.mlp.gate", experts.total), *shared]
+    shared = (
+        [HeadRows(f"layers.{layer}.mlp.shared_expert_gate", 1)] if experts.shared_columns else []
+    )
+    return [HeadRows(f"layers.{layer}.mlp.gate", experts.total), *shared]
 
 
 def fused_experts(layer: int) -> tuple[str, str]:
@@ -81,7 +83,7 @@ def expected_shapes(spec: ModelSpec, fused: Collection[int] = ()) -> Shapes:
         parts = {
             **(
                 _gdn(spec.gdn, spec.hidden)
-                if spec.gdn and mixer is Axis.GDN_HEAD
+                if spec.gdn and mixer is Axis.STATE_HEAD
                 else _attention(spec)
             ),
             "input_layernorm.weight": (spec.hidden,),

@@ -18,7 +18,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from runtime.devices.interface import Device, Event
-from runtime.models.shard import Part, Place
+from runtime.models.shard import PlaceWeights, WeightGroup
 from runtime.protocol.plan import Phase
 
 T = TypeVar("T")
@@ -37,10 +37,10 @@ def _aligned(size: int) -> int:
 class Refill:
     """The copies that one step must wait for: none, unless it is the first in its layout."""
 
-    def __init__(self, device: Device, pieces: Mapping[Part, list[_Piece]]) -> None:
+    def __init__(self, device: Device, pieces: Mapping[WeightGroup, list[_Piece]]) -> None:
         self.bytes = sum(len(target) for part in pieces.values() for target, _ in part)
         self._device = device
-        self._pending: dict[Part, list[Event]] = {}
+        self._pending: dict[WeightGroup, list[Event]] = {}
         self._start: tuple[Event, Event] | None = None
         self._stalls: list[tuple[Event, Event]] = []
         if pieces:
@@ -49,7 +49,7 @@ class Refill:
                 self._pending[part] = [device.copy(*piece) for piece in each]
             self._start = began, device.mark()
 
-    def wait(self, part: Part) -> None:
+    def wait(self, part: WeightGroup) -> None:
         """Kernels launched from now on may read this part."""
         if part in self._pending:
             began = self._device.mark()
@@ -86,11 +86,11 @@ class Arena:
         self._lower = next(iter(sizes))
         self._overlap = range(sizes[self._lower] - overlap, sizes[self._lower])
         self._taken = dict.fromkeys(sizes, 0)
-        self._spans: dict[Phase, dict[Part, range]] = {phase: {} for phase in sizes}
-        self._pieces: dict[Phase, dict[Part, list[_Piece]]] = {phase: {} for phase in sizes}
+        self._spans: dict[Phase, dict[WeightGroup, range]] = {phase: {} for phase in sizes}
+        self._pieces: dict[Phase, dict[WeightGroup, list[_Piece]]] = {phase: {} for phase in sizes}
         self._held = self._lower
 
-    def load(self, phase: Phase, write: Callable[[Place], T]) -> T:
+    def load(self, phase: Phase, write: Callable[[PlaceWeights], T]) -> T:
         """`write` places a layout's matrices in the order of their use, and fills them."""
         result = write(partial(self._take, phase))
         assert self._taken[phase] == self._sizes[phase], "the kernels took less than they said"
@@ -108,7 +108,7 @@ class Arena:
         stale, self._held = phase != self._held, phase
         return Refill(self._device, self._pieces[phase] if stale else {})
 
-    def _take(self, phase: Phase, part: Part, size: int) -> Tensor:
+    def _take(self, phase: Phase, part: WeightGroup, size: int) -> Tensor:
         start, stop = self._taken[phase], self._taken[phase] + _aligned(size)
         assert stop <= self._sizes[phase], "the kernels took more than they said"
         self._taken[phase] = stop

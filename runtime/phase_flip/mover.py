@@ -9,7 +9,7 @@ from torch import Tensor
 from runtime.devices.interface import Device
 from runtime.devices.staging import Uploads
 from runtime.kernels.interface import Kernels
-from runtime.layout import Axis, Layout, most_cells
+from runtime.layout import Axis, Layout, max_cells
 from runtime.mem_cache.shapes import PoolShape
 from runtime.phase_flip.routes import plan_routes
 from runtime.protocol.plan import Phase, other
@@ -44,7 +44,7 @@ class Mover:
         widest = {each.axis: each for each in sorted(shapes, key=lambda each: each.cell_bytes)}
         for shape in widest.values():
             # The batch follows from the largest rank's share, so that all ranks agree on it.
-            cells = max(1, most_cells(layouts.values(), shape.axis, everyone))
+            cells = max(1, max_cells(layouts.values(), shape.axis, everyone))
             batch = self._batch[shape.axis] = max(1, staging_bytes // (cells * shape.cell_bytes))
             most_rows = max(most_rows, batch * cells)
             most_bytes = max(most_bytes, batch * cells * shape.cell_bytes)

@@ -14,8 +14,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-from launcher.tools.plan.cluster import CARDS
-from launcher.tools.plan.model import describe_checkpoint
 
 from devtools.bench.flip import moves
 from devtools.bench.flip.loads import WARM_UP, compare, load_for, orders
@@ -29,6 +27,8 @@ from devtools.models.recipes import RECIPES
 from devtools.rigs.cluster import two_nodes
 from devtools.rigs.network import Hosts, two_hosts
 from devtools.rigs.server import Server
+from launcher.tools.plan.cluster import CARDS
+from launcher.tools.plan.model import describe_checkpoint
 from launcher.worker.cores import processor_name
 from runtime.errors import BootError
 

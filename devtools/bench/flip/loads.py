@@ -6,13 +6,12 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from itertools import cycle
 
+from devtools.bench.flip.results import SERVERS, Cell
+from devtools.rigs.server import Server
 from launcher.tools.bench.client import Client
 from launcher.tools.bench.driver import Run, converse, drive
 from launcher.tools.bench.loads import Body, Conversation, chat_turn, completion
 from launcher.tools.bench.summary import summarize
-
-from devtools.bench.flip.results import SERVERS, Cell
-from devtools.rigs.server import Server
 from runtime.errors import BootError
 
 _FIELDS = {"temperature": 0, "ignore_eos": True}

@@ -12,7 +12,7 @@ from runtime.phase_flip.routes import crossing_cells, plan_routes
 _SAMPLES = 5
 _FILLERS = 12  # prompts that the KV pool holds
 _PAGE_SIZE = 16
-_AXES = {"kv": Axis.KV_HEAD, "gdn": Axis.GDN_HEAD}
+_AXES = {"kv": Axis.KV_HEAD, "gdn": Axis.STATE_HEAD}
 
 
 def prompt_tokens(scale: float) -> int:

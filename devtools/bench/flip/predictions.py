@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
+from devtools.bench.flip.results import FLIPS, ONE_HOST, LinkResults, Setup
+from devtools.rigs.network import bits_per_second
 from launcher.tools.plan.flags import parse_question
 from launcher.tools.plan.model import planned_job
 from launcher.tools.plan.outcome import Outcome, predict_outcome
 from launcher.tools.plan.predict import predict_costs
-
-from devtools.bench.flip.results import FLIPS, ONE_HOST, LinkResults, Setup
-from devtools.rigs.network import bits_per_second
 from runtime.protocol.plan import Phase
 
 _PHASES: tuple[Phase, ...] = ("pp", "tp")

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import msgspec
-from launcher.tools.bench.summary import Summary
 from msgspec import Struct
 
+from launcher.tools.bench.summary import Summary
 from runtime.errors import BootError
 
 ONE_HOST = "host"

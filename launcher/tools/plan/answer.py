@@ -118,7 +118,7 @@ def _share(layout: Layout, rank: int) -> dict[str, Any]:
     return {
         "layers": [layers[0], layers[-1]],
         "kv_cells": len(layout.cells(Axis.KV_HEAD, rank)),
-        "gdn_cells": len(layout.cells(Axis.GDN_HEAD, rank)),
+        "gdn_cells": len(layout.cells(Axis.STATE_HEAD, rank)),
     }
 
 

@@ -13,7 +13,7 @@ from launcher.job.sizing import (
     weight_bytes,
 )
 from launcher.tools.plan.cluster import Cluster
-from runtime.layout import most_cells
+from runtime.layout import max_cells
 from runtime.scheduler.settings import Settings
 
 _PROCESS_BYTES = 256 << 20  # of host memory: Python and torch
@@ -54,7 +54,7 @@ class Footprint:
                 pools = sum(
                     (self.settings.capacities[pool] + 1)  # one more is the scratch
                     * shape.cell_bytes
-                    * most_cells(job.layouts.values(), shape.axis, [rank])
+                    * max_cells(job.layouts.values(), shape.axis, [rank])
                     for pool, shape in job.shapes.items()
                 )
                 host = _PROCESS_BYTES + pinned_bytes(job, [rank], memory.swapped, memory.gpu)

@@ -13,7 +13,7 @@ from runtime.models.checkpoint.fields import read_json
 from runtime.models.checkpoint.headers import read_index
 from runtime.models.checkpoint.source import CONFIG, INDEX, MissingFileError, Source
 from runtime.models.checkpoint.stored import IndexInventory
-from runtime.models.holdings import check_formats
+from runtime.models.sizes import check_formats
 
 _STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 

@@ -13,7 +13,7 @@ from runtime.layout import Axis, Cell, Layout
 _STAGING_TRAFFIC = 4
 
 
-class Move(NamedTuple):
+class MoveCost(NamedTuple):
     size: int  # bytes that any rank sends to another
     seconds: float
 
@@ -23,7 +23,7 @@ def moved_bytes(job: Job, tokens: int) -> int:
     return sum(size for (a, b), size in _traffic(job, tokens).items() if a != b)
 
 
-def predict_move(job: Job, cluster: Cluster, tokens: int) -> Move:
+def predict_move(job: Job, cluster: Cluster, tokens: int) -> MoveCost:
     """Of one sequence. Links work at the same time, so the busiest one sets the pace."""
     staged: Counter[int] = Counter()
     local: Counter[tuple[int, str]] = Counter()  # by rank and direction
@@ -44,7 +44,7 @@ def predict_move(job: Job, cluster: Cluster, tokens: int) -> Move:
         link.seconds(max(loads.values())) if loads else 0.0
         for link, loads in ((cluster.link, local), (cluster.network, remote))
     )
-    return Move(moved_bytes(job, tokens), copying + sending)
+    return MoveCost(moved_bytes(job, tokens), copying + sending)
 
 
 def _traffic(job: Job, tokens: int) -> Counter[tuple[int, int]]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from launcher.job.job import Job
 from launcher.tools.plan.cluster import Cluster
 from launcher.tools.plan.moves import predict_move
-from launcher.tools.plan.steps import Step, StepModel, cluster_efficiency
+from launcher.tools.plan.steps import StepModel, StepShape, cluster_efficiency
 from runtime.layout import Layout
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 
@@ -47,9 +47,9 @@ def _layout_costs(job: Job, layout: Layout, cluster: Cluster, workload: Workload
     sizes = sorted({*(1 << power for power in range(most.bit_length())), streams, most})
     times = [
         model.time(
-            Step(size, size, workload.length - workload.output / 2)
+            StepShape(size, size, workload.length - workload.output / 2)
             if size <= streams
-            else Step(size, 1, workload.cached + workload.prompt / 2)
+            else StepShape(size, 1, workload.cached + workload.prompt / 2)
         )
         for size in sizes
     ]

@@ -13,7 +13,7 @@ from launcher.tools.plan.cluster import Cluster
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.shapes import ITEM_BYTES
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.holdings import Held, Holdings
+from runtime.models.sizes import WeightSize, WeightSizes
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def cluster_efficiency(cluster: Cluster) -> Efficiency:
     return GPU if cluster.gpu else CPU
 
 
-class Step(NamedTuple):
+class StepShape(NamedTuple):
     tokens: int
     sequences: int  # each reads its own context and state, and samples a token
     context: float  # tokens that each token attends to
@@ -88,14 +88,14 @@ class StepModel:
         self._cluster = cluster
         self._efficiency = cluster_efficiency(cluster)
         self._blocks = partial(_blocks, job.checkpoint, config.weight_dtype(stored), layout)
-        self._head = _weights([Holdings(job.checkpoint, config.weight_dtype(stored)).head(1)])
+        self._head = _weights([WeightSizes(job.checkpoint, config.weight_dtype(stored)).head(1)])
         self._cache_width = ITEM_BYTES[config.cache_dtype(stored)]
         # CPU kernels work in float32, which is narrowed only for the network.
         self._local_width = self._cache_width if cluster.gpu else 4
         self._state_bytes = job.shapes["state"].cell_bytes if self._spec.gdn else 0
         self._kv_bytes = job.shapes["kv"].cell_bytes / config.page_size
 
-    def time(self, step: Step) -> StepTime:
+    def time(self, step: StepShape) -> StepTime:
         layout = self._layout
         links = [self._send(stage, step.tokens) for stage in range(layout.pp - 1)]
         full, alone = (
@@ -108,7 +108,7 @@ class StepModel:
         """For one token over the slowest link between stages."""
         return max((self._send(stage, 1) for stage in range(self._layout.pp - 1)), default=0.0)
 
-    def _stage(self, stage: int, step: Step, readers: int) -> float:
+    def _stage(self, stage: int, step: StepShape, readers: int) -> float:
         """`readers`: how many devices of the cluster work at the same time."""
         layout, efficiency, hidden = self._layout, self._efficiency, self._spec.hidden
         members = layout.members(stage)
@@ -130,7 +130,7 @@ class StepModel:
             )
         return seconds
 
-    def _part(self, part: _Part, step: Step, rates: list[tuple[float, float]]) -> list[float]:
+    def _part(self, part: _Part, step: StepShape, rates: list[tuple[float, float]]) -> list[float]:
         """On each member."""
         members = zip(part.shares, rates, strict=True)
         if part.axis is Axis.EXPERT:
@@ -151,7 +151,7 @@ class StepModel:
         each = self._product(part.unit, tokens * chance / read, bandwidth, flops)
         return min(chosen, own, tokens * experts.top_k) * each
 
-    def _unit(self, part: _Part, step: Step, bandwidth: float, flops: float) -> float:
+    def _unit(self, part: _Part, step: StepShape, bandwidth: float, flops: float) -> float:
         """For one head, or one MLP column."""
         attention, gdn, axis = self._spec.attention, self._spec.gdn, part.axis
         seconds = self._product(part.unit, step.tokens, bandwidth, flops)
@@ -160,7 +160,7 @@ class StepModel:
             read = step.sequences * step.context * self._kv_bytes
             work = 2 * step.tokens * attention.group * values
             seconds += max(read / bandwidth, work / (flops * self._efficiency.attention))
-        elif axis is Axis.GDN_HEAD and gdn:
+        elif axis is Axis.STATE_HEAD and gdn:
             read = step.sequences * 2 * self._state_bytes  # and written back
             work = step.tokens * _GDN_FLOPS * gdn.group * gdn.key_dim * gdn.value_dim
             seconds += max(read / bandwidth, work / (flops * self._efficiency.gdn))
@@ -193,7 +193,7 @@ class StepModel:
 @lru_cache(maxsize=256)
 def _blocks(checkpoint: Checkpoint, dtype: str, layout: Layout, stage: int) -> Counter[_Block]:
     holdings, geometry, members = (
-        Holdings(checkpoint, dtype),
+        WeightSizes(checkpoint, dtype),
         layout.geometry,
         layout.members(stage),
     )
@@ -213,7 +213,7 @@ def _blocks(checkpoint: Checkpoint, dtype: str, layout: Layout, stage: int) -> C
     return blocks
 
 
-def _weights(held: Sequence[Held], units: int = 1) -> _Weights:
+def _weights(held: Sequence[WeightSize], units: int = 1) -> _Weights:
     return _Weights(
         sum(each.parameters for each in held) / units, sum(each.nbytes for each in held) / units
     )

@@ -9,7 +9,7 @@ from launcher.tools.plan.cluster import PCIE, Cluster, Device, Link, shared_memo
 from launcher.tools.plan.model import planned_job
 from launcher.tools.plan.outcome import predict_outcome
 from launcher.tools.plan.predict import Workload, predict_costs
-from launcher.tools.plan.steps import Step, StepModel
+from launcher.tools.plan.steps import StepModel, StepShape
 from runtime.phase_flip.costs import Costs
 from runtime.protocol.plan import Phase
 
@@ -85,7 +85,7 @@ def _infer_cluster(job: Job, costs: Costs, gpu: bool) -> Cluster | None:
         """Predicted time over measured time."""
         model = StepModel(job, job.layouts[phase], cluster())
         measured = costs.layouts[phase].latency(tokens)
-        return model.time(Step(tokens, 1, tokens / 2)).latency / measured
+        return model.time(StepShape(tokens, 1, tokens / 2)).latency / measured
 
     evidence = {
         "flops": (deep, many),

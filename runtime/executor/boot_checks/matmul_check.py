@@ -17,7 +17,7 @@ _ROWS = 83  # of a matrix that is only checked for its format; they end in a par
 _EXPERTS = 3  # all of a layer's would take the reference minutes
 
 
-class ProductCheck:
+class MatmulCheck:
     def __init__(self, kernels: Kernels, loader: Loader, noise: Callable[..., Tensor]) -> None:
         self._kernels, self._loader, self._noise = kernels, loader, noise
 

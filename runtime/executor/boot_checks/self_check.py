@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runtime.errors import BootError
-from runtime.executor.boot_checks.matmul_check import ProductCheck
+from runtime.executor.boot_checks.matmul_check import MatmulCheck
 from runtime.executor.stage import Stage
 from runtime.executor.work import Chunk, Sequence
 from runtime.kernels.interface import Batch, Kernels
@@ -103,7 +103,7 @@ def _exercise(
     layers = layout.layers(rank)
     norm = kernels.norm(loader.norms(layers[0]).mixer, spec.norm_eps)
     yield "the norm", norm(noise(5, spec.hidden).float(), noise(5, spec.hidden))
-    yield from ProductCheck(kernels, loader, noise).exercise(layout, rank)
+    yield from MatmulCheck(kernels, loader, noise).exercise(layout, rank)
 
     for axis, shape in shapes.items():
         layer = next((each for each in layers if layout.share(axis, each, rank)), None)

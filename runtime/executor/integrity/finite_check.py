@@ -46,9 +46,9 @@ class FiniteCheck:
         }
         # A draft head's hidden state lies in the last layer's cells, and nothing writes the rest.
         self._unused = None
-        if (hidden := views.get(Axis.GDN_HEAD, {}).get("hidden")) is not None:
-            last = layout.geometry.last_gdn_layer
-            earlier = sum(layer < last for layer, _ in layout.cells(Axis.GDN_HEAD, rank))
+        if (hidden := views.get(Axis.STATE_HEAD, {}).get("hidden")) is not None:
+            last = layout.geometry.last_state_layer
+            earlier = sum(layer < last for layer, _ in layout.cells(Axis.STATE_HEAD, rank))
             self._unused = hidden[:, :earlier]
 
     def sum_pages(self, chunks: list[Chunk], into: BlockSums) -> None:
@@ -72,7 +72,7 @@ class FiniteCheck:
         if self._unused is not None:
             for slot in captured:
                 self._unused[slot].zero_()
-        self._sum(Axis.GDN_HEAD, captured, into)
+        self._sum(Axis.STATE_HEAD, captured, into)
 
     def _sum(self, axis: Axis, ends: dict[int, tuple[int, int]], into: BlockSums) -> None:
         if ends and axis in self._floats:

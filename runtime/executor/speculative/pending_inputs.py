@@ -12,7 +12,7 @@ from torch import Tensor
 from runtime.executor.work import Chunk
 
 
-class Hold:
+class PendingInputs:
     def __init__(self, chunks: list[Chunk]) -> None:
         ends = accumulate(len(chunk.tokens) for chunk in chunks)
         self._ends = [(chunk, end) for chunk, end in zip(chunks, ends, strict=True) if chunk.drafts]

@@ -9,7 +9,7 @@ from runtime.executor.inputs import Inputs, Rotations, proposers
 from runtime.executor.sampling.sampler import Sampler
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Batch
-from runtime.models.decoder import Wait
+from runtime.models.decoder import WaitForWeights
 from runtime.models.draft_head import DraftHead
 
 
@@ -18,7 +18,7 @@ class Proposer:
     head: DraftHead
     sampler: Sampler
     rotations: Rotations
-    wait: Wait
+    wait: WaitForWeights
 
     def propose(
         self, chunks: list[Chunk], inputs: Inputs[Tensor], hidden: Tensor, drawn: Tensor

@@ -5,7 +5,7 @@ from devtools.rigs.server import Server
 from launcher.cli import parse_config
 from launcher.job.job import Job
 from runtime.kernels.cpu.packing import packed_bytes
-from runtime.models.holdings import Holdings
+from runtime.models.sizes import WeightSizes
 
 FLAGS = "--pp 2 --tp 2 --rank-weights 3,2,2,1 --flip-weights swap --flip-policy strict"
 
@@ -27,7 +27,7 @@ def test_swapped_weights_on_unequal_ranks_change_no_answer(hybrid, hybrid_oracle
     ]
 
     job = Job(parse_config(["--model", "m", *flags]), str(hybrid), "")
-    holdings = Holdings(job.checkpoint, "bfloat16")
+    holdings = WeightSizes(job.checkpoint, "bfloat16")
     for rank, info in enumerate(ranks):
         larger = max(
             sum(packed_bytes(it.rows, it.columns, it.format) for it in holdings.of_rank(each, rank))

@@ -5,7 +5,7 @@ import pytest
 from devtools.model_maker import cached_model
 from devtools.models.draft_head import HeadOracle, make_drafting_model
 from devtools.models.oracle import Oracle
-from devtools.models.quantiser import Pair, block_fp8
+from devtools.models.quantiser import QuantisedPair, block_fp8
 from devtools.scripted.engine import Engine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.messages import FlipTo
@@ -57,7 +57,7 @@ def test_experts_answer_alike_across_flips_and_hits(expert_engine):
 def test_a_head_with_experts_drafts_what_transformers_layers_do(name, fp8, flags, tmp_path):
     model = make_drafting_model(cached_model(name), tmp_path / "model")
     spared = ["lm_head", "fc", "gate", "shared_expert_gate", "in_proj_ba"]
-    pair = block_fp8(model, tmp_path, (32, 16), spared) if fp8 else Pair(model, model)
+    pair = block_fp8(model, tmp_path, (32, 16), spared) if fp8 else QuantisedPair(model, model)
     flags = {"flip_policy": "manual", "max_total_tokens": 1024, **flags}
 
     def script(engine, head):

@@ -9,7 +9,14 @@ from safetensors.torch import load_file, save_file
 from devtools.model_maker import cached_model
 from devtools.models.draft_head import make_drafting_model
 from devtools.models.oracle import Oracle
-from devtools.models.quantiser import Pair, block_fp8, declare_only, group, modelopt_fp8, quantise
+from devtools.models.quantiser import (
+    QuantisedPair,
+    block_fp8,
+    declare_only,
+    group,
+    modelopt_fp8,
+    quantise,
+)
 from devtools.rigs.load import ask_together, check_answers, random_prompts
 from devtools.rigs.server import Server
 from devtools.scripted.engine import Engine, scripted, tokens
@@ -49,7 +56,7 @@ def rounded_at_load(model, folder):
             scale = tensor.float().abs().amax(1, keepdim=True) / 127
             tensors[name] = torch.round(tensor / scale) * scale
     save_file(tensors, widened / "model.safetensors", metadata={"format": "pt"})
-    return Pair(cached_model(model), widened)
+    return QuantisedPair(cached_model(model), widened)
 
 
 def uniform(model, **weights):

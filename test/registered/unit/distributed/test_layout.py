@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from runtime.layout import Axis, Geometry, Layout
+from devtools.models.geometry import toy_geometry
+from runtime.layout import Axis, Layout
 from runtime.models.checkpoint.checkpoint import Checkpoint
 
 
@@ -23,7 +24,7 @@ from runtime.models.checkpoint.checkpoint import Checkpoint
 def test_layers_follow_the_stages_weights_and_make_room_for_the_head(
     layers, head_layers, weights, partition
 ):
-    geometry = Geometry((Axis.KV_HEAD,) * layers, 4, 0, 64, 64, head_layers)
+    geometry = toy_geometry((Axis.KV_HEAD,) * layers, 4, 0, 64, 64, head_layers)
     assert Layout.balanced(geometry, len(weights), 1, weights).partition == partition
 
 
@@ -38,20 +39,20 @@ def test_layers_follow_the_stages_weights_and_make_room_for_the_head(
     ],
 )
 def test_a_draft_head_keeps_the_last_gdn_layer_in_its_stage(layers, weights, partition):
-    mixers = (Axis.GDN_HEAD, Axis.KV_HEAD) * (layers // 2) + (Axis.KV_HEAD,)
-    geometry = Geometry(mixers, 4, 4, 64, 64, draft_head=True)
+    mixers = (Axis.STATE_HEAD, Axis.KV_HEAD) * (layers // 2) + (Axis.KV_HEAD,)
+    geometry = toy_geometry(mixers, 4, 4, 64, 64, draft_head=True)
     assert Layout.balanced(geometry, len(weights), 1, weights).partition == partition
 
 
 def test_equal_weights_deal_exactly_as_none_do():
-    geometry = Geometry((Axis.KV_HEAD,) * 7, 5, 0, 168, 259)
+    geometry = toy_geometry((Axis.KV_HEAD,) * 7, 5, 0, 168, 259)
     plain, weighted = Layout.even(geometry, 2, 3), Layout.balanced(geometry, 2, 3, (0.1,) * 6)
     for rank in range(6):
         assert weighted.cells(Axis.KV_HEAD, rank) == plain.cells(Axis.KV_HEAD, rank)
 
 
 MIXTURE = replace(
-    Geometry((Axis.KV_HEAD,) * 12, 4, 0, 640, 64),
+    toy_geometry((Axis.KV_HEAD,) * 12, 4, 0, 640, 64),
     experts=7,
     expert_layers=frozenset(range(1, 12, 2)),
     shared_columns=128,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from xxhash import xxh3_128_digest
 
+from devtools.models.geometry import toy_geometry
 from runtime.hicache.format import (
     HEADER_BYTES,
     Condition,
@@ -19,14 +20,14 @@ from runtime.hicache.format import (
     page_keys,
 )
 from runtime.hicache.work import Label
-from runtime.layout import Axis, Geometry
+from runtime.layout import Axis
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.protocol.store import Prefix
 
 IDENTITY, KEY = bytes(range(32)), bytes(range(100, 132))
-GEOMETRY = Geometry((Axis.GDN_HEAD, Axis.KV_HEAD, Axis.GDN_HEAD), 1, 2, 16, 16)
+GEOMETRY = toy_geometry((Axis.STATE_HEAD, Axis.KV_HEAD, Axis.STATE_HEAD), 1, 2, 16, 16)
 PADDED = PoolShape(
-    Axis.GDN_HEAD, (Component("a", (3,), "float32"), Component("b", (1,), "float32"))
+    Axis.STATE_HEAD, (Component("a", (3,), "float32"), Component("b", (1,), "float32"))
 )
 SHAPE = EntryShape.of("state", PADDED, GEOMETRY)
 

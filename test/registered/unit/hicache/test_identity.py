@@ -27,7 +27,7 @@ from runtime.protocol.store import Prefix
 ROPE = RopeSpec(theta=1e4, dim=4, scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
 SPEC = ModelSpec(
     architecture="Toy",
-    mixers=(Axis.GDN_HEAD, Axis.KV_HEAD),
+    mixers=(Axis.STATE_HEAD, Axis.KV_HEAD),
     hidden=8,
     mlp_columns=16,
     mlp_bias=False,

@@ -9,13 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import pytest
+
 from launcher.tools.bench.client import TimedReply
 from launcher.tools.bench.command import main
 from launcher.tools.bench.driver import Run
 from launcher.tools.bench.loads import poisson_arrivals
 from launcher.tools.bench.request_file import read_requests
 from launcher.tools.bench.summary import Spread, spread, summarize
-
 from runtime.errors import BootError
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}

@@ -7,6 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+
+from devtools.bench.agents import MODEL, Agents, simulate
+from devtools.model_maker import cached_model
+from devtools.models.recipes import RECIPES
+from launcher.cli import parse_config
+from launcher.job.job import Job
+from launcher.job.sizing import weight_bytes
 from launcher.tools.plan.choices import choices
 from launcher.tools.plan.cluster import CARDS, ETHERNET, PCIE, Cluster, Device, Link, shared_memory
 from launcher.tools.plan.command import main
@@ -15,15 +22,8 @@ from launcher.tools.plan.moves import moved_bytes
 from launcher.tools.plan.outcome import break_even, predict_outcome
 from launcher.tools.plan.predict import Workload, predict_costs
 from launcher.tools.plan.ranking import predict
-from launcher.tools.plan.steps import GPU, Step, StepModel
+from launcher.tools.plan.steps import GPU, StepModel, StepShape
 from launcher.tools.plan.warning import layout_warning
-
-from devtools.bench.agents import MODEL, Agents, simulate
-from devtools.model_maker import cached_model
-from devtools.models.recipes import RECIPES
-from launcher.cli import parse_config
-from launcher.job.job import Job
-from launcher.job.sizing import weight_bytes
 from runtime.errors import BootError
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 from runtime.scheduler.report import crossing_bytes
@@ -66,7 +66,7 @@ def cards(count, link=PCIE, per_node=None):
 
 
 def latency(job, phase, cluster, *step):
-    return StepModel(job, job.layouts[phase], cluster).time(Step(*step)).latency
+    return StepModel(job, job.layouts[phase], cluster).time(StepShape(*step)).latency
 
 
 def test_a_config_alone_sizes_the_job_as_the_checkpoint_does(hybrid):

@@ -14,7 +14,7 @@ from launcher.job.sizing import (
     weight_bytes,
 )
 from runtime.errors import BootError
-from runtime.layout import most_cells
+from runtime.layout import max_cells
 from runtime.scheduler.settings import SparseSettings
 
 MIB = 1 << 20
@@ -101,7 +101,7 @@ def test_auto_swaps_only_what_the_reserved_pools_leave_no_room_for(job, flags, t
     exact = job(f"{flags} --max-total-tokens {tokens} --max-mamba-cache-size {slots}")
     twice, once = weight_bytes(auto, [0]), weight_bytes(swap, [0])
     pools = sum(
-        (count + 1) * shape.cell_bytes * most_cells(auto.layouts.values(), shape.axis, [0])
+        (count + 1) * shape.cell_bytes * max_cells(auto.layouts.values(), shape.axis, [0])
         for count, shape in zip((tokens // 16, slots), auto.shapes.values(), strict=True)
     )
     assert swapped_share(auto, card(pools + twice + 2)) == 0

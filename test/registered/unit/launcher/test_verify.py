@@ -10,6 +10,8 @@ from math import inf, nan
 from types import SimpleNamespace
 
 import pytest
+
+from launcher.cli import main
 from launcher.tools.verify.client import Answer, Choice
 from launcher.tools.verify.command import _judge
 from launcher.tools.verify.compare import (
@@ -19,8 +21,6 @@ from launcher.tools.verify.compare import (
     resumed_tolerance,
 )
 from launcher.tools.verify.conversation import Turn
-
-from launcher.cli import main
 
 REFERENCE = Choice(1, {1: -1.0, 2: -1.01, 3: -4.0})
 

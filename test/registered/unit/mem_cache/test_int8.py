@@ -59,7 +59,7 @@ def test_a_restored_anchor_is_within_half_a_level_of_each_row(job):
     matrices[..., 5] /= 1000  # a column that the rows' scales alone would round to zero
     matrices[0, 0, 0], matrices[0, 0, 1] = 0, -matrices[0, 0, 1].abs()
     before = {name: each.clone() for name, each in running.block(0).items()}
-    states.narrow(running, 0, anchors, 1)
+    states.quantize(running, 0, anchors, 1)
     states.restore(anchors, 1, running, 1)
     after, wanted = running.block(1), before.pop("recurrent")
     level = wanted.abs().amax(-1, keepdim=True) / 127
@@ -73,7 +73,7 @@ def test_a_restored_anchor_is_within_half_a_level_of_each_row(job):
 def test_a_state_that_is_not_finite_stays_so(job, value):
     running, anchors = pools_of(job(), CpuDevice())
     running.block(0)["recurrent"].fill_(1)[2, 1, 3, 4] = value
-    states.narrow(running, 0, anchors, 0)
+    states.quantize(running, 0, anchors, 0)
     states.restore(anchors, 0, running, 1)
     spoilt = ~running.block(1)["recurrent"].isfinite()
     assert spoilt[2, 1, 3, 4] and spoilt.sum() == spoilt[2, 1].sum()
@@ -85,7 +85,7 @@ def test_narrowing_and_restoring_read_nothing_back_to_the_host(job):
             return torch.empty(size, dtype=torch.uint8, device="meta")
 
     running, anchors = pools_of(job(), Meta())
-    states.narrow(running, 0, anchors, 0)  # a meta tensor raises if it is read
+    states.quantize(running, 0, anchors, 0)  # a meta tensor raises if it is read
     states.restore(anchors, 0, running, 1)
     assert running.memory.is_meta
 

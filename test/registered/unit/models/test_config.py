@@ -107,7 +107,7 @@ def test_a_config_means_the_same_once_transformers_has_filled_it_in(config):
 
 def test_a_hybrid_is_read_field_by_field():
     spec = parse_spec(published(HYBRID))
-    assert spec.mixers == (Axis.GDN_HEAD, Axis.GDN_HEAD, Axis.GDN_HEAD, Axis.KV_HEAD) * 2
+    assert spec.mixers == (Axis.STATE_HEAD, Axis.STATE_HEAD, Axis.STATE_HEAD, Axis.KV_HEAD) * 2
     assert spec.gdn == GdnSpec(key_heads=16, group=3, key_dim=128, value_dim=64, conv_width=4)
     assert spec.attention.rope == RopeSpec(theta=1e7, dim=64, scaling=None)
     assert (spec.attention.kv_heads, spec.attention.group, spec.attention.head_dim) == (2, 4, 256)

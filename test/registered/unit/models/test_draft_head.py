@@ -1,7 +1,8 @@
 import torch
 
+from devtools.models.geometry import toy_geometry
 from runtime.kernels.interface import Batch
-from runtime.layout import Axis, Geometry, Layout
+from runtime.layout import Axis, Layout
 from runtime.models.draft_head import LastHidden
 
 HIDDEN, SLOTS = 14, 6  # three heads of five channels, and so one to spare
@@ -17,9 +18,9 @@ def batch(starts, past, slots, captures, tentative=None):
 
 
 def test_slots_and_captures_get_the_hidden_state_of_their_last_token_on_any_ranks():
-    layout = Layout(Geometry((Axis.GDN_HEAD, Axis.KV_HEAD), 1, 3, 16, 16), (2,), tp=4)
+    layout = Layout(toy_geometry((Axis.STATE_HEAD, Axis.KV_HEAD), 1, 3, 16, 16), (2,), tp=4)
     cells = [
-        torch.full((SLOTS + 1, len(layout.share(Axis.GDN_HEAD, 0, rank)), 5), 7.0)
+        torch.full((SLOTS + 1, len(layout.share(Axis.STATE_HEAD, 0, rank)), 5), 7.0)
         for rank in range(4)
     ]
     ranks = [

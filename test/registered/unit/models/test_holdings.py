@@ -16,9 +16,9 @@ from runtime.layout import Layout
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.scheme import Encoding
 from runtime.models.config import read_spec
-from runtime.models.holdings import Holdings
 from runtime.models.loader import Loader
 from runtime.models.shard import ShardLoader
+from runtime.models.sizes import WeightSizes
 from runtime.models.tensors import HEAD, expected_shapes, expert_modules
 
 INT4, INT8 = Encoding("int4", 1, 16), Encoding("int8", 1, None)
@@ -34,7 +34,7 @@ def holdings_with(*experts):
         if encoding
     }
     checkpoint = Checkpoint.open(str(cached_model(MODEL)))
-    return Holdings(replace(checkpoint, encodings=encodings), "bfloat16")
+    return WeightSizes(replace(checkpoint, encodings=encodings), "bfloat16")
 
 
 def test_each_layers_experts_have_a_format_of_their_own():

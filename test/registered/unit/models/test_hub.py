@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import constants
-from launcher.tools.plan.model import planned_job
 from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
@@ -14,6 +13,7 @@ from devtools.models.quantiser import group, quantise
 from devtools.rigs.mock_hub import REPOSITORY
 from launcher.cli import parse_config
 from launcher.job.resolve import find_job
+from launcher.tools.plan.model import planned_job
 from runtime.errors import BootError
 
 SINGLE, INDEX, HEAD = "model.safetensors", "model.safetensors.index.json", "model_mtp.safetensors"

@@ -16,10 +16,10 @@ from runtime.kernels.interface import Batch
 from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Axis, Layout
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.holdings import shard_bytes
 from runtime.models.loader import Loader
 from runtime.models.rope import inverse_frequencies
 from runtime.models.shard import ShardLoader, projection
+from runtime.models.sizes import shard_bytes
 
 MODELS = [
     "tiny-hybrid",
@@ -114,7 +114,7 @@ def mlp_sum(layers, x):
 
 SHARDS = {
     Axis.KV_HEAD: ("self_attn", attention_shard),
-    Axis.GDN_HEAD: ("linear_attn", gdn_shard),
+    Axis.STATE_HEAD: ("linear_attn", gdn_shard),
 }
 
 

@@ -47,7 +47,7 @@ def test_a_hybrid_notices_a_zeroed_state_in_any_one_layer(name):
         return float((resumed - torch.tensor(logprobs[1:])).abs().max())
 
     mixers = Checkpoint.open(str(cached_model(name))).spec.mixers
-    moves = {layer: moved(layer) for layer, mixer in enumerate(mixers) if mixer is Axis.GDN_HEAD}
+    moves = {layer: moved(layer) for layer, mixer in enumerate(mixers) if mixer is Axis.STATE_HEAD}
     assert moved(None) < TOLERANCE / 10
     assert min(moves.values()) > 50 * TOLERANCE, moves
 

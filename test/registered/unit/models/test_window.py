@@ -3,8 +3,6 @@
 import json
 
 import pytest
-from launcher.tools.plan.command import main
-from launcher.tools.plan.model import planned_job
 
 from devtools.model_maker import cached_model
 from devtools.models.oracle import Oracle
@@ -12,6 +10,8 @@ from devtools.rigs.load import ask_together, check_answers, random_prompts
 from devtools.rigs.server import Server
 from launcher.cli import parse_config
 from launcher.job.resolve import find_job
+from launcher.tools.plan.command import main
+from launcher.tools.plan.model import planned_job
 from runtime.errors import BootError
 
 ON = {"use_sliding_window": True, "sliding_window": 64}

@@ -9,18 +9,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from devtools.models.geometry import toy_geometry
 from devtools.rigs.allocations import RefuseNewTensors
 from runtime.devices.cpu import CpuDevice
 from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.reference import ReferenceKernels
-from runtime.layout import Axis, Geometry, Layout
+from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
 from runtime.mem_cache.shapes import Component, PoolShape, pool_shapes
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.phase_flip.mover import Mover
 from runtime.phase_flip.routes import crossing_cells
 
-HEADS = [Axis.KV_HEAD, Axis.GDN_HEAD]
+HEADS = [Axis.KV_HEAD, Axis.STATE_HEAD]
 CAPACITY = 6  # with the scratch
 CPU = CpuDevice()
 
@@ -29,7 +30,7 @@ CPU = CpuDevice()
 def layout_pairs(draw):
     mixers = tuple(draw(st.lists(st.sampled_from(HEADS), min_size=1, max_size=9)))
     sizes = (draw(st.integers(1, most)) for most in (7, 7, 200, 300))
-    geometry, ranks = Geometry(mixers, *sizes), draw(st.sampled_from([1, 2, 3, 4, 5, 6, 8, 12]))
+    geometry, ranks = toy_geometry(mixers, *sizes), draw(st.sampled_from([1, 2, 3, 4, 5, 6, 8, 12]))
 
     def layout():
         pp = draw(st.sampled_from([n for n in range(1, len(mixers) + 1) if ranks % n == 0]))
@@ -163,10 +164,10 @@ def test_int8_rows_move_with_their_scales_through_one_staging(hybrid, pool):
 
 
 def test_moving_a_full_pool_allocates_no_tensor():
-    geometry = Geometry((Axis.GDN_HEAD,) * 5, 1, 4, 16, 16)
+    geometry = toy_geometry((Axis.STATE_HEAD,) * 5, 1, 4, 16, 16)
     layouts = {"pp": Layout.even(geometry, 3, 1), "tp": Layout.even(geometry, 1, 3)}
     for kernels in ReferenceKernels(), CpuKernels(1):
-        ranks = Ranks(layouts, shape_on(Axis.GDN_HEAD), kernels, staging_bytes=4000)
+        ranks = Ranks(layouts, shape_on(Axis.STATE_HEAD), kernels, staging_bytes=4000)
         everything = list(range(CAPACITY))
         ranks.move(everything, "tp", around=RefuseNewTensors)
         assert ranks.holds(everything, "tp")

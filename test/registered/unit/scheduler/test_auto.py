@@ -26,7 +26,7 @@ def costs_at(rate, flip_seconds=0.0):
 def serve(truth, policy="auto", seed=None, stall=2.0, sparse=None, head_layers=0.0):
     """`policy` may also be a phase, for a static layout."""
     settings = make_settings(
-        "ggga" * 6, gdn_heads=16, pages=4096, slots=64, page_size=16, policy="strict"
+        "ggga" * 6, state_heads=16, pages=4096, slots=64, page_size=16, policy="strict"
     )
     cells = {"kv": 16 * 1024, "state": 70_000}
     shapes = {

@@ -10,10 +10,11 @@ from itertools import accumulate
 
 import torch
 
+from devtools.models.geometry import toy_geometry
 from runtime.devices.cpu import CpuDevice
 from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Matrix
 from runtime.kernels.reference import ReferenceKernels
-from runtime.layout import Axis, Geometry, Layout
+from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import Component, PoolShape
 
@@ -57,7 +58,7 @@ class Cache:
     """
 
     def __init__(self, axis, components, heads, phase, capacity):
-        geometry = Geometry((axis,) * 4, heads, heads, 16, 16)
+        geometry = toy_geometry((axis,) * 4, heads, heads, 16, 16)
         layouts = {"pp": Layout.even(geometry, 2, 1), "tp": Layout.even(geometry, 1, 2)}
         self.pool = BytePool(
             PoolShape(axis, components), layouts.values(), 1, capacity - 1, CpuDevice()
@@ -192,7 +193,7 @@ def gdn(
         Component("conv", (taps - 1, channels), "float32"),
     )
     capacity = len(counts) + len(captured) + 1
-    cache = Cache(Axis.GDN_HEAD, components, heads, phase, capacity)
+    cache = Cache(Axis.STATE_HEAD, components, heads, phase, capacity)
     scratch, *free = torch.randperm(capacity).tolist()
     slots = [free.pop() for _ in counts]
     for view in cache.views().values():

@@ -93,7 +93,7 @@ def gdn(kernels):
         Component("conv", (3, CHANNELS), "float32"),
     )
     for phase, heads in ("pp", 16), ("tp", 9):
-        slots = Cache(Axis.GDN_HEAD, state, heads, phase, 2).to(META).views()
+        slots = Cache(Axis.STATE_HEAD, state, heads, phase, 2).to(META).views()
         own = slots["conv"].shape[1]
         gates = torch.ones(2, own, GDN_GROUP)
         params = GdnParams(torch.ones(own, 4, CHANNELS), *gates, torch.ones(GDN_DIM), 1e-6)

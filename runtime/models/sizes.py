@@ -14,7 +14,7 @@ from runtime.models.tensors import (
     DRAFT_HEAD,
     EMBEDDING,
     HEAD,
-    Rows,
+    HeadRows,
     expert_modules,
     fused_experts,
     mixer_modules,
@@ -24,7 +24,7 @@ from runtime.models.tensors import (
 
 
 @dataclass(frozen=True)
-class HeldMatrix:
+class MatrixSize:
     rows: int
     columns: int
     format: Format
@@ -39,7 +39,7 @@ class HeldMatrix:
 
 
 @dataclass(frozen=True)
-class HeldExperts:
+class ExpertsSize:
     count: int
     columns: int
     hidden: int
@@ -55,17 +55,17 @@ class HeldExperts:
         return self.count * (nbytes(2 * columns, hidden) + nbytes(hidden, columns))
 
 
-Held = HeldMatrix | HeldExperts
+WeightSize = MatrixSize | ExpertsSize
 """What the kernels keep in one allocation."""
 
 
-class Holdings:
+class WeightSizes:
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         """`dtype` is that of the matrices that are not quantised."""
         self._checkpoint, self._spec, self._dtype = checkpoint, checkpoint.spec, dtype
         self.output_head = checkpoint.output_head
 
-    def of_rank(self, layout: Layout, rank: int) -> Iterator[Held]:
+    def of_rank(self, layout: Layout, rank: int) -> Iterator[WeightSize]:
         spec = self._spec
         for layer in layout.layers(rank):
             axes = spec.mixers[layer], Axis.MLP, Axis.EXPERT
@@ -78,13 +78,13 @@ class Holdings:
         if rows := len(layout.vocabulary(rank)):
             embeds = first or (last and spec.draft_head)
             if embeds:
-                yield HeldMatrix(rows, spec.hidden, self._format(EMBEDDING))
+                yield MatrixSize(rows, spec.hidden, self._format(EMBEDDING))
             if last and self.output_head and not (embeds and spec.tied):
                 yield self.head(rows)
         if last and spec.draft_head:
-            yield HeldMatrix(spec.hidden, 2 * spec.hidden, self._format(f"{DRAFT_HEAD}fc"))
+            yield MatrixSize(spec.hidden, 2 * spec.hidden, self._format(f"{DRAFT_HEAD}fc"))
 
-    def share(self, axis: Axis, layer: int, share: range) -> list[Held]:
+    def share(self, axis: Axis, layer: int, share: range) -> list[WeightSize]:
         """For these heads, MLP columns or experts."""
         spec, count = self._spec, len(share)
         if not share:
@@ -92,26 +92,26 @@ class Holdings:
         if axis is Axis.EXPERT:
             assert spec.experts is not None
             held = self.expert_format(layer, share[:1])
-            return [HeldExperts(count, spec.experts.columns, spec.hidden, held)]
+            return [ExpertsSize(count, spec.experts.columns, spec.hidden, held)]
         if axis is Axis.MLP:
             gate, up, out = mlp_modules(spec, layer)
             if self._format(gate) != self._format(up):
                 raise self._mismatch(gate, up, "an MLP's gate and up")
-            inputs: list[Held] = [HeldMatrix(2 * count, spec.hidden, self._format(gate))]
+            inputs: list[WeightSize] = [MatrixSize(2 * count, spec.hidden, self._format(gate))]
             columns = share
         else:
             blocks, out = mixer_modules(spec, layer)
             inputs, width = self._joined(blocks, count), spec.mixer(axis).widths[1]
             columns = range(share.start * width, share.stop * width)
-        return [*inputs, HeldMatrix(spec.hidden, len(columns), self._format(out, columns))]
+        return [*inputs, MatrixSize(spec.hidden, len(columns), self._format(out, columns))]
 
-    def router(self, layer: int) -> list[Held]:
+    def router(self, layer: int) -> list[WeightSize]:
         return self._joined(router_rows(self._spec, layer), 1)
 
-    def head(self, rows: int) -> HeldMatrix:
-        return HeldMatrix(rows, self._spec.hidden, self._format(HEAD))
+    def head(self, rows: int) -> MatrixSize:
+        return MatrixSize(rows, self._spec.hidden, self._format(HEAD))
 
-    def runs(self, blocks: Sequence[Rows]) -> list[list[Rows]]:
+    def runs(self, blocks: Sequence[HeadRows]) -> list[list[HeadRows]]:
         """Neighbouring blocks of one format, which are held as one matrix."""
         return [list(run) for _, run in groupby(blocks, lambda rows: self._format(rows.module))]
 
@@ -131,9 +131,9 @@ class Holdings:
             raise self._mismatch(inputs[0], down, "a layer's experts")
         return replace(formats[0], group=group)
 
-    def _joined(self, blocks: Sequence[Rows], heads: int) -> list[Held]:
+    def _joined(self, blocks: Sequence[HeadRows], heads: int) -> list[WeightSize]:
         return [
-            HeldMatrix(
+            MatrixSize(
                 heads * sum(rows.count for rows in run),
                 self._spec.hidden,
                 self._format(run[0].module),
@@ -154,7 +154,7 @@ class Holdings:
 
 def check_formats(checkpoint: Checkpoint) -> None:
     """Refuse matrices that one kernel reads together, but that are quantised unlike."""
-    holdings, spec = Holdings(checkpoint, checkpoint.dtype), checkpoint.spec
+    holdings, spec = WeightSizes(checkpoint, checkpoint.dtype), checkpoint.spec
     for layer in range(len(spec.mixers)) if checkpoint.encodings else ():
         experts = spec.experts_in(layer)
         if experts:
@@ -166,7 +166,7 @@ def check_formats(checkpoint: Checkpoint) -> None:
 @lru_cache(maxsize=1024)
 def shard_bytes(checkpoint: Checkpoint, dtype: str, layout: Layout, rank: int) -> int:
     """Without a back end's padding. All but the matrices is too small to count."""
-    return sum(held.nbytes for held in Holdings(checkpoint, dtype).of_rank(layout, rank))
+    return sum(held.nbytes for held in WeightSizes(checkpoint, dtype).of_rank(layout, rank))
 
 
 def _words(format: Format) -> str:
