@@ -15,10 +15,10 @@ from launcher.config.loading import config_from, spelling
 from launcher.logs import configure_logging
 from launcher.serve.engine_thread import Background
 from runtime.api.body import BodyBuffer, parse
-from runtime.api.budget import Claim
+from runtime.api.budget import NoClaim
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
-from runtime.api.protocols.exchange import CallType, Exchange, begin
+from runtime.api.protocols.admission import AdmittedCall, CallType, admit_call
 from runtime.api.protocols.generate import GenerateBody
 from runtime.api.protocols.lazy_json import encode
 from runtime.api.protocols.openai.chat_body import ChatBody
@@ -119,7 +119,7 @@ class Engine:
 
     def flush_cache(self) -> None:
         """Empty the device tier, as `POST /flush_cache` does."""
-        self._background.call(self._frontend.link.command(FlushCache()))
+        self._background.call(self._frontend.scheduler.command(FlushCache()))
 
     @property
     def _frontend(self) -> Frontend:
@@ -154,13 +154,13 @@ class Engine:
             tried |= grammars
 
     def _stream(self, kind: CallType, data: bytes) -> Iterator[Any]:
-        exchange = self._background.call(self._begin(kind, data))
+        admitted = self._background.call(self._begin(kind, data))
         try:
-            rounds = exchange.events(_PATIENCE_SECONDS)
+            rounds = admitted.events(_PATIENCE_SECONDS)
             while (batch := self._background.call(anext(rounds, None))) is not None:
                 yield from (_received(event.data) for event in batch[0])
         finally:
-            self._background.soon(exchange.abort)
+            self._background.soon(admitted.abort)
 
     async def _batch(self, kind: CallType, encoded: list[bytes], done: Callable[[], Any]) -> Any:
         answers: list[Any] = [None] * len(encoded)
@@ -183,14 +183,16 @@ class Engine:
         return answers
 
     async def _whole(self, kind: CallType, data: bytes) -> Any:
-        exchange = await self._begin(kind, data)
+        admitted = await self._begin(kind, data)
         try:
-            return _received((await exchange.whole())[0])
+            return _received((await admitted.whole())[0])
         finally:
-            exchange.abort()
+            admitted.abort()
 
-    async def _begin(self, kind: CallType, data: bytes) -> Exchange:
-        return await _patiently(lambda: begin(self._frontend, BodyBuffer(data), kind, Claim()))
+    async def _begin(self, kind: CallType, data: bytes) -> AdmittedCall:
+        return await _patiently(
+            lambda: admit_call(self._frontend, BodyBuffer(data), kind, NoClaim())
+        )
 
 
 async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from runtime.tokenizer_export import export_tokenizer
 from runtime.tokenizer_export.spelling import byte_level, fallback_byte
 
-MOST_CHARACTERS = 1 << 20
+MAX_GRAMMAR_CHARACTERS = 1 << 20
 
 # What a mask takes of the lexer's fuel and states depends on the masks before it, so those two are
 # left unlimited. The process that holds the matcher has bounds on its time and memory instead.
@@ -112,7 +112,7 @@ def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
     return LLMatcher(vocabulary, whole, log_level=0, limits=_LIMITS)
 
 
-def objection(matcher: LLMatcher) -> str | None:
+def matcher_error(matcher: LLMatcher) -> str | None:
     """The matcher's error, in one line."""
     said = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:300]
     if "coerce_one_of" in said:  # an option that no client can set

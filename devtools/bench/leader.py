@@ -7,7 +7,7 @@ from time import thread_time
 
 from devtools.simulator.cluster import LOGGER
 from devtools.simulator.servers import make_settings
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import Submit
 from runtime.protocol.plan import Forward, Sample, StepPlan, StepResult
 from runtime.scheduler.leader import Leader
@@ -68,7 +68,7 @@ def decoding(running: int, cached: int, steps: int = _STEPS) -> Driver:
     active = running * (_PROMPT // _PAGE + 1)
     # Admission wants a spare page per request, and the replies must fit without preemption.
     pages = active + max(cached, running * (steps // _PAGE + 3))
-    driver = Driver(Leader(_settings(running, pages), Markers(LOGGER)))
+    driver = Driver(Leader(_settings(running, pages), MarkerLog(LOGGER)))
     leader = driver.leader
     while not leader.memory.cache.evictions["kv"]:
         driver.submit(64 * _PAGE, 1)
@@ -105,7 +105,7 @@ def report() -> None:
 
     print("the step that admits a burst of unrelated prompts")
     for running in 64, 256, 1024:
-        driver = Driver(Leader(_settings(running, 16 * running), Markers(LOGGER)))
+        driver = Driver(Leader(_settings(running, 16 * running), MarkerLog(LOGGER)))
         for _ in range(running):
             driver.submit(_PROMPT, 1)
         each = (driver.step() or 0.0) / running

@@ -30,7 +30,7 @@ from devtools.scripted.masks import InlineMasks
 from devtools.scripted.orders import Activity, Delay, Fault, Plant
 from devtools.scripted.ranks import RankSet
 from devtools.scripted.trace import Request, Trace
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import Abort, Action, Command, Receipt, Stats, Submit
 from runtime.protocol.plan import Open, Pool, Sampling, Stamp, StepPlan
 from runtime.scheduler.leader import Leader
@@ -85,7 +85,7 @@ class Engine:
         self.settings = replace(booted, capacities=capacities, context_length=context, **changes)
         logger = logging.Logger("leader")
         logger.addHandler(self._log)
-        self._leader = Leader(self.settings, Markers(logger))
+        self._leader = Leader(self.settings, MarkerLog(logger))
         checkpoint = self.ranks.checkpoint
         self.masks = InlineMasks(self._leader, checkpoint.path, checkpoint.spec.vocabulary)
 

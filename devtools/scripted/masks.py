@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from runtime.grammar import load_vocabulary
-from runtime.masks.matchers import Matchers
+from runtime.masks.matchers import GrammarMatchers
 from runtime.protocol.masks import MaskReply, Release
 from runtime.protocol.plan import StepPlan
 from runtime.scheduler.leader import Leader
@@ -15,7 +15,7 @@ _vocabulary = cache(load_vocabulary)
 class InlineMasks:
     def __init__(self, leader: Leader, folder: str | Path, size: int) -> None:
         self.withheld: set[int] = set()  # keys whose masks wait, as a costly grammar's would
-        self.open: dict[int, Matchers] = {}  # by key
+        self.open: dict[int, GrammarMatchers] = {}  # by key
         self._leader = leader
         self._folder, self._size = folder, size
         self._replies: list[MaskReply] = []
@@ -35,7 +35,9 @@ class InlineMasks:
                 continue
             if message.grammar is not None:
                 vocabulary = _vocabulary(self._folder, self._size)
-                self.open[message.key] = Matchers(vocabulary, self._size, lambda seconds: None)
+                self.open[message.key] = GrammarMatchers(
+                    vocabulary, self._size, lambda seconds: None
+                )
             self._replies.append(self.open[message.key].answer(message))
         due = [reply for reply in self._replies if reply.key not in self.withheld]
         self._replies = [reply for reply in self._replies if reply.key in self.withheld]

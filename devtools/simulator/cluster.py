@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from devtools.simulator.audit import Audit, Record, require
 from devtools.simulator.ranks import Ranks
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import Action, Command, Submit, ToLeader
 from runtime.protocol.plan import StepPlan, StepResult
 from runtime.protocol.store import Fetch, Save, ToKeeper
@@ -25,7 +25,7 @@ LOGGER.addHandler(logging.NullHandler())
 class Cluster:
     def __init__(self, settings: Settings, wire: bool = True, canary: bool = False) -> None:
         """With `wire`, everything that would cross a socket is encoded and decoded."""
-        markers = [Markers(LOGGER, anchors=rank == 0) for rank in range(settings.ranks)]
+        markers = [MarkerLog(LOGGER, anchors=rank == 0) for rank in range(settings.ranks)]
         self.settings = settings
         self.leader = Leader(settings, markers[0])
         self.world = Ranks(settings, markers, canary)

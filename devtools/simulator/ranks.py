@@ -13,7 +13,7 @@ from runtime.executor.work import Acceptance, Chunk, Narrowing, Sequence, Work
 from runtime.hicache.work import Outgoing, kind
 from runtime.layout import Axis, Cell, max_cells
 from runtime.mem_cache.shapes import anchor_pool
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.routes import plan_routes
 from runtime.protocol.plan import Phase, Pool, Skim, StepPlan, StepResult, other
 from runtime.scheduler.settings import Settings
@@ -23,7 +23,7 @@ Memory = list[list[int]]  # [cell, page or slot]
 
 class Rank:
     def __init__(
-        self, settings: Settings, number: int, markers: Markers, canary: bool, store: Store
+        self, settings: Settings, number: int, markers: MarkerLog, canary: bool, store: Store
     ) -> None:
         self.number = number
         self._store = store
@@ -154,7 +154,7 @@ class Ranks:
     """Runs each plan on all ranks at once. A rank's work depends on the order of plans and not on
     their timing, so a lagging rank is one whose verdicts come late."""
 
-    def __init__(self, settings: Settings, markers: list[Markers], canary: bool) -> None:
+    def __init__(self, settings: Settings, markers: list[MarkerLog], canary: bool) -> None:
         self.store = Store(settings)
         self.ranks = [
             Rank(settings, number, each, canary, self.store) for number, each in enumerate(markers)

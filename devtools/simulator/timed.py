@@ -8,7 +8,7 @@ from itertools import count, pairwise
 from typing import Any
 
 from devtools.simulator.cluster import LOGGER
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.costs import Costs
 from runtime.protocol.messages import FlipRecord, Submit
 from runtime.protocol.plan import Sample, StepResult
@@ -39,7 +39,7 @@ class TimedServer:
 
     def __init__(self, settings: Settings, truth: Costs) -> None:
         self.now = 0.0
-        self.leader = Leader(settings, Markers(LOGGER))
+        self.leader = Leader(settings, MarkerLog(LOGGER))
         self.streams: list[Stream] = []
         self.flips: list[FlipRecord] = []
         self._settings, self._truth, self._crossing = settings, truth, crossing_bytes(settings)

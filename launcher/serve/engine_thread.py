@@ -12,7 +12,7 @@ from launcher.placement.local import Placement, open_placement
 from launcher.serve.page_store import flush_store, open_store
 from launcher.serve.readiness import when_ready
 from launcher.serve.supervisor import Supervisor, first
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import unavailable
 from runtime.api.frontend import Frontend
 from runtime.hicache.store import Store
@@ -92,25 +92,27 @@ class Background:
     async def _run(
         self, placement: Placement, store: Store | None, ready: Future[Frontend]
     ) -> None:
-        link = LeaderLink(lambda: placement.dropped, store)
-        supervisor = Supervisor(placement, link, store)
+        scheduler = SchedulerClient(lambda: placement.dropped, store)
+        supervisor = Supervisor(placement, scheduler, store)
         supervising = asyncio.create_task(supervisor.run())
 
         async def serve() -> None:
-            ready.set_result(Frontend(link, *await when_ready(placement.job, supervisor, link)))
+            ready.set_result(
+                Frontend(scheduler, *await when_ready(placement.job, supervisor, scheduler))
+            )
             await asyncio.Future()
 
         reason = _SHUT_DOWN
         try:
             await first(asyncio.shield(supervising), serve(), self._stop.wait())
-            link.stop_admitting(reason)
-            await flush_store(link)
+            scheduler.stop_admitting(reason)
+            await flush_store(scheduler)
         except Exception as error:
             reason = str(error)
             with suppress(InvalidStateError):
                 ready.set_exception(error)
         supervising.cancel()
         await asyncio.gather(supervising, return_exceptions=True)
-        link.fail(reason)
+        scheduler.fail(reason)
         await supervisor.stop()
         await self._stop.wait()  # until then, each call is told the reason

@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 
 from launcher.job.job import Job
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import ApiError
 from runtime.errors import BootError
 from runtime.hicache.format import EntryShape
@@ -55,14 +55,14 @@ def open_store(job: Job) -> Store | None:
     return Store(lambda: replace(job).store_identity(), shapes, config.page_size, tiers)
 
 
-async def flush_store(link: LeaderLink) -> None:
+async def flush_store(scheduler: SchedulerClient) -> None:
     """Have storage take what is still on its way. The ranks serve nothing afterwards."""
-    if "storage" not in link.store_stats().tiers:
+    if "storage" not in scheduler.store_stats().tiers:
         return
     try:
         async with asyncio.timeout(_FLUSH_SECONDS):
-            await link.command(Pause("retract"))
-            await link.command(FlushCache())
+            await scheduler.command(Pause("retract"))
+            await scheduler.command(FlushCache())
     except TimeoutError:
         logger.warning("the page store's last writes were given up after %d s", _FLUSH_SECONDS)
     except ApiError:

@@ -15,27 +15,27 @@ from launcher.job.summary import boot_summary, describe_layout
 from launcher.job.unused_flags import idle_flags
 from launcher.serve.supervisor import Supervisor
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.facts import ServerFacts
 
 logger = logging.getLogger(__name__)
 
 
 async def when_ready(
-    job: Job, supervisor: Supervisor, link: LeaderLink
+    job: Job, supervisor: Supervisor, scheduler: SchedulerClient
 ) -> tuple[Tokenizer, ServerFacts]:
     config, checkpoint = job.config, job.checkpoint
     for warning in idle_flags(job):
         logger.warning("%s", warning)
     tokenizer = await asyncio.to_thread(Tokenizer.load, checkpoint.path, config.chat_template)
     await supervisor.booted.wait()
-    for line in boot_summary(job.weighted(link.ready.rank_weights), link.ready):
+    for line in boot_summary(job.weighted(scheduler.ready.rank_weights), scheduler.ready):
         logger.info("%s", line)
-    if link.ready.context_length < job.context_length:
+    if scheduler.ready.context_length < job.context_length:
         logger.warning(
             "the KV pool limits the context to %d of the model's %d tokens; raise "
             "--max-total-tokens or --mem-fraction-static for more",
-            link.ready.context_length,
+            scheduler.ready.context_length,
             job.context_length,
         )
 
@@ -53,7 +53,7 @@ async def when_ready(
         max_queued_requests=config.max_queued_requests,
         max_running_requests=config.running_limit,
         config=config.public() | in_use,
-        layouts=lambda: layouts(link.ready.rank_weights),
+        layouts=lambda: layouts(scheduler.ready.rank_weights),
         model_folder=checkpoint.path,
         api_key=config.api_key,
         admin_api_key=config.admin_api_key,

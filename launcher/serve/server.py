@@ -20,7 +20,7 @@ from launcher.serve.page_store import flush_store, open_store
 from launcher.serve.readiness import when_ready
 from launcher.serve.signals import StopRequests, ignore_signals, stop_on_signal
 from launcher.serve.supervisor import Supervisor, first
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.http.app import create_app
 from runtime.api.http.response_log import UNKNOWN_ROUTE
 from runtime.errors import BootError
@@ -69,28 +69,28 @@ async def _run(
     stop.listen()
     config = placement.job.config
     logger.info("starting %d rank(s)", config.ranks)
-    link = LeaderLink(lambda: placement.dropped, store)
+    scheduler = SchedulerClient(lambda: placement.dropped, store)
     places = config.running_limit + config.max_queued_requests
     http = HttpServer(listener, connection_limit(config.ranks, places))
-    supervisor = Supervisor(placement, link, store)
+    supervisor = Supervisor(placement, scheduler, store)
     supervising = asyncio.create_task(supervisor.run())
     reason, deadline = _SHUTTING_DOWN, time.monotonic()
     try:
         await first(
             asyncio.shield(supervising),
-            _serve_when_ready(placement.job, supervisor, link, http),
+            _serve_when_ready(placement.job, supervisor, scheduler, http),
             stop.asked.wait(),
         )
         deadline = time.monotonic() + config.drain_timeout
-        await _drain(link, supervising, stop, config.drain_timeout)
-        await first(flush_store(link), stop.hurried.wait())
+        await _drain(scheduler, supervising, stop, config.drain_timeout)
+        await first(flush_store(scheduler), stop.hurried.wait())
     except BootError as error:
         reason = str(error)
         raise
     finally:
         supervising.cancel()
         await asyncio.gather(supervising, return_exceptions=True)
-        link.fail(reason)
+        scheduler.fail(reason)
         http.close()
         await supervisor.stop()
         # A slow reader has the rest of the drain's time to fetch a reply that is complete.
@@ -101,27 +101,27 @@ async def _run(
 
 
 async def _serve_when_ready(
-    job: Job, supervisor: Supervisor, link: LeaderLink, http: HttpServer
+    job: Job, supervisor: Supervisor, scheduler: SchedulerClient, http: HttpServer
 ) -> None:
-    tokenizer, facts = await when_ready(job, supervisor, link)
-    http.app = create_app(link, tokenizer, replace(facts, max_calls=http.max_calls))
-    http.on_refusal = partial(link.metrics.count_response, UNKNOWN_ROUTE, 503)
+    tokenizer, facts = await when_ready(job, supervisor, scheduler)
+    http.app = create_app(scheduler, tokenizer, replace(facts, max_calls=http.max_calls))
+    http.on_refusal = partial(scheduler.metrics.count_response, UNKNOWN_ROUTE, 503)
     logger.info("ready at %s", http.url)
     await asyncio.shield(http.serving)
 
 
 async def _drain(
-    link: LeaderLink, supervising: asyncio.Task, stop: StopRequests, seconds: float
+    scheduler: SchedulerClient, supervising: asyncio.Task, stop: StopRequests, seconds: float
 ) -> None:
     """The ranks are still supervised, so that a crash in these seconds loses nothing either."""
-    link.stop_admitting(_SHUTTING_DOWN)
+    scheduler.stop_admitting(_SHUTTING_DOWN)
     logger.info(
         "stopping: %d open request(s) get up to %g s; Ctrl-C exits at once",
-        link.open_requests,
+        scheduler.open_requests,
         seconds,
     )
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            await first(link.drained(), stop.hurried.wait(), asyncio.shield(supervising))
-    if link.open_requests:
-        logger.warning("ending %d request(s) that did not finish in time", link.open_requests)
+            await first(scheduler.drained(), stop.hurried.wait(), asyncio.shield(supervising))
+    if scheduler.open_requests:
+        logger.warning("ending %d request(s) that did not finish in time", scheduler.open_requests)

@@ -13,7 +13,7 @@ import zmq
 
 from launcher.placement.local import Placement
 from launcher.placement.local_ranks import STALL_LOOK_SECONDS
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.errors import BootError
 from runtime.hicache.server import Keeper
 from runtime.hicache.store import Store
@@ -44,10 +44,12 @@ async def first(*waits: Awaitable[T]) -> T:
 
 
 class Supervisor:
-    def __init__(self, placement: Placement, link: LeaderLink, store: Store | None = None) -> None:
+    def __init__(
+        self, placement: Placement, scheduler: SchedulerClient, store: Store | None = None
+    ) -> None:
         self.booted = asyncio.Event()
         self._placement = placement
-        self._link = link
+        self._scheduler = scheduler
         self._store = store
         self._keeper: Keeper | None = None
         self._timeout = placement.job.config.watchdog_timeout
@@ -64,14 +66,16 @@ class Supervisor:
             if not self.booted.is_set():
                 raise BootError(reason)
             cause = reason.partition(";")[0]  # the remedy that follows is under way
-            if self._link.detach(cause):
+            if self._scheduler.detach(cause):
                 fruitless = 0
             if fruitless == MOST_FRUITLESS_RESTARTS:
                 raise BootError(f"{fruitless} restarts in a row made no progress: {reason}")
             fruitless += 1
-            self._link.restarts += 1
+            self._scheduler.restarts += 1
             logger.error(
-                "%s; restarting the ranks, with %d request(s) open", cause, self._link.open_requests
+                "%s; restarting the ranks, with %d request(s) open",
+                cause,
+                self._scheduler.open_requests,
             )
             await self.stop()
             # What makes a boot fail, such as memory that is not free yet, may pass with time.
@@ -79,7 +83,7 @@ class Supervisor:
             await asyncio.sleep(min(2**self._failed_boots - 1, longest))
 
     async def stop(self) -> None:
-        """The link must have let go of the channels."""
+        """The scheduler client must have let go of the channels."""
         keeper, self._keeper = self._keeper, None
         if keeper is not None:
             keeper.close()
@@ -96,7 +100,9 @@ class Supervisor:
             if self._store is not None and self.booted.is_set():
                 await asyncio.to_thread(self._store.identify_again)
             async with asyncio.timeout(self._boot_limit):
-                self._link.attach(*await self._placement.start(self._context, self._first_context))
+                self._scheduler.attach(
+                    *await self._placement.start(self._context, self._first_context)
+                )
         except BootError as error:
             return str(error)
         except TimeoutError:
@@ -125,7 +131,7 @@ class Supervisor:
         began = time.monotonic()
         try:
             async with asyncio.timeout(self._boot_limit):
-                await self._link.resume(self._placement.job.config.policy.keeps_phase)
+                await self._scheduler.resume(self._placement.job.config.policy.keeps_phase)
         except TimeoutError:
             return (
                 f"the ranks had not booted after {self._boot_limit:.0f} s; "
@@ -134,9 +140,9 @@ class Supervisor:
         seconds = time.monotonic() - began
         self._failed_boots = 0
         if self.booted.is_set():
-            pids = ",".join(str(rank.pid) for rank in self._link.ready.ranks)
+            pids = ",".join(str(rank.pid) for rank in self._scheduler.ready.ranks)
             logger.info("the ranks are back after a boot of %.1f s, with pids %s", seconds, pids)
-            if (context := self._link.ready.context_length) < self._first_context:
+            if (context := self._scheduler.ready.context_length) < self._first_context:
                 logger.warning(
                     "with less free memory, the context has shrunk from %d to %d tokens; free "
                     "memory and restart",
@@ -145,7 +151,7 @@ class Supervisor:
                 )
         else:
             self._boot_limit = self._timeout + _BOOT_SLACK * seconds
-            self._first_context = self._link.ready.context_length
+            self._first_context = self._scheduler.ready.context_length
             self.booted.set()
         await first(self._wait_for_silence(), self._report_stalls())
         return (
@@ -154,21 +160,21 @@ class Supervisor:
         )
 
     async def _report_stalls(self) -> None:
-        link = self._link
+        scheduler = self._scheduler
         while True:
             await asyncio.sleep(STALL_LOOK_SECONDS)
-            before, link.stall = link.stall, await self._placement.stall()
-            if link.stall and not before:
-                logger.warning("%s", link.stall)
-            elif before and not link.stall:
+            before, scheduler.stall = scheduler.stall, await self._placement.stall()
+            if scheduler.stall and not before:
+                logger.warning("%s", scheduler.stall)
+            elif before and not scheduler.stall:
                 logger.info("all ranks run again")
 
     async def _wait_for_silence(self) -> None:
         # Looks are counted, not seconds, so that a launcher that was suspended blames nobody.
-        link, silent = self._link, 0
+        scheduler, silent = self._scheduler, 0
         while silent < _LOOKS_PER_TIMEOUT:
-            seen = link.steps_seen
+            seen = scheduler.steps_seen
             if silent:
-                link.ping_if_idle()
+                scheduler.ping_if_idle()
             await asyncio.sleep(self._timeout / _LOOKS_PER_TIMEOUT)
-            silent = silent + 1 if link.steps_seen == seen else 0
+            silent = silent + 1 if scheduler.steps_seen == seen else 0

@@ -44,7 +44,7 @@ from runtime.mem_cache.shapes import by_mixer
 from runtime.models.loader import Loader
 from runtime.models.routing import route_locally_if_alike
 from runtime.models.shard import Shard, ShardLoader
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.arena import Arena
 from runtime.phase_flip.mover import Mover
 from runtime.protocol.messages import RankInfo
@@ -163,7 +163,7 @@ class _Assembly:
         for phase, output in graph_outputs.items():
             self_check.check_graph(stages[phase], output, config.page_size, settings.capacities)
         self.arena.refill(settings.first_phase).wait_for_all()
-        markers = Markers(logger, anchors=self.rank == 0)
+        markers = MarkerLog(logger, anchors=self.rank == 0)
         new_book = partial(Bookkeeper, settings.capacities, config.page_size, settings.first_phase)
         porter = None
         if config.has_store:

@@ -21,7 +21,7 @@ from runtime.executor.executor import Executor
 from runtime.executor.integrity.bookkeeper import Bookkeeper
 from runtime.files import cache_folder, recall, remember
 from runtime.mem_cache.shapes import ITEM_BYTES
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 from runtime.protocol.messages import RankInfo
 from runtime.protocol.plan import (
@@ -77,7 +77,7 @@ def measure_costs(
 def _scratch_book(executor: Executor, settings: Settings) -> Iterator[None]:
     """The probe's plans name bytes that mean nothing. Their refusals change no work, and go into
     a ledger that is thrown away."""
-    book, quiet = executor.book, Markers(logger, anchors=False)
+    book, quiet = executor.book, MarkerLog(logger, anchors=False)
     executor.book = Bookkeeper(settings.capacities, settings.page_size, settings.first_phase, quiet)
     try:
         yield

@@ -19,7 +19,7 @@ from runtime.distributed.world import World
 from runtime.distributed.world import precompile as precompile_collectives
 from runtime.hicache.connector import WRITE_WINDOW
 from runtime.models.tensors import shard_parameters
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import Ready
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.loop import FollowerLoop, LeaderLoop
@@ -65,13 +65,13 @@ def run_rank(job: Job, hardware: Hardware, rank: int) -> NoReturn:
         settings = replace(settings, costs=costs)
         if rank == 0 and (warning := layout_warning(job, costs, hardware.gpus > 0)):
             logger.warning("%s", warning)
-    Markers(logger).canonical(rank, settings.shapes, settings.layouts)
+    MarkerLog(logger).canonical(rank, settings.shapes, settings.layouts)
     if isinstance(loop, FollowerLoop):
         loop.run(booted.executor)
     if job.config.has_store:
         store = StoreSettings(_token_seconds(job, hardware, settings), WRITE_WINDOW)
         settings = replace(settings, store=store)
-    leader = Leader(settings, Markers(logger))
+    leader = Leader(settings, MarkerLog(logger))
     ready = Ready(
         booted.everyone,
         hardware.backend,

@@ -43,6 +43,10 @@ class Claim:
         """Hold `size` more bytes that exist already. This may end the largest call."""
 
 
+class NoClaim(Claim):
+    """The claim of a call that no budget bounds."""
+
+
 class BudgetClaim(Claim):
     def __init__(self, budget: "Budget", scope: asyncio.Timeout) -> None:
         self.size = 0

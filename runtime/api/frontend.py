@@ -8,7 +8,7 @@ from typing import TypeVar
 from runtime.api.budget import Budget, Claim
 from runtime.api.chat.tokenizer import Tokenizer, TooManyTokens
 from runtime.api.client.inbox import Inbox
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import ApiError, busy, overlong
 from runtime.api.facts import ServerFacts
 from runtime.api.generation import Generation, Reply
@@ -51,8 +51,10 @@ class Prepared:
 
 
 class Frontend:
-    def __init__(self, link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> None:
-        self.link = link
+    def __init__(
+        self, scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFacts
+    ) -> None:
+        self.scheduler = scheduler
         self.tokenizer = tokenizer
         self.facts = facts
         self.defaults = checkpoint_defaults(facts.model_folder)
@@ -95,10 +97,10 @@ class Frontend:
         return prepared
 
     def check_room(self, choices: int) -> None:
-        self.link.check_admitting()
-        stats = self.link.stats
+        self.scheduler.check_admitting()
+        stats = self.scheduler.stats
         can_run = stats.running if stats.paused else self.facts.max_running_requests
-        if self.link.open_requests + choices - can_run > self.facts.max_queued_requests:
+        if self.scheduler.open_requests + choices - can_run > self.facts.max_queued_requests:
             raise busy(
                 f"the queue holds {self.facts.max_queued_requests:,} requests and has no room for "
                 f"{choices:,} more; retry later or raise --max-queued-requests"
@@ -113,7 +115,7 @@ class Frontend:
         for each in prepared:
             inboxes = [self._submit(each, n, rid, arrived) for n in range(each.request.n)]
             generations += [
-                Generation(self.link, self.tokenizer, each.request, inbox, inboxes[0])
+                Generation(self.scheduler, self.tokenizer, each.request, inbox, inboxes[0])
                 for inbox in inboxes
             ]
         return Reply(generations, claim)
@@ -139,7 +141,7 @@ class Frontend:
             raise ApiError("rid must be 1 to 128 letters, digits or any of _.:/+@#-", "rid")
         self.check_tokens(request.options.stop_token_ids, "stop_token_ids")
         self.check_tokens([*map(int, request.options.logit_bias)], "logit_bias")
-        context = self.link.ready.context_length
+        context = self.scheduler.ready.context_length
         prompt = self._prompt(request, context)
         boundaries = self.tokenizer.boundaries(prompt) if isinstance(request.prompt, Chat) else ()
         stop_tokens = self._stop_tokens(request)
@@ -163,7 +165,9 @@ class Frontend:
 
     def _prompt(self, request: GenerationRequest, context: int) -> list[int]:
         field = request.prompt_field
-        pooled = sum(self.link.stats.pools["kv"]) * self.facts.config.get("page_size", 0) == context
+        pooled = (
+            sum(self.scheduler.stats.pools["kv"]) * self.facts.config.get("page_size", 0) == context
+        )
         flags = "--max-total-tokens or --mem-fraction-static" if pooled else "--context-length"
         remedy = f"shorten it or raise {flags}"
         try:
@@ -196,7 +200,7 @@ class Frontend:
     def _submit(self, prepared: Prepared, choice: int, rid: str, arrived: float) -> Inbox:
         request = prepared.request
         submit = Submit(
-            key=self.link.new_key(),
+            key=self.scheduler.new_key(),
             rid=request.rid or rid,
             prompt=prepared.prompt,
             max_new_tokens=max(prepared.max_new_tokens, 1),  # which `Generation` then drops
@@ -209,7 +213,7 @@ class Frontend:
             sparse_after=prepared.sparse_after,
             call=hash((rid, arrived)),
         )
-        return self.link.submit(submit, arrived)
+        return self.scheduler.submit(submit, arrived)
 
 
 def _reply_length(request: GenerationRequest, prompt: int, context: int) -> int:

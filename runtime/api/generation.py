@@ -12,7 +12,7 @@ from msgspec import Struct
 from runtime.api.budget import Claim
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.client.inbox import Inbox
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import ApiError
 from runtime.api.reply_text import ReplyText
 from runtime.api.request import GenerationRequest
@@ -50,7 +50,7 @@ class Generation:
 
     def __init__(
         self,
-        link: LeaderLink,
+        scheduler: SchedulerClient,
         tokenizer: Tokenizer,
         request: GenerationRequest,
         inbox: Inbox,
@@ -67,7 +67,7 @@ class Generation:
         self.finish: Finish | None = None  # like `failure`, set when the last token is decoded
         self.failure: ApiError | None = None
         self.matched: str | int | None = None  # the stop string or stop token that ended it
-        self._link = link
+        self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._first = first
         self._text = ReplyText(options.stops, options.no_stop_trim, options.min_tokens)
@@ -101,7 +101,7 @@ class Generation:
 
     def abort(self) -> None:
         """Does nothing once the request has ended."""
-        self._link.abort(self.inbox.submit.key)
+        self._scheduler.abort(self.inbox.submit.key)
 
     def text_bytes(self, token: int) -> bytes:
         """What a token adds to this reply's text: nothing if it is skipped or trimmed."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLTokenizer
 
-from runtime.grammar import new_matcher, objection
+from runtime.grammar import matcher_error, new_matcher
 from runtime.protocol.masks import Failure, Grammar, MaskReply, MaskRequest
 
 
@@ -20,7 +20,7 @@ class _Reply:
     length: int = 0
 
 
-class Matchers:
+class GrammarMatchers:
     """Copies of a matcher share its lexer, with its memory and its errors, even those from
     `deep_copy`. So this serves one call only, and is of no more use after a failure."""
 
@@ -56,7 +56,7 @@ class Matchers:
                 break
             matcher.consume_token(draft)
             masks.append(self._allowed(reply, matcher, reply.length + len(masks)))
-        if cause := objection(matcher):
+        if cause := matcher_error(matcher):
             return MaskReply(request.key, [], Failure("grammar", cause))
         width = self._size // 8 + 1
         return MaskReply(

@@ -16,7 +16,7 @@ import psutil
 from llguidance import LLTokenizer
 
 from runtime.masks.channel import Channel
-from runtime.masks.matchers import Matchers
+from runtime.masks.matchers import GrammarMatchers
 from runtime.protocol.masks import Failure, MaskReply, Release, ToMasks
 
 _NICENESS = 10  # so that the ranks keep their cores, however many workers are busy
@@ -87,7 +87,7 @@ def _serve(end: socket.socket, vocabulary: LLTokenizer, size: int) -> NoReturn:
         os.nice(_NICENESS)
         start_timer = partial(signal.setitimer, signal.ITIMER_PROF)  # its signal ends the process
         channel: Channel[ToMasks] = Channel(end, ToMasks)
-        matchers = Matchers(vocabulary, size, start_timer)
+        matchers = GrammarMatchers(vocabulary, size, start_timer)
         while True:
             for message in channel.receive():
                 if isinstance(message, Release):

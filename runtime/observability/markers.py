@@ -11,7 +11,7 @@ from runtime.protocol.plan import Phase, Pool, Refusal
 _FORMS = {"kv": "KV page", "state": "GDN blob", "anchor": "GDN anchor"}
 
 
-class Markers:
+class MarkerLog:
     def __init__(self, logger: logging.Logger, anchors: bool = True) -> None:
         """All ranks see the same anchors, so only one of them logs those."""
         self._logger = logger

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import assert_never
 
 from runtime.mem_cache.invariants import Holding, check_invariants
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.controller import Controller
 from runtime.phase_flip.policies import POLICIES, stay
 from runtime.protocol.messages import Abort, Command, Stats, Submit, ToLeader, Update
@@ -35,7 +35,7 @@ from runtime.scheduler.store.writer import make_exports
 
 
 class Leader:
-    def __init__(self, settings: Settings, markers: Markers) -> None:
+    def __init__(self, settings: Settings, markers: MarkerLog) -> None:
         self.settings = settings
         self.in_flight: deque[Step] = deque()
         self.to_keeper: list[ToKeeper] = []  # for the caller to send and clear

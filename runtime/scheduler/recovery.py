@@ -1,6 +1,6 @@
 """What the leader does when a rank refuses bytes."""
 
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.plan import Refusal
 from runtime.scheduler.cache_manager import Memory
 from runtime.scheduler.report import Report
@@ -12,7 +12,7 @@ _MOST_REFUSALS = 3
 
 
 class Recovery:
-    def __init__(self, roster: Roster, memory: Memory, report: Report, markers: Markers) -> None:
+    def __init__(self, roster: Roster, memory: Memory, report: Report, markers: MarkerLog) -> None:
         self._roster = roster
         self._memory = memory
         self._report = report

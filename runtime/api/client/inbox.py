@@ -4,7 +4,7 @@ import asyncio
 import time
 from array import array
 
-from runtime.api.budget import Claim
+from runtime.api.budget import Claim, NoClaim
 from runtime.api.errors import ApiError, failed, unavailable
 from runtime.observability.metrics import Metrics
 from runtime.protocol.messages import Finish, Output, Submit
@@ -26,7 +26,7 @@ class Inbox:
         self.skipped_tokens = 0  # likewise: a replay is dense, but cannot take a token back
         self.scores = TokenTable()  # of the prompt; a replay does not score it again
         self.news = asyncio.Event()  # its reader may put one here that other inboxes share
-        self.claim = Claim()  # and here the one that pays for the reply
+        self.claim: Claim = NoClaim()  # and here the one that pays for the reply
         self.aborted = False
         self.stopped = False  # its reader found the reply complete, and aborted only for that
         self.ever_admitted = False

@@ -33,7 +33,7 @@ from runtime.protocol.messages import (
 MAX_IDLE_FLIP_LINES = 100
 
 
-class PageStore(Protocol):
+class StoreHandle(Protocol):
     """What the front end sees of the launcher's store."""
 
     def stats(self) -> StoreStats:
@@ -43,13 +43,13 @@ class PageStore(Protocol):
         """Returns why not, if it could not."""
 
 
-class LeaderLink:
+class SchedulerClient:
     """Sends requests and commands, and routes what comes back. It lives on one asyncio loop.
 
     A supervisor calls `attach`, `resume` and `detach` for each generation of ranks.
     """
 
-    def __init__(self, dropped_here: Callable[[], int], store: PageStore | None = None) -> None:
+    def __init__(self, dropped_here: Callable[[], int], store: StoreHandle | None = None) -> None:
         """`dropped_here` counts what the launcher's own sockets have turned away."""
         self.store = store
         self.restarts = 0

@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 
 from runtime.api.errors import unavailable
-from runtime.grammar import MOST_CHARACTERS
+from runtime.grammar import MAX_GRAMMAR_CHARACTERS
 from runtime.masks.process import MaskProcess
 from runtime.protocol.masks import Failure, Grammar, MaskRequest, Release
 
@@ -22,8 +22,10 @@ class GrammarTrial:
 
     async def run(self, grammar: str, seconds: float) -> Failure | None:
         """Why the grammar cannot be used, if that shows before the first token."""
-        if len(grammar) > MOST_CHARACTERS:
-            cause = f"it has {len(grammar):,} characters, over the limit of {MOST_CHARACTERS:,}"
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            cause = (
+                f"it has {len(grammar):,} characters, over the limit of {MAX_GRAMMAR_CHARACTERS:,}"
+            )
             return Failure("grammar", cause)
         if self._server is not None and not self._pending:
             self._poll()  # notices a death while it was idle

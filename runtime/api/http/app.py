@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import ApiError
 from runtime.api.facts import ServerFacts
 from runtime.api.frontend import Frontend
@@ -28,9 +28,13 @@ from runtime.api.protocols.openai.completions import CompletionBody
 from runtime.api.protocols.openapi import schema_routes
 
 
-def create_app(link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> ASGIApp:
-    """Serve the result on the loop that `link` was created in."""
-    frontend, access, origins = Frontend(link, tokenizer, facts), Access(facts), OriginPolicy(facts)
+def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFacts) -> ASGIApp:
+    """Serve the result on the loop that `scheduler` was created in."""
+    frontend, access, origins = (
+        Frontend(scheduler, tokenizer, facts),
+        Access(facts),
+        OriginPolicy(facts),
+    )
     app = FastAPI(title="Flipserve", openapi_url=None)
     routers = [
         *(
@@ -91,7 +95,7 @@ def create_app(link: LeaderLink, tokenizer: Tokenizer, facts: ServerFacts) -> AS
         await (with_cors if allowed else guarded)(scope, receive, send)
 
     routes = [route for router in (*routers, control) for route in router.routes]
-    return ResponseLog(dispatch, cast(list[Route], routes), link.metrics)
+    return ResponseLog(dispatch, cast(list[Route], routes), scheduler.metrics)
 
 
 def _model_routes(frontend: Frontend) -> APIRouter:
@@ -106,7 +110,7 @@ def _model_routes(frontend: Frontend) -> APIRouter:
             "object": "model",
             "created": created,
             "owned_by": "flipserve",
-            "max_model_len": frontend.link.ready.context_length,
+            "max_model_len": frontend.scheduler.ready.context_length,
         }
 
     @router.get("/v1/models")

@@ -28,7 +28,7 @@ def routes(frontend: Frontend) -> APIRouter:
 
     def count(data: bytes) -> dict[str, int]:
         chat = parse(data, MessagesBody).conversation().chat
-        limit = max(MAX_TOKENS, frontend.link.ready.context_length)
+        limit = max(MAX_TOKENS, frontend.scheduler.ready.context_length)
         try:
             return {"input_tokens": len(frontend.tokenize(chat, limit))}
         except TooManyTokens as error:

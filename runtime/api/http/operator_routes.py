@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from runtime.api.body import S
 from runtime.api.client.commands import MAX_OPEN_COMMANDS
-from runtime.api.client.scheduler_client import PageStore
+from runtime.api.client.scheduler_client import StoreHandle
 from runtime.api.errors import ApiError, busy
 from runtime.api.frontend import Frontend
 from runtime.api.http.shared_render import SharedRender
@@ -38,18 +38,18 @@ class _FlushBody(Struct, frozen=True):
 
 def status_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
-    link, facts = frontend.link, frontend.facts
-    render_metrics = SharedRender(link.metrics.render)
+    scheduler, facts = frontend.scheduler, frontend.facts
+    render_metrics = SharedRender(scheduler.metrics.render)
 
     @router.get("/health")
     @router.get("/health_generate")
     async def health() -> Response:
-        link.check_health()
+        scheduler.check_health()
         return json_response({"status": "ok"})
 
     @router.get("/phase")
     async def phase() -> Response:
-        return _phase(frontend, link.stats)
+        return _phase(frontend, scheduler.stats)
 
     @router.get("/get_server_info", include_in_schema=False)
     @router.get("/server_info")
@@ -60,9 +60,9 @@ def status_routes(frontend: Frontend) -> APIRouter:
                 **facts.config,
                 "config": facts.config,
                 "served_model_name": facts.model_name,
-                "context_length": link.ready.context_length,
-                "kernel_backend": link.ready.kernel_backend,
-                "ranks": [_rank(rank) for rank in link.ready.ranks],
+                "context_length": scheduler.ready.context_length,
+                "kernel_backend": scheduler.ready.kernel_backend,
+                "ranks": [_rank(rank) for rank in scheduler.ready.ranks],
             }
         )
 
@@ -75,10 +75,10 @@ def status_routes(frontend: Frontend) -> APIRouter:
 
 def control_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
-    link = frontend.link
+    scheduler = frontend.scheduler
     clearing = asyncio.Semaphore(MAX_OPEN_COMMANDS)
 
-    async def clear(store: PageStore, tier: StoreTier) -> None:
+    async def clear(store: StoreHandle, tier: StoreTier) -> None:
         if clearing.locked():
             raise busy(f"{MAX_OPEN_COMMANDS} flushes are waiting for the page store; retry later")
         async with clearing:
@@ -89,24 +89,26 @@ def control_routes(frontend: Frontend) -> APIRouter:
     async def phase_flip(http: Request) -> Response:
         body = await _read(http, FlipBody)
         target = FlipTo("tp" if body.direction == "pp_to_tp" else "pp")
-        return _phase(frontend, await link.command(target))
+        return _phase(frontend, await scheduler.command(target))
 
     @router.post("/abort_request", openapi_extra=takes(AbortBody))
     async def abort_request(http: Request) -> Response:
         body = await _read(http, AbortBody)
         if not (body.rid or body.abort_all):
             raise ApiError("rid is missing; add it, or set abort_all to true", "rid")
-        return json_response({"aborted": link.abort_named(None if body.abort_all else body.rid)})
+        return json_response(
+            {"aborted": scheduler.abort_named(None if body.abort_all else body.rid)}
+        )
 
     @router.post("/pause_generation", openapi_extra=takes(PauseBody))
     async def pause_generation(http: Request) -> Response:
         body = await _read(http, PauseBody)
-        await link.command(Pause(body.mode))
+        await scheduler.command(Pause(body.mode))
         return json_response({"status": "ok", "paused": True})
 
     @router.post("/continue_generation")
     async def continue_generation() -> Response:
-        await link.command(Continue())
+        await scheduler.command(Continue())
         return json_response({"status": "ok", "paused": False})
 
     @router.get("/flush_cache")
@@ -116,16 +118,16 @@ def control_routes(frontend: Frontend) -> APIRouter:
             raise ApiError("GET flushes only the device tier; use POST", "tier", status=405)
         if (await read(http, _FlushBody)).tier is not None:
             raise ApiError("tier is not read from the body; send ?tier= in the URL", "tier")
-        lower = list(link.store_stats().tiers)
+        lower = list(scheduler.store_stats().tiers)
         if tier not in (choices := ["device", *lower, "all"]):
             raise ApiError(f"this server has no such tier; choose {', '.join(choices)}", "tier")
         flushed = []
         if tier in ("device", "all"):  # first, because it waits for the writes to the others
-            await link.command(FlushCache())
+            await scheduler.command(FlushCache())
             flushed.append("device")
         for each in lower:
-            if link.store and tier in (each, "all"):
-                await clear(link.store, each)
+            if scheduler.store and tier in (each, "all"):
+                await clear(scheduler.store, each)
                 flushed.append(each)
         return json_response({"success": True, "flushed": flushed})
 

@@ -32,7 +32,7 @@ class DetokenizeBody(Struct, frozen=True):
 
 def token_routes(frontend: Frontend) -> APIRouter:
     router = APIRouter()
-    limit = max(MAX_TOKENS, frontend.link.ready.context_length)
+    limit = max(MAX_TOKENS, frontend.scheduler.ready.context_length)
 
     def too_many(field: str, excess: object = f"more than {limit:,} tokens") -> ApiError:
         return ApiError(f"{field} has {excess}; send it in parts", field)
@@ -61,7 +61,7 @@ def token_routes(frontend: Frontend) -> APIRouter:
             answer: dict[str, Any] = {"tokens": lists, "count": [len(each) for each in lists]}
         else:
             answer = {"tokens": lists[0], "count": len(lists[0])}
-        return answer | {"max_model_len": frontend.link.ready.context_length}
+        return answer | {"max_model_len": frontend.scheduler.ready.context_length}
 
     def detokenize_body(data: bytes) -> dict[str, Any]:
         body = parse(data, DetokenizeBody)

@@ -14,11 +14,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from runtime.api.body import BodyBuffer, S, parse
-from runtime.api.budget import Claim
+from runtime.api.budget import Claim, NoClaim
 from runtime.api.errors import ApiError
 from runtime.api.frontend import RID, Frontend
 from runtime.api.http.response_writer import ResponseWriter
-from runtime.api.protocols.exchange import CallType, Exchange, begin
+from runtime.api.protocols.admission import AdmittedCall, CallType, admit_call
 from runtime.api.protocols.formatter import StreamEvent
 from runtime.api.protocols.lazy_json import encode
 from runtime.api.protocols.openapi import takes
@@ -46,7 +46,7 @@ def json_response(
 
 async def read(http: Request, schema: type[S]) -> S:
     """Read an operator's small body, outside the budget: a full server still takes commands."""
-    return parse((await _read_body(http, MAX_COMMAND_BYTES, Claim())).take(), schema)
+    return parse((await _read_body(http, MAX_COMMAND_BYTES, NoClaim())).take(), schema)
 
 
 def computed_response(frontend: Frontend, job: Callable[[bytes], Any]) -> Response:
@@ -72,14 +72,16 @@ def add_generation_route(
     async def respond(
         rid: str | None, arrived: float, data: BodyBuffer, writer: ResponseWriter
     ) -> None:
-        exchange = await begin(frontend, data, CallType(body, to_call), writer.claim, rid, arrived)
+        admitted = await admit_call(
+            frontend, data, CallType(body, to_call), writer.claim, rid, arrived
+        )
         try:
-            await (_send_events if exchange.stream else _send_whole)(exchange, writer)
+            await (_send_events if admitted.stream else _send_whole)(admitted, writer)
         finally:
-            exchange.abort()
+            admitted.abort()
 
     async def generate(http: Request) -> Response:
-        frontend.link.check_admitting()
+        frontend.scheduler.check_admitting()
         # Proxies add this header on their own, so one that is no rid is no error.
         offered = http.headers.get("x-request-id", "")
         rid = offered if RID.fullmatch(offered) else None
@@ -161,20 +163,20 @@ async def _read_body(http: Request, limit: int, claim: Claim) -> BodyBuffer:
         ) from None
 
 
-async def _send_whole(exchange: Exchange, writer: ResponseWriter) -> None:
-    writer.headers["X-Request-Id"] = exchange.reply.rid
-    reply, size = await exchange.whole()
+async def _send_whole(admitted: AdmittedCall, writer: ResponseWriter) -> None:
+    writer.headers["X-Request-Id"] = admitted.reply.rid
+    reply, size = await admitted.whole()
     await writer.send_json(encode(reply), size)
 
 
-async def _send_events(exchange: Exchange, writer: ResponseWriter) -> None:
-    wording = exchange.wording
+async def _send_events(admitted: AdmittedCall, writer: ResponseWriter) -> None:
+    wording = admitted.wording
     ending = b"data: [DONE]\n\n" if wording.ends_with_done else b""
     keep_alive = b"".join(_encoded([wording.keep_alive])) if wording.keep_alive else None
-    writer.headers |= _STREAM_HEADERS | {"X-Request-Id": exchange.reply.rid}
+    writer.headers |= _STREAM_HEADERS | {"X-Request-Id": admitted.reply.rid}
     await writer.start(lambda error: b"".join(_encoded(wording.failure(error))) + ending)
     # Tokens may arrive while a parser holds their text back, so the clock decides.
-    async for events, size in exchange.events(KEEP_ALIVE_SECONDS / 2):
+    async for events, size in admitted.events(KEEP_ALIVE_SECONDS / 2):
         await writer.send_pieces(_encoded(events), size)
         if time.monotonic() - writer.last_sent >= KEEP_ALIVE_SECONDS:
             await writer.send(keep_alive or b": keep-alive\n\n")

@@ -11,7 +11,7 @@ from runtime.executor.work import Acceptance, Narrowing, Restore, Sequence, Tran
 from runtime.hicache.work import Incoming, Label, Outgoing
 from runtime.mem_cache.ledger import Entry, Ledger
 from runtime.mem_cache.shapes import anchor_pool
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.plan import (
     Accept,
     Attach,
@@ -43,7 +43,7 @@ class Bookkeeper:
         capacities: dict[Pool, int],
         page_size: int,
         phase: Phase,
-        markers: Markers,
+        markers: MarkerLog,
         parcel_labels: Callable[[int, Pool], list[Label]] = lambda ticket, pool: [],
     ) -> None:
         self._parcel_labels = parcel_labels

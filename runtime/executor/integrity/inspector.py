@@ -6,12 +6,12 @@ thinks of the bytes. It only keeps the leader from committing the result.
 
 from runtime.executor.work import Sequence
 from runtime.mem_cache.ledger import Ledger
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.plan import Pool, Reason, Refusal, Stamp
 
 
 class Inspector:
-    def __init__(self, ledger: Ledger, markers: Markers) -> None:
+    def __init__(self, ledger: Ledger, markers: MarkerLog) -> None:
         self.refusals: list[Refusal] = []  # of the step being prepared
         # Counts the events that can spoil a page in the middle of a table. A table is walked
         # again only after one, so a decode step costs the same at any context length.

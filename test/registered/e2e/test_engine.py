@@ -15,8 +15,8 @@ def engine(hybrid):
     flags = {"pp": 2, "flip_policy": "strict", "dtype": "float32", "hicache_size": 0.1}
     flags |= dict.fromkeys(["port", "log_level", "config"])
     with Engine(hybrid, max_running_requests=2, max_queued_requests=1, **flags) as engine:
-        ranks = [psutil.Process(rank.pid) for rank in engine._frontend.link.ready.ranks]
-        store = weakref.ref(engine._frontend.link.store)
+        ranks = [psutil.Process(rank.pid) for rank in engine._frontend.scheduler.ready.ranks]
+        store = weakref.ref(engine._frontend.scheduler.store)
         yield engine
     assert not any(map(running, ranks))
     gc.collect()
@@ -32,7 +32,7 @@ def test_a_batch_larger_than_the_queue_is_answered_in_order(engine, hybrid_oracl
         logprobs = [entry[0] for entry in answer["meta_info"]["output_token_logprobs"]]
         hybrid_oracle.check(prompt, answer["output_ids"], logprobs)
     assert "9/9" in capsys.readouterr().err
-    assert engine._frontend.link.stats.epoch
+    assert engine._frontend.scheduler.stats.epoch
 
 
 def test_a_flag_that_is_none_is_left_out(engine):
@@ -52,19 +52,19 @@ def test_a_stream_ends_with_the_whole_answer(engine):
 
 
 def test_a_stream_that_is_left_is_aborted(engine):
-    link = engine._frontend.link
-    before = link.stats.computed_tokens["tp"]["decode"]
+    scheduler = engine._frontend.scheduler
+    before = scheduler.stats.computed_tokens["tp"]["decode"]
     for _ in engine.generate("on and on", GREEDY | {"max_new_tokens": 1500}, stream=True):
         break
-    wait_until(lambda: not link.open_requests, "the abort")
-    assert link.stats.computed_tokens["tp"]["decode"] - before < 1000
+    wait_until(lambda: not scheduler.open_requests, "the abort")
+    assert scheduler.stats.computed_tokens["tp"]["decode"] - before < 1000
 
 
 def test_the_garbage_collector_may_end_a_stream_on_the_engines_own_thread(engine):
     stream = engine.generate("on and on", GREEDY | {"max_new_tokens": 1500}, stream=True)
     next(stream)
     engine._background.soon(stream.close)
-    wait_until(lambda: not engine._frontend.link.open_requests, "the abort")
+    wait_until(lambda: not engine._frontend.scheduler.open_requests, "the abort")
     assert stream.gi_frame is None
 
 
@@ -84,11 +84,11 @@ def test_a_flushed_prefix_comes_back_from_the_store(engine):
     engine.flush_cache()
     warm = engine.generate(input_ids=prompt, sampling_params=GREEDY)
     assert (warm["meta_info"]["cached_tokens"], warm["output_ids"]) == (48, cold["output_ids"])
-    assert engine._frontend.link.stats.cached_tokens["host"] == 48
+    assert engine._frontend.scheduler.stats.cached_tokens["host"] == 48
 
 
 def test_a_bad_prompt_is_named_before_any_is_run(engine):
-    before = engine._frontend.link.stats.computed_tokens
+    before = engine._frontend.scheduler.stats.computed_tokens
     for prompt, params, cause in [
         ("", {}, "prompt 2: .*empty"),
         ("c", {"regex": "a("}, "prompt 2: .*regex cannot be enforced"),
@@ -98,7 +98,7 @@ def test_a_bad_prompt_is_named_before_any_is_run(engine):
     ]:
         with pytest.raises(ApiError, match=cause):
             engine.generate(["a", "b", prompt], [GREEDY, GREEDY, params])
-    assert engine._frontend.link.stats.computed_tokens == before
+    assert engine._frontend.scheduler.stats.computed_tokens == before
 
 
 @pytest.mark.parametrize(

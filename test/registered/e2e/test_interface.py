@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.cli import main, parse_config
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 
 # Flags, and what they set.
 FLAGS = {
@@ -176,7 +176,7 @@ def test_a_server_logs_its_markers(smollm):
 
 def test_an_anchors_markers_keep_their_form(caplog):
     caplog.set_level(logging.INFO)
-    markers = Markers(logging.getLogger(__name__))
+    markers = MarkerLog(logging.getLogger(__name__))
     entry = SimpleNamespace(position=32, generation=7, layout="pp")
     refusal = SimpleNamespace(reason="layout", pool="state", index=3, generation=7)
     markers.anchor_write("r", 3, entry)

@@ -19,7 +19,7 @@ from launcher.job.job import Job
 from launcher.worker.assembly import boot_rank
 from launcher.worker.hardware import Hardware
 from runtime.distributed.world import World
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import Continue, FlipTo, Pause, Submit
 from runtime.protocol.plan import Sampling
 from runtime.scheduler.leader import Leader
@@ -215,7 +215,7 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
     rank = boot_rank(job, LateHardware(0, "cpu"), World(0, 1, tmp_path))
     executor, leader, trace = (
         rank.executor,
-        Leader(rank.settings, Markers(logging.getLogger())),
+        Leader(rank.settings, MarkerLog(logging.getLogger())),
         Trace(),
     )
     masks = InlineMasks(leader, hybrid, job.checkpoint.spec.vocabulary)

@@ -13,7 +13,7 @@ from launcher.job.job import Job
 from launcher.placement.local import LeaderChannels
 from launcher.serve.supervisor import Supervisor
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.facts import ServerFacts
 from runtime.api.http.app import create_app
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
@@ -76,11 +76,11 @@ class Rig:
 
     def __init__(self, folder, **flags):
         self.job = Job(ServerConfig("model", **flags), "", folder)
-        self.link = LeaderLink(lambda: self.dropped)
+        self.scheduler = SchedulerClient(lambda: self.dropped)
         self.generations = 0
         self.started = asyncio.Event()
         self.start_error = None
-        self.supervisor = Supervisor(self, self.link)
+        self.supervisor = Supervisor(self, self.scheduler)
         self.supervising = asyncio.create_task(self.supervisor.run())
 
     async def start(self, context, kept_context):
@@ -119,7 +119,7 @@ class Rig:
             model_folder=model_folder,
             **facts,
         )
-        self.app = create_app(self.link, tokenizer, facts)
+        self.app = create_app(self.scheduler, tokenizer, facts)
         transport = httpx.ASGITransport(self.app)
         self.http = httpx.AsyncClient(transport=transport, base_url="http://flipserve")
 
@@ -129,7 +129,7 @@ class Rig:
         rank = RankInfo(0, self.generations, "here", "cpu", 1, 100, 20)
         self.updates.send(Ready([rank], "reference", context_length, IDLE))
         await self.until(
-            lambda: self.supervisor.booted.is_set() and self.link.ready.ranks == [rank]
+            lambda: self.supervisor.booted.is_set() and self.scheduler.ready.ranks == [rank]
         )
 
     async def crash(self):
@@ -198,7 +198,7 @@ async def unbooted(request):
         yield rig
         rig.supervising.cancel()
         await asyncio.gather(rig.supervising, return_exceptions=True)
-        rig.link.fail("the test is over")
+        rig.scheduler.fail("the test is over")
         await rig.supervisor.stop()
 
 

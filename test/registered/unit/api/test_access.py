@@ -29,7 +29,7 @@ async def refusals(rig, headers):
 async def serve(unbooted, tokenizer):
     async def boot(**keys):
         await unbooted.boot(tokenizer, **keys)
-        unbooted.link.fail("commands end at once")
+        unbooted.scheduler.fail("commands end at once")
         return unbooted
 
     return boot

@@ -56,7 +56,7 @@ async def test_all_choices_are_admitted_or_none(rig):
     submits = await hear(rig, 3)
     refused = await asyncio.wait_for(rig.post(COMPLETE, prompt="Hi", n=3), 10)
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-    assert rig.link.open_requests == 3
+    assert rig.scheduler.open_requests == 3
     fitting = rig.post(COMPLETE, prompt="Hi", n=2)
     for submit in submits + await hear(rig, 2):
         rig.emit(submit, [100], "length")

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from runtime.api.errors import ApiError
 from runtime.api.grammar.check import MAX_SLOW_WAITING, GrammarCheck
 from runtime.api.request import GenerationRequest, Options
-from runtime.grammar import MOST_CHARACTERS
+from runtime.grammar import MAX_GRAMMAR_CHARACTERS
 
 regex, schema = LLMatcher.grammar_from_regex, LLMatcher.grammar_from_json_schema
 SLOW = regex(".?" * 60_000 + "1")
@@ -47,7 +47,7 @@ def test_costly_grammars_are_refused_and_the_next_one_is_judged(hybrid, children
             (chain(20_000), "chain of references"),
             (SLOW, "takes over (1 s|128 MiB)"),
             (regex("(é\n"), "unclosed group"),
-            ("a" * (MOST_CHARACTERS + 1), "over the limit"),
+            ("a" * (MAX_GRAMMAR_CHARACTERS + 1), "over the limit"),
         ]:
             with pytest.raises(ApiError, match=f"response_format cannot be enforced .*{said}"):
                 await check(grammar)

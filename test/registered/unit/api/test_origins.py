@@ -21,7 +21,7 @@ async def serve(unbooted, tokenizer):
         config = parse_config(["m", *flags])
         origins, hosts = config.allowed_origins or (), await _allowed_hosts(config)
         await unbooted.boot(tokenizer, allowed_origins=origins, allowed_hosts=hosts)
-        unbooted.link.fail("commands end at once")
+        unbooted.scheduler.fail("commands end at once")
 
         async def served(route, host=HERE, **headers):
             headers = {name.replace("_", "-"): value for name, value in headers.items()}
@@ -34,7 +34,7 @@ async def serve(unbooted, tokenizer):
 
 
 async def test_no_route_serves_a_foreign_origin(rig):
-    rig.link.fail("commands end at once")
+    rig.scheduler.fail("commands end at once")
     paths = (await rig.http.get("/openapi.json")).json()["paths"]
     headers = {"Origin": "https://other.example", "Access-Control-Request-Method": "POST"}
     for path, methods in paths.items():

@@ -62,7 +62,7 @@ async def test_during_a_restart_requests_queue_aborts_work_and_commands_fail(rig
         assert "rank 0 died" in refused.text
 
     late = [ask(rig, f"late{number}") for number in range(4)]
-    await rig.until(lambda: rig.link.open_requests == 5)
+    await rig.until(lambda: rig.scheduler.open_requests == 5)
     assert (await ask(rig, "too-many")).status_code == 429
     assert await rig.metric("requests_waiting") == 5
     assert (await rig.post("/abort_request", rid="late1")).json() == {"aborted": 1}
@@ -98,7 +98,7 @@ async def test_counters_and_the_epoch_go_on_from_where_they_were(rig, caplog):
 async def test_dropped_frames_are_the_placements_and_the_leaders_together(rig):
     rig.dropped = 100
     rig.updates.send(Dropped(20))
-    await rig.until(lambda: b"dropped_frames_total 120" in rig.link.metrics.render())
+    await rig.until(lambda: b"dropped_frames_total 120" in rig.scheduler.metrics.render())
 
 
 @MANUAL

@@ -105,7 +105,7 @@ async def test_a_failure_ends_all_that_is_open_and_refuses_the_rest(rig):
     for _ in range(3):
         await rig.hear()
     assert (await rig.http.get("/health")).status_code == 200
-    rig.link.fail("rank 1 died")
+    rig.scheduler.fail("rank 1 died")
     assert "rank 1 died" in events(await streamed)[-1]["error"]["message"]
     later = [rig.post(COMPLETE, prompt="Hi"), rig.post("/flush_cache"), rig.http.get("/health")]
     for reply in await asyncio.gather(plain, flush, *later):

@@ -89,7 +89,7 @@ async def test_a_flood_of_refusals_takes_few_lines_and_hides_no_other_status(rig
     for n in range(1, 50):
         await rig.http.post("/generate", content=json.dumps({"x" * n: "\ud800"}))
     assert len(logged(caplog)) == MAX_LINES
-    rig.link.fail("rank 0 died (of a signal)")
+    rig.scheduler.fail("rank 0 died (of a signal)")
     await rig.post("/generate", text="a")
     assert logged(caplog)[-1].endswith("is unavailable: rank 0 died (of a signal)")
 
@@ -130,7 +130,7 @@ def test_malformed_requests_cannot_flood_the_log():
 
 async def test_scrapes_that_come_together_share_a_rendering(rig, monkeypatch):
     renderings = []
-    monkeypatch.setattr(rig.link, "store_stats", lambda: renderings.append(1) or StoreStats())
+    monkeypatch.setattr(rig.scheduler, "store_stats", lambda: renderings.append(1) or StoreStats())
     scrapes = [asyncio.create_task(rig.http.get("/metrics")) for _ in range(100)]
     assert all("flipserve_ready 1" in reply.text for reply in await asyncio.gather(*scrapes))
     assert len(renderings) < 10
@@ -146,7 +146,7 @@ async def test_the_flushes_that_wait_for_the_store_are_bounded(rig):
         async def clear(self, tier):
             await self.done.wait()
 
-    rig.link.store = SlowStore()
+    rig.scheduler.store = SlowStore()
     flushes = [rig.post("/flush_cache?tier=host") for _ in range(65)]
     await rig.until(lambda: any(each.done() for each in flushes))
     SlowStore.done.set()

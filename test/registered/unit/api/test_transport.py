@@ -24,7 +24,7 @@ async def http(rig):
         server.app = rig.app
         async with httpx.AsyncClient(base_url=server.url, timeout=20, trust_env=False) as client:
             yield client
-        rig.link.fail("the test is over")
+        rig.scheduler.fail("the test is over")
         server.close()
         server.disconnect()
         await server.serving
@@ -53,7 +53,7 @@ async def test_a_reader_that_stops_holds_up_nobody_and_loses_nothing(rig, http):
         other = asyncio.create_task(http.post("/generate", json={"text": "b"}))
         rig.emit(await rig.hear(), [101], "length")
         assert (await other).json()["output_ids"] == [101]
-        assert rig.link.open_requests == 0
+        assert rig.scheduler.open_requests == 0
         *events, _ = [line async for line in slow.aiter_lines() if line.startswith("data: ")]
     assert len(events) < rounds, "the server never had to wait for this reader"
     assert json.loads(events[-1].removeprefix("data: "))["output_ids"] == [100] * 100 * rounds

@@ -29,7 +29,7 @@ from runtime.mem_cache.pool import BytePool
 from runtime.models.decoder import Decoder
 from runtime.models.loader import Loader
 from runtime.models.shard import ShardLoader
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.arena import Arena
 from runtime.phase_flip.mover import Mover
 from runtime.protocol.messages import Abort, Command, FlipTo, Submit
@@ -39,7 +39,7 @@ from runtime.scheduler.settings import SpeculationSettings
 
 triton = pytest.importorskip("triton")
 
-MARKERS = Markers(logging.getLogger(__name__))
+MARKERS = MarkerLog(logging.getLogger(__name__))
 SAMPLINGS = [Sampling(0.0, top_logprobs=2), Sampling(top_k=5), Sampling(top_p=0.5)]
 
 

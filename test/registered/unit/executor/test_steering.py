@@ -17,7 +17,7 @@ from runtime.executor.sampling.sampler import Draws, Sampler, draw_table
 from runtime.executor.work import Chunk, Sequence
 from runtime.grammar import load_vocabulary
 from runtime.kernels.cpu import CpuKernels
-from runtime.masks.matchers import Matchers
+from runtime.masks.matchers import GrammarMatchers
 from runtime.protocol.masks import Grammar, MaskRequest
 from runtime.protocol.plan import History, Sampling
 
@@ -44,7 +44,7 @@ def draw(load):
             known, guide, masks = len(reply) // 2, None, ()
             if sampling.grammar:
                 grammar = Grammar(sampling.grammar, 0, 1, sampling.stop_tokens, sampling.min_tokens)
-                matchers = Matchers(load(), SIZE, lambda seconds: None)
+                matchers = GrammarMatchers(load(), SIZE, lambda seconds: None)
                 masks = tuple(matchers.answer(MaskRequest(0, grammar, reply, [])).masks)
                 sampling = structs.replace(sampling, min_tokens=0)
             if needs_guide(sampling):

@@ -18,7 +18,7 @@ from launcher.placement.local import LocalPlacement
 from launcher.placement.local_ranks import LocalRanks
 from launcher.serve import engine_thread as background
 from launcher.serve.supervisor import Supervisor
-from runtime.api.client.scheduler_client import LeaderLink
+from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.errors import BootError
 
 
@@ -59,7 +59,7 @@ def test_a_host_that_cannot_start_ranks_fails_the_boot_with_a_line(job, tmp_path
     )
 
     async def supervise():
-        supervisor = Supervisor(LocalPlacement(job, "idle_node"), LeaderLink(lambda: 0))
+        supervisor = Supervisor(LocalPlacement(job, "idle_node"), SchedulerClient(lambda: 0))
         try:
             await supervisor.run()
         finally:

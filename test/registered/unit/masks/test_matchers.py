@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models
 
 from runtime.grammar import GrammarError, load_vocabulary
-from runtime.masks.matchers import Matchers
+from runtime.masks.matchers import GrammarMatchers
 from runtime.protocol.masks import Grammar, MaskRequest
 
 SIZE, START, END = 270, 257, 258
@@ -31,7 +31,7 @@ def ids(hybrid):
 
 def masks_after(vocabulary, grammar, reply, drafts=(), stops=(END,), min_tokens=0, size=SIZE):
     request = MaskRequest(0, Grammar(grammar, 0, 1, tuple(stops), min_tokens), reply, list(drafts))
-    answer = Matchers(vocabulary, size, lambda seconds: None).answer(request)
+    answer = GrammarMatchers(vocabulary, size, lambda seconds: None).answer(request)
     if answer.failure:
         raise GrammarError(answer.failure.cause)
     bits = (np.frombuffer(zlib.decompress(mask), np.uint8) for mask in answer.masks)

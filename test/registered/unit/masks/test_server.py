@@ -15,7 +15,7 @@ from devtools.rigs.server import running, wait_until
 from runtime.children import child_environment
 from runtime.grammar import load_vocabulary
 from runtime.masks.channel import Channel
-from runtime.masks.matchers import Matchers
+from runtime.masks.matchers import GrammarMatchers
 from runtime.protocol.masks import Grammar, MaskReply, MaskRequest, Release
 
 SIZE = 259
@@ -81,7 +81,7 @@ def test_workers_that_are_evicted_and_made_anew_give_the_same_masks(
 ):
     random, keys = Random(0), range(4)
     grammars = [Grammar(GROWING, call, 60) for call in (0, 1, 2, 2)]
-    alone = [Matchers(vocabulary, SIZE, lambda seconds: None) for _ in keys]
+    alone = [GrammarMatchers(vocabulary, SIZE, lambda seconds: None) for _ in keys]
     with serving(hybrid, **bounds) as client:
         for step in range(100):
             requests = [

@@ -20,7 +20,7 @@ from runtime.mem_cache import states
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import pool_shapes
 from runtime.models.config import read_spec
-from runtime.observability.markers import Markers
+from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import Submit
 from runtime.protocol.plan import Publish, Sampling
 from runtime.scheduler.leader import Leader
@@ -120,7 +120,7 @@ def test_the_canary_refuses_an_anchor_made_from_a_corrupt_state(
     monkeypatch.setattr("launcher.worker.assembly.usable_cores", lambda: [frozenset()])
     flags = "--anchor-dtype int8 --canary --max-running-requests 1 --disable-cuda-graph"
     rank = boot_rank(job(flags), Late(0, "cpu"), World(0, 1, tmp_path))
-    leader, executor = Leader(rank.settings, Markers(logging.getLogger(__name__))), rank.executor
+    leader, executor = Leader(rank.settings, MarkerLog(logging.getLogger(__name__))), rank.executor
     prompt = list(range(20, 40))
     for key in 0, 1:
         leader.receive(Submit(key, str(key), prompt, 1, Sampling(temperature=0)))

@@ -118,7 +118,10 @@ async def test_the_watchdog_takes_a_skim_for_progress(rig):
     for skimmed, steps in (512, 1), (512, 1), (1024, 2):
         rig.tell(skimmed_tokens=skimmed)
         await rig.settle()
-        assert (rig.link.steps_seen, await rig.metric("skimmed_tokens_total")) == (steps, skimmed)
+        assert (rig.scheduler.steps_seen, await rig.metric("skimmed_tokens_total")) == (
+            steps,
+            skimmed,
+        )
 
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'

@@ -12,7 +12,7 @@ from runtime.api.chat.events import Arguments, CallEnd, CallStart, Text
 from runtime.api.generation import Delta
 from runtime.api.protocols.openai.chat_body import ChatBody
 from runtime.api.protocols.turn import Turn
-from runtime.grammar import new_matcher, objection
+from runtime.grammar import matcher_error, new_matcher
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
 SCHEMA = {
@@ -59,7 +59,7 @@ class Asked:
         self.grammar = self.turn.shaped(body.generation(self.turn.chat)).grammar
         first = new_matcher(self.grammar, model.vocabulary)
         first.compute_bitmask()
-        assert objection(first) is None
+        assert matcher_error(first) is None
 
     def allows(self, text):
         matcher = new_matcher(self.grammar, self.model.vocabulary)

@@ -24,7 +24,7 @@ class CallType(NamedTuple):
     to_call: Callable[[Any], Call] = lambda body: body  # for a body that is not a `Call` itself
 
 
-class Exchange:
+class AdmittedCall:
     """An admitted call. Read it once, through `whole` or `events`, and `abort` it when you leave.
 
     Both give their words unevaluated, with an estimate of their JSON in bytes, so that the caller
@@ -61,14 +61,14 @@ class Exchange:
         return size
 
 
-async def begin(
+async def admit_call(
     frontend: Frontend,
     data: BodyBuffer,
     kind: CallType,
     claim: Claim,
     rid: str | None = None,
     arrived: float | None = None,
-) -> Exchange:
+) -> AdmittedCall:
     """Parse, check and admit a JSON body, or raise `ApiError`. `rid` is for a body without one."""
     arrived = arrived or time.monotonic()
 
@@ -86,7 +86,7 @@ async def begin(
     await frontend.check_grammars([each.request for each in prepared])
     reply = frontend.start(prepared, rid or secrets.token_hex(16), arrived, claim)
     try:
-        return Exchange(reply, call.wording(frontend, reply), call.stream)
+        return AdmittedCall(reply, call.wording(frontend, reply), call.stream)
     except Exception:
         reply.abort()
         raise
