@@ -14,10 +14,10 @@ from statistics import median
 from devtools.rigs import redis_server
 from devtools.rigs.toy_store import PAGE, ToyPrefix
 from launcher.worker.cores import processor_name
-from runtime.hicache.format import Unsealed
+from runtime.hicache.format import EntryBuilder
 from runtime.hicache.tiers.opening import open_storage
 from runtime.hicache.tiers.tier import Tier
-from runtime.hicache.work import Label
+from runtime.hicache.work import EntryLabel
 
 SIZES = 10_000, 100_000
 PAGES = 125  # of each prefix
@@ -70,9 +70,9 @@ def _filled(location: str, size: int) -> Tier:
     for number in range(size // PAGES):
         chain, entries = _prefix(number).chain, []
         for length, key in enumerate(chain.pages, start=1):
-            unsealed = Unsealed(PAGE)
+            unsealed = EntryBuilder(PAGE)
             unsealed.cells[:] = 0
-            entries.append(unsealed.seal(key, Label(length, 0)))
+            entries.append(unsealed.seal(key, EntryLabel(length, 0)))
         tier.put(chain, entries)
     return tier
 

@@ -8,13 +8,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from runtime.devices.cpu import CpuDevice, Moment
+from runtime.devices.cpu import CpuDevice, CpuEvent
 from runtime.devices.interface import Event
 
 _LAG_SECONDS = 0.003  # longer than the host needs to launch the next step
 
 
-class LateCopy(Moment):
+class LateCopy(CpuEvent):
     """The target holds garbage until whoever reads it has waited, and the source is watched until
     whoever writes it has. For pinned memory that is the host, and otherwise the kernels."""
 

@@ -21,9 +21,9 @@ from launcher.worker.rank import run_rank
 from runtime.devices.interface import Device
 from runtime.distributed.transport import Transport
 from runtime.distributed.world import World
-from runtime.executor.integrity.bookkeeper import Bookkeeper
-from runtime.hicache.prefetch_receiver import Courier
-from runtime.hicache.wire import Seal, ToRank
+from runtime.executor.integrity.plan_checker import PlanChecker
+from runtime.hicache.prefetch_receiver import PrefetchReceiver
+from runtime.hicache.wire import PrefetchEnd, ToRank
 from runtime.protocol.plan import Publish
 
 FORGETFUL = "forget"  # the anchors of a request whose rid starts with this are lost
@@ -57,22 +57,24 @@ class EmulatedHardware(Hardware):
 
 
 def run(job: Job, hardware: Hardware, rank: int) -> NoReturn:
-    publish, take = Bookkeeper._publish, Courier._take
+    publish, take = PlanChecker._publish, PrefetchReceiver._take
 
-    def publish_and_forget(book: Bookkeeper, operation: Publish) -> None:
-        publish(book, operation)
+    def publish_and_forget(plan_checker: PlanChecker, operation: Publish) -> None:
+        publish(plan_checker, operation)
         if operation.rid.startswith(FORGETFUL):
-            book.ledger.entries["state"][operation.slot.index] = None
+            plan_checker.ledger.entries["state"][operation.slot.index] = None
 
-    def take_late(courier: Courier, message: ToRank, cargo: list[memoryview]) -> None:
-        if isinstance(message, Seal) and (seconds := os.environ.get("EMULATOR_PARCEL_SECONDS")):
-            _recorder(rank).note("took a parcel late")
+    def take_late(receiver: PrefetchReceiver, message: ToRank, cargo: list[memoryview]) -> None:
+        if isinstance(message, PrefetchEnd) and (
+            seconds := os.environ.get("EMULATOR_PREFETCH_SECONDS")
+        ):
+            _recorder(rank).note("took a prefetch late")
             time.sleep(float(seconds))
-        take(courier, message, cargo)
+        take(receiver, message, cargo)
 
     if rank == job.config.ranks - 1:
-        Bookkeeper._publish = publish_and_forget  # type: ignore[assignment, method-assign]
-        Courier._take = take_late  # type: ignore[assignment, method-assign]
+        PlanChecker._publish = publish_and_forget  # type: ignore[assignment, method-assign]
+        PrefetchReceiver._take = take_late  # type: ignore[assignment, method-assign]
     # The emulated cards have the host's memory, in which `--flip-weights auto` would swap nothing.
     swapped = float(os.environ.get("EMULATOR_SWAPPED", 0))
     if swapped:

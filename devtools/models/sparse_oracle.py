@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from devtools.models.oracle import TOLERANCE, Oracle
-from runtime.executor.sparse.attention_hook import ASKERS
+from runtime.executor.sparse.attention_hook import QUERY_TOKENS
 
 
 class DraftOracle:
@@ -18,7 +18,7 @@ class DraftOracle:
         with torch.no_grad():
             layers = self._model(torch.tensor([tokens]), output_attentions=True).attentions
         attention = torch.cat([each for each in layers if each is not None])
-        return attention[:, :, -ASKERS:].amax((0, 1, 2))
+        return attention[:, :, -QUERY_TOKENS:].amax((0, 1, 2))
 
 
 def check_sparse(

@@ -16,10 +16,10 @@ from torch import Tensor
 from devtools.emulator.device import LateDevice
 from devtools.models.geometry import toy_geometry
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
-from runtime.hicache.connector import Porter
-from runtime.hicache.server import Keeper
-from runtime.hicache.store import Store
-from runtime.hicache.work import Incoming, Label, Outgoing
+from runtime.hicache.connector import StoreConnector
+from runtime.hicache.server import StoreServer
+from runtime.hicache.store import TieredStore
+from runtime.hicache.work import EntryLabel, ExportWork, LoadWork
 from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Axis, Cell, Layout
 from runtime.mem_cache.digest import TokenChain
@@ -61,8 +61,8 @@ def truth(pool: Pool, length: int, cell: Cell, component: Component) -> Tensor:
     return torch.randn(component.size // 4, generator=generator).view(torch.uint8)
 
 
-def label(length: int) -> Label:
-    return Label(length * PAGE, TokenChain(TOKENS, "", PAGE).digest(length * PAGE))
+def label(length: int) -> EntryLabel:
+    return EntryLabel(length * PAGE, TokenChain(TOKENS, "", PAGE).digest(length * PAGE))
 
 
 def prefix(pages: int = PAGES) -> Prefix:
@@ -70,7 +70,7 @@ def prefix(pages: int = PAGES) -> Prefix:
 
 
 def stored(folder: Path, ranks: "Generation", pool: Pool, length: int) -> Path:
-    name = ranks.store.trail(prefix()).key(pool, length).hex()
+    name = ranks.store.prefix_keys(prefix()).key(pool, length).hex()
     return folder / "flipserve-store" / name[:2] / name
 
 
@@ -80,7 +80,7 @@ class Generation:
     def __init__(
         self,
         stack: ExitStack,
-        store: Store,
+        store: TieredStore,
         layouts: dict[Phase, Layout],
         window: int = 1 << 20,
         step_seconds: float = 60,
@@ -92,10 +92,10 @@ class Generation:
         self.store, self.layouts, self.tickets = store, layouts, count()
         self.orders: Sender[ToKeeper] = Sender(context, endpoints.keeper)
         self.answers: Receiver[FromKeeper] = Receiver(context, endpoints.requests, FromKeeper)
-        self.keeper = Keeper(store, endpoints, layouts["pp"].ranks, step_seconds)
+        self.keeper = StoreServer(store, endpoints, layouts["pp"].ranks, step_seconds)
         stack.callback(self.keeper.close)
         self.pools: list[dict[Pool, BytePool]] = []
-        self.porters: list[Porter] = []
+        self.connectors: list[StoreConnector] = []
         for rank in range(layouts["pp"].ranks):
             device = LateDevice(0, lambda _: None)
             pools = {
@@ -105,10 +105,10 @@ class Generation:
             kernels = ReferenceKernels(device.target)
             self.pools.append(pools)
             model = last_model if rank == layouts["pp"].ranks - 1 else store.identity
-            self.porters.append(
-                Porter(endpoints, rank, model, layouts, pools, kernels, device, window)
+            self.connectors.append(
+                StoreConnector(endpoints, rank, model, layouts, pools, kernels, device, window)
             )
-            stack.callback(self.porters[-1].close)
+            stack.callback(self.connectors[-1].close)
 
     def hear(self) -> FromKeeper:
         deadline = time.monotonic() + 60
@@ -145,16 +145,16 @@ class Generation:
                     view.copy_(truth(pool, length, cell, component))
             said = (relabel(rank, pool, length) for length in lengths)
             labels = [label(length) if length else None for length in said]
-            self.porters[rank].export(Outgoing(ticket, pool, lengths, phases, labels))
+            self.connectors[rank].export(ExportWork(ticket, pool, lengths, phases, labels))
             self.pools[rank][pool].memory.fill_(7)  # as the next tenant would
-        self.porters[rank].finish(len(wanted), 0)
+        self.connectors[rank].finish(len(wanted), 0)
 
     def save(
         self, pages: Sequence[int] = range(PAGES), anchors: Sequence[int] = (2, 4, 6), **faults: Any
     ) -> int | None:
         """The slices are sent before their `Save`."""
         ticket, anchors = next(self.tickets), list(anchors) if "state" in self.store.shapes else []
-        for rank in range(len(self.porters)):
+        for rank in range(len(self.connectors)):
             self.export(ticket, rank, pages, anchors, **faults)
         self.orders.send(Save(ticket, prefix(), list(pages), anchors))
         answer = self.hear()
@@ -177,15 +177,15 @@ class Generation:
             return 0, 0
         pages = range(held + skip + 1, answer.end + 1)
         lengths: dict[Pool, Sequence[int]] = {"kv": pages, "state": [answer.end]}
-        for rank, porter in enumerate(self.porters):
+        for rank, connector in enumerate(self.connectors):
             targets = {pool: [CAPACITY - n for n in lengths[pool]] for pool in self.store.shapes}
             for pool in targets:
-                given = porter.labels(answer.ticket, pool)[skip if pool == "kv" else 0 :]
+                given = connector.labels(answer.ticket, pool)[skip if pool == "kv" else 0 :]
                 assert given == [label(length) for length in lengths[pool]]
                 self.pools[rank][pool].memory.zero_()
-            porter.load(Incoming(answer.ticket, targets), phase)
-            porter.finish(0, 1)
-            assert not porter.labels(answer.ticket, "kv")
+            connector.load(LoadWork(answer.ticket, targets), phase)
+            connector.finish(0, 1)
+            assert not connector.labels(answer.ticket, "kv")
             for pool, indices in targets.items():
                 for length, index in zip(lengths[pool], indices, strict=True):
                     for cell, component, view in self.components(rank, pool, index, phase):
@@ -194,5 +194,5 @@ class Generation:
                 assert not self.pools[rank][pool].memory[:CAPACITY].any()
         return answer.end, answer.from_storage
 
-    def has_parcels(self) -> bool:
-        return any(porter._courier.parcels for porter in self.porters)
+    def has_prefetches(self) -> bool:
+        return any(connector._receiver.prefetches for connector in self.connectors)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runtime.hicache.format import Entry, EntryShape, Key, Unsealed, anchor_key, page_keys
-from runtime.hicache.tiers.interface import Chain
-from runtime.hicache.work import Label
+from runtime.hicache.format import EntryBuilder, EntryShape, Key, StoreEntry, anchor_key, page_keys
+from runtime.hicache.tiers.interface import EntryChain
+from runtime.hicache.work import EntryLabel
 from runtime.layout import Axis
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.protocol.plan import Pool
@@ -23,19 +23,19 @@ def toy_shape(pool: Pool, floats: int) -> EntryShape:
 PAGE, ANCHOR = toy_shape("kv", 32), toy_shape("state", 128)
 
 
-def toy_entry(key: Key, position: int, shape: EntryShape) -> Entry:
+def toy_entry(key: Key, position: int, shape: EntryShape) -> StoreEntry:
     """Its bytes follow from its key."""
-    unsealed = Unsealed(shape)
+    unsealed = EntryBuilder(shape)
     noise = np.random.default_rng(list(key[:8])).random(unsealed.cells.size // 4, np.float32)
     unsealed.cells[0] = noise.view(np.uint8)
-    return unsealed.seal(key, Label(position, key[0]))
+    return unsealed.seal(key, EntryLabel(position, key[0]))
 
 
 @dataclass(frozen=True)
 class ToyPrefix:
     """A page holds one token."""
 
-    chain: Chain
+    chain: EntryChain
     page_shape: EntryShape
     anchor_shape: EntryShape
 
@@ -49,13 +49,13 @@ class ToyPrefix:
         shapes: tuple[EntryShape, EntryShape] = (PAGE, ANCHOR),
     ) -> "ToyPrefix":
         pages = page_keys(bytes(32), Prefix(salt, array("i", tokens).tobytes()), 1)
-        return cls(Chain(pages, anchors), *shapes)
+        return cls(EntryChain(pages, anchors), *shapes)
 
     @property
     def keys(self) -> list[Key]:
         return [link.key for link in self.chain.links()]
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoreEntry]:
         """In the order of `keys`."""
         entries = []
         for length, key in enumerate(self.chain.pages, start=1):

@@ -6,7 +6,7 @@ from copy import deepcopy
 
 from devtools.scripted.orders import Activity, Delay, Plant
 from runtime.executor.executor import Executor
-from runtime.executor.work import Work
+from runtime.executor.work import StepWork
 from runtime.protocol.plan import StepPlan, StepResult, other
 
 
@@ -15,13 +15,13 @@ class Rig:
         self.delays_served = 0
         self._delays: dict[Activity, float] = {}
         self._executor = executor
-        self._blank_book = deepcopy(self._executor.book)
+        self._blank_checker = deepcopy(self._executor.plan_checker)
         self._delay_before("_move", "move", lambda work: bool(work.transfers))
         self._delay_before("_restore", "restore", lambda work: bool(work.restores))
 
     @property
     def open_sequences(self) -> int:
-        return len(self._executor.book.sequences)
+        return len(self._executor.plan_checker.sequences)
 
     def execute(self, plan: StepPlan) -> StepResult:
         self._wait("step")
@@ -29,7 +29,7 @@ class Rig:
         return self._executor.finish()
 
     def reset(self) -> None:
-        self._executor.book = deepcopy(self._blank_book)
+        self._executor.plan_checker = deepcopy(self._blank_checker)
         self._delays.clear()
         self.delays_served = 0
 
@@ -37,7 +37,7 @@ class Rig:
         self._delays[order.activity] = order.seconds
 
     def plant(self, order: Plant) -> None:
-        ledger = self._executor.book.ledger
+        ledger = self._executor.plan_checker.ledger
         entry = ledger.entry(order.pool, order.index)
         match order.fault:
             case "generation":
@@ -51,10 +51,12 @@ class Rig:
                 # In the mantissa of a float32, so that the dirty pool holds no NaN afterwards.
                 self._executor.pools[order.pool].memory[order.index, 0, 2] ^= 0x7F
 
-    def _delay_before(self, method: str, activity: Activity, due: Callable[[Work], bool]) -> None:
+    def _delay_before(
+        self, method: str, activity: Activity, due: Callable[[StepWork], bool]
+    ) -> None:
         real = getattr(self._executor, method)
 
-        def delayed(work: Work) -> None:
+        def delayed(work: StepWork) -> None:
             if due(work):
                 self._wait(activity)
             real(work)

@@ -113,8 +113,10 @@ class Cluster:
         require(not any((*active, stats.running, stats.waiting)), f"a leak at idle: {stats}")
         require(not self.world.store.parcels, "a leak at idle: parcels")
         for rank in self.world.ranks:
-            require(not rank.book.sequences, f"a leak at idle: sequences on rank {rank.number}")
-            entries = rank.book.ledger.entries.get(cache.anchors.pool, [])
+            require(
+                not rank.plan_checker.sequences, f"a leak at idle: sequences on rank {rank.number}"
+            )
+            entries = rank.plan_checker.ledger.entries.get(cache.anchors.pool, [])
             anchors = {index for index, entry in enumerate(entries) if entry and entry.anchor}
             cached = cache.anchors.blocks.keys()
             require(

@@ -14,7 +14,7 @@ LEDGER_FAULTS: tuple[Fault, ...] = ("missing", "generation", "layout", "position
 def corrupt(cluster: Cluster, rank: int, pool: Pool, index: int, fault: Fault) -> None:
     """Spoil the bytes, so that a refusal which is missed or mishandled gives a wrong token."""
     victim = cluster.world.ranks[rank]
-    entries = victim.book.ledger.entries[pool]
+    entries = victim.plan_checker.ledger.entries[pool]
     if (entry := entries[index]) is None:
         return
     cluster.audit.corrupted = True
@@ -33,5 +33,5 @@ def corrupt(cluster: Cluster, rank: int, pool: Pool, index: int, fault: Fault) -
         case "checksum":
             return
     # A real entry changes only through the bookkeeper, which then walks the page tables again.
-    for sequence in victim.book.sequences.values():
+    for sequence in victim.plan_checker.sequences.values():
         sequence.checked_at = -1

@@ -7,10 +7,16 @@ from itertools import count
 from devtools.simulator import model
 from devtools.simulator.audit import require
 from devtools.simulator.store import Store
-from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.executor.speculative.verification import verified
-from runtime.executor.work import Acceptance, Chunk, Narrowing, Sequence, Work
-from runtime.hicache.work import Outgoing, kind
+from runtime.executor.work import (
+    AnchorQuantization,
+    Chunk,
+    DraftAcceptance,
+    SequenceState,
+    StepWork,
+)
+from runtime.hicache.work import ExportWork, kind
 from runtime.layout import Axis, Cell, max_cells
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.observability.markers import MarkerLog
@@ -27,7 +33,7 @@ class Rank:
     ) -> None:
         self.number = number
         self._store = store
-        self.book = Bookkeeper(
+        self.plan_checker = PlanChecker(
             settings.capacities, settings.page_size, settings.first_phase, markers, store.labels
         )
         self._size = settings.page_size
@@ -55,25 +61,25 @@ class Rank:
         """All that is kept per cell, and so travels with it."""
         return [self.memory[pool], self._sums[pool]] if self._sums else [self.memory[pool]]
 
-    def keep_up(self, work: Work) -> None:
+    def keep_up(self, work: StepWork) -> None:
         for each in work.upkeep:
-            if isinstance(each, Acceptance):
+            if isinstance(each, DraftAcceptance):
                 self.accept(each)
-            elif isinstance(each, Narrowing):
+            elif isinstance(each, AnchorQuantization):
                 self.narrow(each)
             else:
                 self.export(each)
 
-    def accept(self, acceptance: Acceptance) -> None:
+    def accept(self, acceptance: DraftAcceptance) -> None:
         """A sum cannot lose a row, so here the pages too are written only now."""
         for chunk in acceptance.chunks:
             if (slot := chunk.sequence.slot) is not None:
                 self.verify("state", [slot.index], acceptance.phase, chunk.sequence)
-            for run, at, cell, inputs, pages in chunk.held:
+            for run, at, cell, inputs, pages in chunk.pending_inputs:
                 as_it_ran = replace(chunk, sequence=replace(chunk.sequence, pages=pages))
                 run(self, at, cell, as_it_ran, inputs[: len(chunk.tokens)], [0] * len(inputs))
 
-    def export(self, out: Outgoing) -> None:
+    def export(self, out: ExportWork) -> None:
         for at, index in enumerate(out.indices):
             owned = self._cells[out.pool, out.layouts[at]]
             columns = list(zip(owned, *self.memories(out.pool), strict=False))
@@ -83,13 +89,13 @@ class Rank:
                 out.ticket, out.pool, at, out.labels[at] if sound else None, cells
             )
 
-    def narrow(self, narrowing: Narrowing) -> None:
+    def narrow(self, narrowing: AnchorQuantization) -> None:
         """Hashes lose nothing, but the state's slot is spoilt as a real one is."""
         self._copy("state", narrowing.source, "anchor", narrowing.target)
         for column in self.memory["state"]:
             column[narrowing.source] += 1
 
-    def load(self, work: Work) -> None:
+    def load(self, work: StepWork) -> None:
         for incoming in work.loads:
             for pool, indices in incoming.indices.items():
                 entries = self._store.parcels[incoming.ticket][kind(pool)]
@@ -100,20 +106,20 @@ class Rank:
                         ):
                             column[index] = entry.cells[cell]
 
-    def restore(self, work: Work) -> None:
+    def restore(self, work: StepWork) -> None:
         pool = anchor_pool(self.memory)
         for restore in work.restores:
             self.verify(pool, [restore.source], work.phase, restore.sequence)
             self._copy(pool, restore.source, "state", restore.target)
 
     def verify(
-        self, pool: Pool, indices: Iterable[int], phase: Phase, reader: Sequence | None
+        self, pool: Pool, indices: Iterable[int], phase: Phase, reader: SequenceState | None
     ) -> None:
         if self._sums:
             pairs = list(zip(self._cells[pool, phase], *self.memories(pool), strict=False))
             for index in indices:
                 if any(column[index] != sums[index] for _, column, sums in pairs):
-                    self.book.refuse_corrupt(pool, index, reader)
+                    self.plan_checker.refuse_corrupt(pool, index, reader)
 
     def verify_reads(self, chunk: Chunk, phase: Phase) -> None:
         sequence = chunk.sequence
@@ -189,7 +195,7 @@ class Ranks:
 
     def execute(self, plan: StepPlan) -> list[StepResult]:
         """Each rank's verdict."""
-        works = [rank.book.prepare(plan) for rank in self.ranks]
+        works = [rank.plan_checker.prepare(plan) for rank in self.ranks]
         phase = works[0].phase
         for rank, work in zip(self.ranks, works, strict=True):
             rank.keep_up(work)
@@ -215,7 +221,7 @@ class Ranks:
         samples = verified(sampling, draws)
         last_stage = self._layouts[phase].members(self._layouts[phase].pp - 1)
         for number in last_stage if samples else ():
-            self.ranks[number].book.remember(works[number], samples)
+            self.ranks[number].plan_checker.remember(works[number], samples)
         proposals = [
             model.propose(sample.tokens[-1], chunk.propose)
             for chunk, sample in zip(sampling, samples, strict=True)
@@ -268,5 +274,5 @@ class Ranks:
             for rank, at, cell in heads:
                 run(rank, at, cell, chunk := chunks[rank.number], inputs, residuals)
                 if chunk.drafts:
-                    chunk.held.append((run, at, cell, inputs, chunk.sequence.pages[:]))
+                    chunk.pending_inputs.append((run, at, cell, inputs, chunk.sequence.pages[:]))
         return residuals

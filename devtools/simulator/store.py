@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from devtools.simulator.audit import require
-from runtime.hicache.work import Label, kind
+from runtime.hicache.work import EntryLabel, kind
 from runtime.layout import Cell
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import (
@@ -21,7 +21,7 @@ from runtime.scheduler.settings import Settings
 
 @dataclass
 class Entry:
-    labels: list[Label | None] = field(default_factory=list)  # one from each rank
+    labels: list[EntryLabel | None] = field(default_factory=list)  # one from each rank
     cells: dict[Cell, int] = field(default_factory=dict)
 
 
@@ -44,13 +44,13 @@ class Store:
             require(self.parcels.pop(order.ticket, None), f"no parcel to {order}")
 
     def add_slice(
-        self, ticket: int, pool: Pool, at: int, label: Label | None, cells: dict[Cell, int]
+        self, ticket: int, pool: Pool, at: int, label: EntryLabel | None, cells: dict[Cell, int]
     ) -> None:
         entry = self._slices.setdefault((ticket, kind(pool), at), Entry())
         entry.labels.append(label)
         entry.cells |= cells
 
-    def labels(self, ticket: int, pool: Pool) -> list[Label]:
+    def labels(self, ticket: int, pool: Pool) -> list[EntryLabel]:
         entries = self.parcels[ticket][kind(pool)]
         return [label for entry in entries for label in entry.labels[:1] if label]
 

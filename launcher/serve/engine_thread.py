@@ -15,7 +15,7 @@ from launcher.serve.supervisor import Supervisor, first
 from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import unavailable
 from runtime.api.frontend import Frontend
-from runtime.hicache.store import Store
+from runtime.hicache.store import TieredStore
 
 T = TypeVar("T")
 
@@ -85,12 +85,14 @@ class Background:
         self._thread.join()
         self._frontend = None  # it holds the store's host tier, and the process for grammars
 
-    def _main(self, placement: Placement, store: Store | None, ready: Future[Frontend]) -> None:
+    def _main(
+        self, placement: Placement, store: TieredStore | None, ready: Future[Frontend]
+    ) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._run(placement, store, ready))
 
     async def _run(
-        self, placement: Placement, store: Store | None, ready: Future[Frontend]
+        self, placement: Placement, store: TieredStore | None, ready: Future[Frontend]
     ) -> None:
         scheduler = SchedulerClient(lambda: placement.dropped, store)
         supervisor = Supervisor(placement, scheduler, store)

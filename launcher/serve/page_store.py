@@ -9,7 +9,7 @@ from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import ApiError
 from runtime.errors import BootError
 from runtime.hicache.format import EntryShape
-from runtime.hicache.store import Store
+from runtime.hicache.store import TieredStore
 from runtime.hicache.tiers.opening import open_host, open_storage
 from runtime.hicache.tiers.tier import Tier
 from runtime.hicache.work import by_kind
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _FLUSH_SECONDS = 30
 
 
-def open_store(job: Job) -> Store | None:
+def open_store(job: Job) -> TieredStore | None:
     """None if the flags ask for none. A first boot reads all the weights. May raise BootError."""
     config, checkpoint = job.config, job.checkpoint
     if not config.has_store:
@@ -52,7 +52,7 @@ def open_store(job: Job) -> Store | None:
                 now.evicted_entries,
             )
     # A copy of the job opens the checkpoint again, as new ranks do.
-    return Store(lambda: replace(job).store_identity(), shapes, config.page_size, tiers)
+    return TieredStore(lambda: replace(job).store_identity(), shapes, config.page_size, tiers)
 
 
 async def flush_store(scheduler: SchedulerClient) -> None:

@@ -24,7 +24,7 @@ from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.http.app import create_app
 from runtime.api.http.response_log import UNKNOWN_ROUTE
 from runtime.errors import BootError
-from runtime.hicache.store import Store
+from runtime.hicache.store import TieredStore
 from runtime.hicache.tiers.opening import storage_backend
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def serve(config: ServerConfig, node_module: str = "launcher.worker.node") -> No
 
 
 async def _run(
-    placement: Placement, store: Store | None, listener: socket.socket, stop: StopRequests
+    placement: Placement, store: TieredStore | None, listener: socket.socket, stop: StopRequests
 ) -> None:
     stop.listen()
     config = placement.job.config

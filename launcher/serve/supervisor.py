@@ -15,8 +15,8 @@ from launcher.placement.local import Placement
 from launcher.placement.local_ranks import STALL_LOOK_SECONDS
 from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.errors import BootError
-from runtime.hicache.server import Keeper
-from runtime.hicache.store import Store
+from runtime.hicache.server import StoreServer
+from runtime.hicache.store import TieredStore
 
 T = TypeVar("T")
 
@@ -45,13 +45,13 @@ async def first(*waits: Awaitable[T]) -> T:
 
 class Supervisor:
     def __init__(
-        self, placement: Placement, scheduler: SchedulerClient, store: Store | None = None
+        self, placement: Placement, scheduler: SchedulerClient, store: TieredStore | None = None
     ) -> None:
         self.booted = asyncio.Event()
         self._placement = placement
         self._scheduler = scheduler
         self._store = store
-        self._keeper: Keeper | None = None
+        self._keeper: StoreServer | None = None
         self._timeout = placement.job.config.watchdog_timeout
         self._context: zmq.Context | None = None
         self._boot_limit: float | None = None  # the first boot has none
@@ -122,7 +122,7 @@ class Supervisor:
         if self._store is None:
             return await asyncio.Future()
         endpoints, ranks = self._placement.endpoints, self._placement.job.config.ranks
-        keeper = self._keeper = Keeper(self._store, endpoints, ranks, self._timeout)
+        keeper = self._keeper = StoreServer(self._store, endpoints, ranks, self._timeout)
         while keeper.failure is None:
             await asyncio.sleep(_KEEPER_LOOK_SECONDS)
         return keeper.failure

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from launcher.cli import Parser
 from launcher.logs import format_bytes
 from runtime.errors import BootError
-from runtime.hicache.format import Condition, examine, kind_of
-from runtime.hicache.tiers.interface import Storage, TierError
-from runtime.hicache.tiers.opening import shown, storage_backend
+from runtime.hicache.format import EntryCondition, examine, kind_of
+from runtime.hicache.tiers.interface import StorageBackend, TierError
+from runtime.hicache.tiers.opening import redact_location, storage_backend
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -35,12 +35,12 @@ def main(arguments: Sequence[str]) -> int:
         raise
     except (TierError, OSError) as error:
         raise BootError(
-            f"cannot use {shown(values.location)}: {error}; give what --hicache-storage was "
+            f"cannot use {redact_location(values.location)}: {error}; give what --hicache-storage was "
             "given, as the user who runs the server"
         ) from None
 
 
-def _stats(storage: Storage) -> int:
+def _stats(storage: StorageBackend) -> int:
     names = {"kv": "pages", "state": "anchors", None: "unknown"}
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
@@ -54,17 +54,17 @@ def _stats(storage: Storage) -> int:
     return 0
 
 
-def _verify(storage: Storage) -> int:
-    counts: Counter[Condition] = Counter()
+def _verify(storage: StorageBackend) -> int:
+    counts: Counter[EntryCondition] = Counter()
     for key, _, _ in storage.listing():
         (data,) = storage.get([key])
         if data is None:  # a server has just evicted it
             continue
         condition = examine(data, key)
         counts[condition] += 1
-        if condition not in (Condition.SOUND, Condition.UNKNOWN_VERSION):
+        if condition not in (EntryCondition.SOUND, EntryCondition.UNKNOWN_VERSION):
             print(f"{key.hex()} is {condition.value}")
-    sound, unknown = counts[Condition.SOUND], counts[Condition.UNKNOWN_VERSION]
+    sound, unknown = counts[EntryCondition.SOUND], counts[EntryCondition.UNKNOWN_VERSION]
     damaged = counts.total() - sound - unknown
     print(f"{sound} sound, {unknown} of an unknown version, {damaged} damaged")
     if damaged:
@@ -72,7 +72,7 @@ def _verify(storage: Storage) -> int:
     return 1 if damaged else 0
 
 
-def _clear(storage: Storage) -> int:
+def _clear(storage: StorageBackend) -> int:
     count = storage.clear()
     print(f"removed {count} {'entry' if count == 1 else 'entries'}")
     return 0

@@ -33,12 +33,12 @@ from runtime.distributed.world import World
 from runtime.errors import BootError
 from runtime.executor.boot_checks import self_check
 from runtime.executor.executor import Executor
-from runtime.executor.inputs import InputBuffer, Shape
-from runtime.executor.integrity.bookkeeper import Bookkeeper
-from runtime.executor.integrity.canary import Canary, Checksums
-from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.inputs import BatchShape, InputBuffer
+from runtime.executor.integrity.canary import ChecksumCanary, NoCanary
+from runtime.executor.integrity.plan_checker import PlanChecker
+from runtime.executor.sampling.logits_processor import LogitsProcessor
 from runtime.executor.stage import Stage
-from runtime.hicache.connector import Porter
+from runtime.hicache.connector import StoreConnector
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
 from runtime.mem_cache.shapes import by_mixer
 from runtime.models.loader import Loader
@@ -135,8 +135,8 @@ class _Assembly:
         sequences, size = config.running_limit, checkpoint.spec.vocabulary
         width = job.context_length // config.page_size + 1
         drafts = MOST_DRAFTS if config.speculative_algorithm else 0
-        self.largest = Shape(job.chunk_size + sequences + drafts, sequences, width, drafts)
-        self.steering = Steering(self.device, size)
+        self.largest = BatchShape(job.chunk_size + sequences + drafts, sequences, width, drafts)
+        self.logits_processor = LogitsProcessor(self.device, size)
         self.mover = None
         if len(job.layouts) > 1:
             self.mover = Mover(
@@ -164,28 +164,30 @@ class _Assembly:
             self_check.check_graph(stages[phase], output, config.page_size, settings.capacities)
         self.arena.refill(settings.first_phase).wait_for_all()
         markers = MarkerLog(logger, anchors=self.rank == 0)
-        new_book = partial(Bookkeeper, settings.capacities, config.page_size, settings.first_phase)
-        porter = None
+        new_checker = partial(
+            PlanChecker, settings.capacities, config.page_size, settings.first_phase
+        )
+        connector = None
         if config.has_store:
             # Every rank has its weights by now, and those of one host read the same files.
             hosts = job.wiring.hosts if job.wiring else (0,) * config.ranks
             model = job.store_identity() if hosts.index(hosts[self.rank]) == self.rank else None
-            porter = Porter(
+            connector = StoreConnector(
                 job.endpoints, self.rank, model, job.layouts, pools, self.kernels, self.device
             )
-        canary = Canary()
+        canary = NoCanary()
         if config.canary:
-            canary = Checksums(pools, job.layouts, self.rank, config.page_size)
+            canary = ChecksumCanary(pools, job.layouts, self.rank, config.page_size)
         executor = Executor(
             self.rank,
-            new_book(markers, porter.labels) if porter else new_book(markers),
+            new_checker(markers, connector.labels) if connector else new_checker(markers),
             self.device,
             pools,
             stages,
             self.mover,
             canary,
             self.largest,
-            porter,
+            connector,
             skimming.skimmer if skimming else None,
         )
         gc.freeze()  # what exists now lives for ever, so no collection need walk it in a step
@@ -256,7 +258,7 @@ class _Assembly:
                 self.device,
                 self.transport,
                 inputs,
-                self.steering,
+                self.logits_processor,
             )
             for phase, layout in job.layouts.items()
         }

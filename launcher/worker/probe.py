@@ -18,7 +18,7 @@ from runtime.distributed.facts import share
 from runtime.distributed.group import Group
 from runtime.distributed.world import World
 from runtime.executor.executor import Executor
-from runtime.executor.integrity.bookkeeper import Bookkeeper
+from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.files import cache_folder, recall, remember
 from runtime.mem_cache.shapes import ITEM_BYTES
 from runtime.observability.markers import MarkerLog
@@ -77,12 +77,14 @@ def measure_costs(
 def _scratch_book(executor: Executor, settings: Settings) -> Iterator[None]:
     """The probe's plans name bytes that mean nothing. Their refusals change no work, and go into
     a ledger that is thrown away."""
-    book, quiet = executor.book, MarkerLog(logger, anchors=False)
-    executor.book = Bookkeeper(settings.capacities, settings.page_size, settings.first_phase, quiet)
+    plan_checker, quiet = executor.plan_checker, MarkerLog(logger, anchors=False)
+    executor.plan_checker = PlanChecker(
+        settings.capacities, settings.page_size, settings.first_phase, quiet
+    )
     try:
         yield
     finally:
-        executor.book = book
+        executor.plan_checker = plan_checker
 
 
 class _Probe:

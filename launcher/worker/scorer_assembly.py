@@ -7,7 +7,7 @@ from launcher.job.sizing import MIN_CHUNK
 from launcher.worker.fingerprint import hardware_fingerprint
 from runtime.devices.interface import Device
 from runtime.distributed.transport import Transport
-from runtime.executor.sparse.token_scorer import Skimmer
+from runtime.executor.sparse.token_scorer import TokenScorer
 from runtime.kernels.interface import Kernels
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import by_mixer
@@ -46,7 +46,7 @@ class SkimmerAssembly:
         }
         self.weight_bytes = arena.memory.nbytes
         self.pool_bytes = sum(pool.memory.nbytes for pool in pools.values())
-        self.skimmer = Skimmer(
+        self.skimmer = TokenScorer(
             spec,
             layout,
             shard,

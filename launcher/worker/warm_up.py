@@ -3,8 +3,8 @@
 from array import array
 
 from launcher.job.job import Job
-from runtime.executor.sampling.logits_state import Guide
-from runtime.executor.work import Chunk, Sequence
+from runtime.executor.sampling.logits_state import LogitsState
+from runtime.executor.work import Chunk, SequenceState
 from runtime.kernels.interface import MOST_TENTATIVE
 from runtime.protocol.plan import MOST_DRAFTS, MOST_TOP_LOGPROBS, History, Sampling
 
@@ -38,7 +38,9 @@ def largest_batches(job: Job) -> list[list[Chunk]]:
     return [batch for batch in ([*mixed, prefill(job, job.chunk_size)], decodes) if batch]
 
 
-def _sequence(job: Job, tokens: int) -> Sequence:
+def _sequence(job: Job, tokens: int) -> SequenceState:
     size = job.config.page_size
     pages = array("i", [0]) * (min(tokens, job.context_length) // size + 1)
-    return Sequence(0, _COSTLIEST, 0, None, pages, guide=Guide(_COSTLIEST, History([0], [])))
+    return SequenceState(
+        0, _COSTLIEST, 0, None, pages, logits_state=LogitsState(_COSTLIEST, History([0], []))
+    )

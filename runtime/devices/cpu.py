@@ -12,10 +12,10 @@ from torch import Tensor
 
 from runtime.devices.cgroup import memory_headroom
 from runtime.devices.interface import Event
-from runtime.devices.tape import Graph, Workspace
+from runtime.devices.tape import CpuGraph, TapeWorkspace
 
 
-class Moment:
+class CpuEvent:
     """An event that has happened."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Moment:
     def synchronize(self) -> None:
         pass
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "CpuEvent") -> float:
         return self._time - earlier._time
 
 
@@ -60,14 +60,14 @@ class CpuDevice:
 
     def copy(self, target: Tensor, source: Tensor) -> Event:
         target.copy_(source)
-        return Moment()
+        return CpuEvent()
 
     def mark(self) -> Event:
-        return Moment()
+        return CpuEvent()
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return Graph(step, self._workspace)
+        return CpuGraph(step, self._workspace)
 
     @cached_property
-    def _workspace(self) -> Workspace:
-        return Workspace()
+    def _workspace(self) -> TapeWorkspace:
+        return TapeWorkspace()

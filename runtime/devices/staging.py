@@ -9,7 +9,7 @@ from torch import Tensor
 from runtime.devices.interface import Device, Event
 
 
-class Uploads:
+class UploadBuffer:
     """Brings the host's bytes to one fixed place on the device."""
 
     def __init__(self, device: Device, size: int, depth: int = 2) -> None:
@@ -47,7 +47,7 @@ class Download:
         return self._target
 
 
-class Downloads:
+class DownloadBuffer:
     def __init__(self, device: Device, size: int, depth: int = 2) -> None:
         """A download must be read before `depth` more have been started."""
         self._device = device

@@ -44,7 +44,7 @@ def run_and_note(action: Callable[[], object]) -> None:
         tape.note_action(action)
 
 
-class Workspace:
+class TapeWorkspace:
     """The temporaries of all tapes, which share them because only one runs at a time.
 
     A block is handed out again once its tensor has died, so a step keeps to a few that stay in the
@@ -71,16 +71,16 @@ class Workspace:
         return block.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-class _Call(NamedTuple):
+class _TapeCall(NamedTuple):
     words: tuple[int, ...]  # the function's address, and its arguments
-    complaint: str
+    error_message: str
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: TapeWorkspace) -> None:
         super().__init__()
         self._workspace = workspace
-        self._calls: list[_Call] = []  # since the last action
+        self._calls: list[_TapeCall] = []  # since the last action
         self._actions: list[Callable[[], object]] = []
         self._kept: list[object] = []
         self._reads = [np.zeros(3, np.int64)]
@@ -99,10 +99,10 @@ class Tape(TorchDispatchMode):
         for action in self._actions:
             action()
 
-    def note_call(self, function: int, *arguments: int, complaint: str = "") -> None:
+    def note_call(self, function: int, *arguments: int, error_message: str = "") -> None:
         """A replay in which the function refuses raises an IndexError with the complaint."""
         padding = (0,) * (ARGUMENTS - len(arguments))
-        self._calls.append(_Call((function, *arguments, *padding), complaint))
+        self._calls.append(_TapeCall((function, *arguments, *padding), error_message))
 
     def note_action(self, action: Callable[[], object]) -> None:
         self._end_calls()
@@ -158,10 +158,10 @@ class Tape(TorchDispatchMode):
         return out
 
 
-class Graph:
+class CpuGraph:
     """Records its step when it is first called, so one that is never used costs nothing."""
 
-    def __init__(self, step: Callable[[], Tensor], workspace: Workspace) -> None:
+    def __init__(self, step: Callable[[], Tensor], workspace: TapeWorkspace) -> None:
         self._step, self._workspace = step, workspace
         self._recorded: tuple[Tape, Tensor] | None = None
 
@@ -188,9 +188,9 @@ def precompile() -> None:
     _combiner()
 
 
-def run_calls(table: np.ndarray, calls: list[_Call]) -> None:
+def run_calls(table: np.ndarray, calls: list[_TapeCall]) -> None:
     if (done := player()(table)) < len(calls):
-        raise IndexError(calls[done].complaint)
+        raise IndexError(calls[done].error_message)
 
 
 @cache

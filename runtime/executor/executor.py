@@ -8,18 +8,18 @@ from dataclasses import dataclass
 import torch
 
 from runtime.devices.interface import Device, Event
-from runtime.devices.staging import Download, Downloads
-from runtime.executor.inputs import Shape
-from runtime.executor.integrity.bookkeeper import Bookkeeper
-from runtime.executor.integrity.canary import Canary
+from runtime.devices.staging import Download, DownloadBuffer
+from runtime.executor.inputs import BatchShape
+from runtime.executor.integrity.canary import NoCanary
 from runtime.executor.integrity.finite_check import BlockSums
+from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.executor.sampling.logprobs import scores
-from runtime.executor.sparse.token_scorer import Skimmer
+from runtime.executor.sparse.token_scorer import TokenScorer
 from runtime.executor.speculative.proposer import proposals
 from runtime.executor.speculative.verification import verified
 from runtime.executor.stage import ForwardPass, Stage
-from runtime.executor.work import Acceptance, Narrowing, Sequence, Work
-from runtime.hicache.work import Carrier, Outgoing
+from runtime.executor.work import AnchorQuantization, DraftAcceptance, SequenceState, StepWork
+from runtime.hicache.work import Carrier, ExportWork
 from runtime.kernels.interface import MOST_TENTATIVE
 from runtime.mem_cache import states
 from runtime.mem_cache.pool import BytePool
@@ -35,7 +35,7 @@ _ROW_BYTES = (2 + 2 * MOST_TOP_LOGPROBS) * 4  # of a sample or a score
 
 @dataclass
 class _Launched:
-    work: Work
+    work: StepWork
     moves: tuple[Event, Event] | None  # before and after
     refill: Refill
     forward: ForwardPass | None
@@ -55,17 +55,17 @@ class Executor:
     def __init__(
         self,
         rank: int,
-        book: Bookkeeper,
+        plan_checker: PlanChecker,
         device: Device,
         pools: dict[Pool, BytePool],
         stages: dict[Phase, Stage],
         mover: Mover | None,
-        canary: Canary,
-        largest: Shape,
-        carrier: Carrier | None = None,
-        skimmer: Skimmer | None = None,
+        canary: NoCanary,
+        largest: BatchShape,
+        connector: Carrier | None = None,
+        token_scorer: TokenScorer | None = None,
     ) -> None:
-        self.book = book
+        self.plan_checker = plan_checker
         self.pools = pools
         self.asynchronous = device.asynchronous
         self._anchor_pool = anchor_pool(pools)
@@ -74,14 +74,16 @@ class Executor:
         self._stages = stages
         self._mover = mover
         self._canary = canary
-        self._carrier = carrier
-        self._skimmer = skimmer
-        self._samples = Downloads(device, largest.draws * _ROW_BYTES, _DEPTH)
-        self._proposals = Downloads(device, largest.sequences * MOST_TENTATIVE * 4, _DEPTH)
-        self._relevance = Downloads(device, 4 * (skimmer.most_tokens if skimmer else 1), _DEPTH)
-        self._scores = Downloads(device, largest.tokens * _ROW_BYTES, _DEPTH)
+        self._connector = connector
+        self._token_scorer = token_scorer
+        self._samples = DownloadBuffer(device, largest.draws * _ROW_BYTES, _DEPTH)
+        self._proposals = DownloadBuffer(device, largest.sequences * MOST_TENTATIVE * 4, _DEPTH)
+        self._relevance = DownloadBuffer(
+            device, 4 * (token_scorer.max_tokens if token_scorer else 1), _DEPTH
+        )
+        self._scores = DownloadBuffer(device, largest.tokens * _ROW_BYTES, _DEPTH)
         # A token may fill a page and be captured, and so may be one that was accepted before it.
-        self._sums = Downloads(device, 3 * largest.tokens * 4, _DEPTH)
+        self._sums = DownloadBuffer(device, 3 * largest.tokens * 4, _DEPTH)
         self._launched: deque[_Launched] = deque()
 
     @property
@@ -96,11 +98,11 @@ class Executor:
 
     def launch(self, plan: StepPlan) -> None:
         assert len(self._launched) < _DEPTH
-        work, moves, sums = self.book.prepare(plan), None, BlockSums()
+        work, moves, sums = self.plan_checker.prepare(plan), None, BlockSums()
         for each in work.upkeep:
-            if isinstance(each, Acceptance):
+            if isinstance(each, DraftAcceptance):
                 self._accept(each, sums)
-            elif isinstance(each, Narrowing):
+            elif isinstance(each, AnchorQuantization):
                 self._narrow(each)
             else:
                 self._export(each)
@@ -115,13 +117,13 @@ class Executor:
         if work.chunks:
             forward = self._forward(work, sums)
             refill, reports = forward.refill, self._stages[work.phase].reports_samples
-            products = forward.products
-            if products.sampled is not None:
-                sampled = self._samples.start(products.sampled.results)
-            if products.scored is not None and reports:
-                scored = self._scores.start(products.scored)
-            if products.proposed is not None and reports:
-                proposed = self._proposals.start(products.proposed)
+            outputs = forward.outputs
+            if outputs.sampled is not None:
+                sampled = self._samples.start(outputs.sampled.results)
+            if outputs.scored is not None and reports:
+                scored = self._scores.start(outputs.scored)
+            if outputs.proposed is not None and reports:
+                proposed = self._proposals.start(outputs.proposed)
         else:  # a flip with nothing to run refills now, and spares the next request the wait
             refill = self._stages[work.phase].refill()
             refill.wait_for_all()
@@ -136,9 +138,9 @@ class Executor:
     def finish(self) -> StepResult:
         launched = self._launched.popleft()
         launched.end.synchronize()
-        if self._carrier is not None:
-            exports = sum(isinstance(each, Outgoing) for each in launched.work.upkeep)
-            self._carrier.finish(exports, len(launched.work.loads))
+        if self._connector is not None:
+            exports = sum(isinstance(each, ExportWork) for each in launched.work.upkeep)
+            self._connector.finish(exports, len(launched.work.loads))
         work, forward, samples = launched.work, launched.forward, self._read(launched)
         moving = launched.moves[1].seconds_since(launched.moves[0]) if launched.moves else 0.0
         return StepResult(
@@ -158,14 +160,14 @@ class Executor:
     def _read(self, launched: _Launched) -> list[Sample]:
         """A step's samples. The next step may have needed them before this one is finished."""
         if launched.samples is None and launched.sampled is not None:
-            assert launched.forward is not None and launched.forward.products.sampled is not None
-            draws = launched.forward.products.sampled.draws
+            assert launched.forward is not None and launched.forward.outputs.sampled is not None
+            draws = launched.forward.outputs.sampled.draws
             drawn = draws.samples(launched.sampled.read())
             launched.samples = verified(launched.work.sampling, drawn)
-            self.book.remember(launched.work, launched.samples)
+            self.plan_checker.remember(launched.work, launched.samples)
         return launched.samples or []
 
-    def _accept(self, acceptance: Acceptance, sums: BlockSums) -> None:
+    def _accept(self, acceptance: DraftAcceptance, sums: BlockSums) -> None:
         """It writes only slots. The pages have had their bytes since the row ran."""
         phase, chunks = acceptance.phase, acceptance.chunks
         for chunk in chunks:
@@ -174,15 +176,15 @@ class Executor:
         self._stages[phase].finite_check.sum_captures(chunks, sums)
         self._canary.record("state", (index for each in chunks for index in each.slots), phase)
 
-    def _export(self, outgoing: Outgoing) -> None:
+    def _export(self, outgoing: ExportWork) -> None:
         """Corrupt bytes are only withheld, as the page may already have its next tenant."""
-        assert self._carrier is not None
+        assert self._connector is not None
         for at, index in enumerate(outgoing.indices):
             if self._canary.corrupt(outgoing.pool, [index], outgoing.layouts[at]):
                 outgoing.labels[at] = None
-        self._carrier.export(outgoing)
+        self._connector.export(outgoing)
 
-    def _narrow(self, narrowing: Narrowing) -> None:
+    def _narrow(self, narrowing: AnchorQuantization) -> None:
         """The anchor of a corrupt state gets no checksum, and so is refused when it is read."""
         source, target, layout = narrowing.source, narrowing.target, narrowing.layout
         sound = not self._canary.corrupt("state", [source], layout)  # before narrowing spoils it
@@ -190,14 +192,14 @@ class Executor:
         if sound:
             self._canary.record("anchor", [target], layout)
 
-    def _load(self, work: Work) -> None:
+    def _load(self, work: StepWork) -> None:
         for incoming in work.loads:
-            assert self._carrier is not None
-            self._carrier.load(incoming, work.phase)
+            assert self._connector is not None
+            self._connector.load(incoming, work.phase)
             for pool, indices in incoming.indices.items():
                 self._canary.record(pool, indices, work.phase)
 
-    def _move(self, work: Work) -> None:
+    def _move(self, work: StepWork) -> None:
         assert self._mover is not None
         for transfer in work.transfers:
             pool = self.pools[transfer.pool]
@@ -205,7 +207,7 @@ class Executor:
                 self._mover.move(memory, pool.shape.axis, transfer.indices, work.phase)
             self._verify(transfer.pool, transfer.indices, work.phase, None)
 
-    def _restore(self, work: Work) -> None:
+    def _restore(self, work: StepWork) -> None:
         """On the kernels' own stream, and so before the forward pass that reads the slot."""
         pools, source_pool = self.pools, self._anchor_pool
         for restore in work.restores:
@@ -213,14 +215,14 @@ class Executor:
             states.restore(pools[source_pool], restore.source, pools["state"], restore.target)
             self._canary.record("state", [restore.target], work.phase)
 
-    def _skim(self, work: Work) -> Download | None:
+    def _skim(self, work: StepWork) -> Download | None:
         if work.skim is None:
             return None
-        assert self._skimmer is not None
-        relevance = self._skimmer.run(work.skim)
+        assert self._token_scorer is not None
+        relevance = self._token_scorer.run(work.skim)
         return None if relevance is None else self._relevance.start(relevance)
 
-    def _forward(self, work: Work, sums: BlockSums) -> ForwardPass:
+    def _forward(self, work: StepWork, sums: BlockSums) -> ForwardPass:
         for pool, indices, reader in self._canary.reads(work.chunks):
             self._verify(pool, indices, work.phase, reader)
         stage = self._stages[work.phase]
@@ -231,7 +233,7 @@ class Executor:
         return forward
 
     def _verify(
-        self, pool: Pool, indices: Iterable[int], phase: Phase, reader: Sequence | None
+        self, pool: Pool, indices: Iterable[int], phase: Phase, reader: SequenceState | None
     ) -> None:
         for index in self._canary.corrupt(pool, indices, phase):
-            self.book.refuse_corrupt(pool, index, reader)
+            self.plan_checker.refuse_corrupt(pool, index, reader)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices.interface import Device
-from runtime.devices.staging import Uploads
+from runtime.devices.staging import UploadBuffer
 from runtime.executor.sampling.sampler import Draws, draw_table
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Batch
@@ -24,14 +24,14 @@ Rotations = Callable[[Tensor], tuple[Tensor, Tensor]]
 _ALIGN = 4  # words; kernels are compiled for 16-byte aligned pointers
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     tokens: int
     sequences: int
     width: int  # of the page table
     drafts: int = 0  # among the tokens
 
     @classmethod
-    def of(cls, chunks: list[Chunk]) -> "Shape":
+    def of(cls, chunks: list[Chunk]) -> "BatchShape":
         return cls(
             sum(len(chunk.tokens) for chunk in chunks),
             len(chunks),
@@ -45,7 +45,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inputs(Generic[A]):
+class StepInputs(Generic[A]):
     """int32 views of the buffer. The table is last, so its width moves nothing else."""
 
     tokens: A
@@ -63,7 +63,7 @@ class Inputs(Generic[A]):
     pages: A
 
 
-def _sections(shape: Shape) -> list[tuple[int, ...]]:
+def _sections(shape: BatchShape) -> list[tuple[int, ...]]:
     tokens, sequences, width, _ = shape
     return [
         *[(tokens,)] * 5,
@@ -76,24 +76,24 @@ def _sections(shape: Shape) -> list[tuple[int, ...]]:
 
 
 @lru_cache(256)
-def _spans(shape: Shape) -> list[tuple[slice, tuple[int, ...]]]:
+def _spans(shape: BatchShape) -> list[tuple[slice, tuple[int, ...]]]:
     spans, start = [], 0
-    for _, section in zip(fields(Inputs), _sections(shape), strict=True):
+    for _, section in zip(fields(StepInputs), _sections(shape), strict=True):
         size = int(np.prod(section))
         spans.append((slice(start, start + size), section))
         start += -(-size // _ALIGN) * _ALIGN
     return spans
 
 
-def _bytes(shape: Shape) -> int:
+def _bytes(shape: BatchShape) -> int:
     return 4 * _spans(shape)[-1][0].stop
 
 
-def _views(words: A, shape: Shape) -> Inputs[A]:
-    return Inputs(*(words[span].reshape(section) for span, section in _spans(shape)))
+def _views(words: A, shape: BatchShape) -> StepInputs[A]:
+    return StepInputs(*(words[span].reshape(section) for span, section in _spans(shape)))
 
 
-def as_batch(inputs: Inputs[Tensor], chunks: list[Chunk], rotations: Rotations) -> Batch:
+def as_batch(inputs: StepInputs[Tensor], chunks: list[Chunk], rotations: Rotations) -> Batch:
     """Without chunks it is a decode batch."""
     cos, sin = rotations(inputs.positions)
     return Batch(
@@ -119,14 +119,16 @@ class InputBuffer:
     """One per rank. A shape always gets the same addresses, whichever layout runs."""
 
     def __init__(
-        self, device: Device, largest: Shape, scratch_page: int, scratch_slot: int
+        self, device: Device, largest: BatchShape, scratch_page: int, scratch_slot: int
     ) -> None:
         self.largest = largest
-        self._uploads = Uploads(device, _bytes(largest))
+        self._uploads = UploadBuffer(device, _bytes(largest))
         self._scratch = scratch_page, scratch_slot
         words = self._uploads.buffer.view(torch.int32)
         self.views = lru_cache(256)(lambda shape: _views(words, shape))
-        self._host_views: dict[int, tuple[Shape, Inputs[np.ndarray]]] = {}  # by pinned array
+        self._host_views: dict[
+            int, tuple[BatchShape, StepInputs[np.ndarray]]
+        ] = {}  # by pinned array
         # What the last step sampled, kept on the device so that the next need not wait for it. A
         # synchronous device has finished each step before the next is prepared.
         self._sampled: Tensor | None = None
@@ -138,13 +140,13 @@ class InputBuffer:
         if self._sampled is not None:
             self._sampled[: len(results)] = results[:, 0]
 
-    def tokens(self, inputs: Inputs[Tensor]) -> Tensor:
+    def tokens(self, inputs: StepInputs[Tensor]) -> Tensor:
         if self._sampled is None:
             return inputs.tokens
         fed_back = self._sampled.index_select(0, inputs.feedback.clamp(min=0))
         return torch.where(inputs.feedback < 0, inputs.tokens, fed_back)
 
-    def upload(self, chunks: list[Chunk], shape: Shape) -> Draws:
+    def upload(self, chunks: list[Chunk], shape: BatchShape) -> Draws:
         """Sequences beyond the chunks are padding: one token each, in the scratch page and slot."""
         host = self._open(shape)
         page, slot = self._scratch
@@ -188,7 +190,7 @@ class InputBuffer:
         self._uploads.send(_bytes(shape))
         return Draws([sampling for sampling, _ in draws], self.views(shape).draws)
 
-    def _open(self, shape: Shape) -> Inputs[np.ndarray]:
+    def _open(self, shape: BatchShape) -> StepInputs[np.ndarray]:
         """Decode steps repeat their shape, and cutting the views takes longer than filling them."""
         array = self._uploads.open()
         known = self._host_views.get(id(array))

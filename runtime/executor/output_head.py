@@ -6,43 +6,43 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from runtime.executor.inputs import InputBuffer, Inputs, Rotations, as_batch
-from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.inputs import InputBuffer, Rotations, StepInputs, as_batch
+from runtime.executor.sampling.logits_processor import LogitsProcessor
 from runtime.executor.sampling.logprobs import score
 from runtime.executor.sampling.sampler import Draws, Sampler
 from runtime.executor.speculative.pending_inputs import PendingInputs
-from runtime.executor.speculative.proposer import Proposer
+from runtime.executor.speculative.proposer import DraftProposer
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Batch
 from runtime.models.decoder import Decoder, WaitForWeights
 from runtime.models.draft_head import DraftHead
 
 
-class Sampled(NamedTuple):
+class SamplerOutput(NamedTuple):
     draws: Draws
     results: Tensor  # the sampler's
 
 
-class Products(NamedTuple):
+class StepOutputs(NamedTuple):
     """Each is on the device, and None unless a row asks for it."""
 
-    sampled: Sampled | None = None
+    sampled: SamplerOutput | None = None
     scored: Tensor | None = None  # see `score`
-    proposed: Tensor | None = None  # see `Proposer`
+    proposed: Tensor | None = None  # see `DraftProposer`
 
 
-class Run(NamedTuple):
+class ForwardContext(NamedTuple):
     """A forward pass under way."""
 
     chunks: list[Chunk]
-    inputs: Inputs[Tensor]
+    inputs: StepInputs[Tensor]
     draws: Draws
     wait: WaitForWeights
     record: PendingInputs | None
     settle: Callable[[], object]  # waits for the previous step's samples, and tells the guides
 
 
-class Outlet:
+class OutputHead:
     """What it is given may end in a graph's padding."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Outlet:
         decoder: Decoder,
         draft_head: DraftHead | None,
         sampler: Sampler,
-        steering: Steering,
+        logits_processor: LogitsProcessor,
         inputs: InputBuffer,
         rotations: Rotations,
     ) -> None:
@@ -58,15 +58,15 @@ class Outlet:
         self._decoder = decoder
         self._draft_head = draft_head
         self._sampler = sampler
-        self._steering = steering
+        self._logits_processor = logits_processor
         self._inputs = inputs
         self._rotations = rotations
 
-    def from_logits(self, logits: Tensor, run: Run) -> Products:
+    def from_logits(self, logits: Tensor, run: ForwardContext) -> StepOutputs:
         count = len(run.chunks)
-        return Products(self._sample(logits if count == len(logits) else logits[:count], run))
+        return StepOutputs(self._sample(logits if count == len(logits) else logits[:count], run))
 
-    def from_residual(self, residual: Tensor, run: Run) -> Products:
+    def from_residual(self, residual: Tensor, run: ForwardContext) -> StepOutputs:
         chunks, inputs, sampler, head = run.chunks, run.inputs, self._sampler, self._draft_head
         logits = partial(self._decoder.logits, wait=run.wait)
         sampled = scored = proposed = None
@@ -79,28 +79,35 @@ class Outlet:
         if count := len(run.draws.samplings):
             sampled = self._sample(logits(residual.index_select(0, inputs.sampled[:count])), run)
             if head is not None:
-                proposer = Proposer(head, sampler, self._rotations, run.wait)
+                proposer = DraftProposer(head, sampler, self._rotations, run.wait)
                 proposed = proposer.propose(chunks, inputs, hidden, sampled.results[:, 0])
-        return Products(sampled, scored, proposed)
+        return StepOutputs(sampled, scored, proposed)
 
     def advance(self, held: Iterator[Tensor], batch: Batch) -> None:
         """Like `Decoder.advance`, and after it."""
         if self._draft_head is not None:
             self._draft_head.last_hidden.write(next(held), batch)
 
-    def _sample(self, logits: Tensor, run: Run) -> Sampled:
-        steered = self._steer(logits, run)
-        results = self._sampler.sample(logits, run.draws, steered)
+    def _sample(self, logits: Tensor, run: ForwardContext) -> SamplerOutput:
+        processed = self._process(logits, run)
+        results = self._sampler.sample(logits, run.draws, processed)
         self._inputs.feed_back(results)
-        return Sampled(run.draws, results)
+        return SamplerOutput(run.draws, results)
 
-    def _steer(self, logits: Tensor, run: Run) -> Tensor | None:
+    def _process(self, logits: Tensor, run: ForwardContext) -> Tensor | None:
         """Penalties need the last token on the host. That is the only wait in a
         step, and the device has the whole forward pass to work on meanwhile."""
-        guided = [(chunk, guide) for chunk in run.chunks if (guide := chunk.sequence.guide)]
-        if not guided and not any(chunk.masks for chunk in run.chunks):
+        stateful = [
+            (chunk, logits_state)
+            for chunk in run.chunks
+            if (logits_state := chunk.sequence.logits_state)
+        ]
+        if not stateful and not any(chunk.masks for chunk in run.chunks):
             return None
-        if any(guide.needs_history and chunk.feedback is not None for chunk, guide in guided):
+        if any(
+            logits_state.needs_history and chunk.feedback is not None
+            for chunk, logits_state in stateful
+        ):
             run.settle()
         sampling = [chunk for chunk in run.chunks if chunk.draws]
-        return self._steering.steer(logits, self._sampler.own, sampling)
+        return self._logits_processor.process(logits, self._sampler.own, sampling)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from runtime.devices.interface import Device, Event
 from runtime.distributed.transport import Transport
-from runtime.executor.inputs import InputBuffer, Inputs, Shape, as_batch
+from runtime.executor.inputs import BatchShape, InputBuffer, StepInputs, as_batch
 from runtime.executor.integrity.finite_check import FiniteCheck
-from runtime.executor.output_head import Outlet, Products, Run
-from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.output_head import ForwardContext, OutputHead, StepOutputs
+from runtime.executor.sampling.logits_processor import LogitsProcessor
 from runtime.executor.sampling.sampler import Sampler
 from runtime.executor.speculative.pending_inputs import PendingInputs, accepted_rows
 from runtime.executor.work import Chunk
@@ -31,9 +31,9 @@ _LARGEST_BUCKET = 256
 _LARGEST_CPU_BUCKET = 16  # a tape also keeps its logits, in memory that no pool's size allows for
 
 
-def buckets(most_sequences: int, device: Device) -> list[int]:
+def buckets(max_sequences: int, device: Device) -> list[int]:
     """The batch sizes that get a graph, ascending. On a CPU padding costs, and a graph does not."""
-    largest = min(most_sequences, _LARGEST_BUCKET)
+    largest = min(max_sequences, _LARGEST_BUCKET)
     if not device.asynchronous:
         return list(range(1, min(largest, _LARGEST_CPU_BUCKET) + 1))
     sizes = (1, 2, 4, 8, *range(16, 64, 8), *range(64, _LARGEST_BUCKET, 32))
@@ -46,7 +46,7 @@ class ForwardPass:
 
     began: Event  # the input has arrived from the previous stage
     ended: Event  # the output is ready, and not yet sent
-    products: Products  # of the last stage
+    outputs: StepOutputs  # of the last stage
     refill: Refill
 
     def seconds(self) -> float:
@@ -66,7 +66,7 @@ class Stage:
         device: Device,
         transport: Transport,
         inputs: InputBuffer,
-        steering: Steering,
+        logits_processor: LogitsProcessor,
     ) -> None:
         rank = transport.rank
         stage = layout.stage(rank)
@@ -89,18 +89,20 @@ class Stage:
             return pools[spec.mixers[layer]].views(layout, layer)
 
         self._decoder = Decoder(shard, spec.hidden, kernels, self._group, views)
-        self._outlet: Outlet | None = None
+        self._output_head: OutputHead | None = None
         if self._next is None:
             head = None
             if spec.draft_head:
                 head = DraftHead(spec.hidden, layout, rank, shard, kernels, self._group, views)
             shares = [layout.vocabulary(member) for member in members]
             sampler = Sampler(kernels, self._group, shares, members.index(rank), device.target)
-            self._outlet = Outlet(self._decoder, head, sampler, steering, inputs, self._rotations)
+            self._output_head = OutputHead(
+                self._decoder, head, sampler, logits_processor, inputs, self._rotations
+            )
         self._graphs: dict[int, Callable[[], Tensor]] = {}  # by bucket
         self._buckets: dict[int, int] = {}  # by batch size
         self._graph_arrival = self._new_residual(min(inputs.largest.sequences, _LARGEST_BUCKET))
-        self._graph_logits = self._outlet is not None and not self._outlet.needs_residual
+        self._graph_logits = self._output_head is not None and not self._output_head.needs_residual
         self._output_width = len(layout.vocabulary(rank)) if self._graph_logits else spec.hidden
 
     def new_graph_output(self) -> Tensor:
@@ -124,7 +126,7 @@ class Stage:
         """A refill starts after the upload, which would queue behind it on the copy stream, and
         before the receive, so that a later stage refills while the earlier ones compute.
         `settle` waits for the previous step's samples, and tells the guides."""
-        shape = Shape.of(chunks)
+        shape = BatchShape.of(chunks)
         tokens, plain = shape.tokens, all(c.draws and not c.targets for c in chunks)
         bucket = self._buckets.get(tokens) if plain and tokens == len(chunks) else None
         shape = self._bucket_shape(bucket) if bucket else shape
@@ -142,32 +144,32 @@ class Stage:
             output = self._graphs[bucket]()
         else:
             output = self._layers(inputs, chunks, arrival, refill.wait, record)
-        products = Products()
-        if self._outlet is not None:
-            run = Run(chunks, inputs, draws, refill.wait, record, settle)
+        outputs = StepOutputs()
+        if self._output_head is not None:
+            run = ForwardContext(chunks, inputs, draws, refill.wait, record, settle)
             if bucket and self._graph_logits:
-                products = self._outlet.from_logits(output, run)
+                outputs = self._output_head.from_logits(output, run)
             else:
-                products = self._outlet.from_residual(output, run)
+                outputs = self._output_head.from_residual(output, run)
         refill.wait_for_all()  # even an unused head, as the next step waits for nothing
         ended = self._device.mark()
         if self._next is not None:
             # A graph's next replay may come before the send is done.
             self._transport.send(output[:tokens].clone() if bucket else output, self._next)
-        return ForwardPass(began, ended, products, refill)
+        return ForwardPass(began, ended, outputs, refill)
 
     def accept(self, chunks: list[Chunk]) -> None:
         """Take the slots through the accepted tokens, with no matrix and no collective."""
-        if not chunks[0].held:
+        if not chunks[0].pending_inputs:
             return
-        shape = Shape.of(chunks)
+        shape = BatchShape.of(chunks)
         self._inputs.upload(chunks, shape)
         batch = as_batch(self._inputs.views(shape), chunks, self._rotations)
         self._decoder.advance(held := accepted_rows(chunks), batch)
-        if self._outlet is not None:
-            self._outlet.advance(held, batch)
+        if self._output_head is not None:
+            self._output_head.advance(held, batch)
 
-    def _decode(self, shape: Shape, output: Tensor) -> Tensor:
+    def _decode(self, shape: BatchShape, output: Tensor) -> Tensor:
         arrival = None if self._previous is None else self._graph_arrival[: shape.tokens].clone()
         residual = self._layers(self._inputs.views(shape), [], arrival, _no_wait)
         if self._graph_logits:
@@ -176,7 +178,7 @@ class Stage:
 
     def _layers(
         self,
-        inputs: Inputs[Tensor],
+        inputs: StepInputs[Tensor],
         chunks: list[Chunk],
         residual: Tensor | None,
         wait: WaitForWeights,
@@ -194,8 +196,8 @@ class Stage:
     def _new_residual(self, tokens: int) -> Tensor:
         return torch.zeros(tokens, self._hidden, device=self._device.target)
 
-    def _bucket_shape(self, size: int) -> Shape:
-        return Shape(size, size, self._inputs.largest.width)
+    def _bucket_shape(self, size: int) -> BatchShape:
+        return BatchShape(size, size, self._inputs.largest.width)
 
 
 def _no_wait(part: WeightGroup) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime.executor.sampling.logits_state import Guide
-from runtime.hicache.work import Incoming, Outgoing
+from runtime.executor.sampling.logits_state import LogitsState
+from runtime.hicache.work import ExportWork, LoadWork
 from runtime.protocol.plan import Phase, Pool, Refusal, Sampling, Skim, Stamp
 
 
 @dataclass(slots=True, eq=False)
-class Sequence:
+class SequenceState:
     """A rank's view of one attempt."""
 
     id: int
@@ -25,7 +25,7 @@ class Sequence:
     token: int | None = None  # that sample, once it has reached the host
     refused: bool = False  # it still runs, to keep the collectives in step, but writes garbage
     checked_at: int = -1  # see `Inspector.disturbances`
-    guide: Guide | None = None  # if its sampling changes the logits
+    logits_state: LogitsState | None = None  # if its sampling changes the logits
     # If it is sparse: the cache rows that follow a gap, and the positions left out up to each.
     gap_rows: list[int] = field(default_factory=list)
     skipped: list[int] = field(default_factory=lambda: [0])
@@ -38,7 +38,7 @@ class Sequence:
 
 
 @dataclass(slots=True)
-class Narrowing:
+class AnchorQuantization:
     """Make a slot of the anchors' own pool from a captured state, which lies in this layout."""
 
     source: int
@@ -47,7 +47,7 @@ class Narrowing:
 
 
 @dataclass(slots=True)
-class Transfer:
+class MoveWork:
     """Move these pages or slots into the step's layout."""
 
     pool: Pool
@@ -55,17 +55,17 @@ class Transfer:
 
 
 @dataclass(slots=True)
-class Restore:
+class AnchorRestore:
     """Copy an anchor into a sequence's slot."""
 
-    sequence: Sequence
+    sequence: SequenceState
     source: int
     target: int
 
 
 @dataclass(slots=True)
 class Chunk:
-    sequence: Sequence
+    sequence: SequenceState
     start: int
     tokens: list[int]
     output_index: int | None
@@ -76,7 +76,9 @@ class Chunk:
     drafts: int = 0  # the last of the tokens; one more token is sampled after each
     propose: int = 0
     masks: tuple[bytes, ...] = ()  # under a grammar, one for each draw
-    held: list[Any] = field(default_factory=list)  # what the device keeps of a row with drafts
+    pending_inputs: list[Any] = field(
+        default_factory=list
+    )  # what the device keeps of a row with drafts
 
     @property
     def draws(self) -> int:
@@ -90,7 +92,7 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Acceptance:
+class DraftAcceptance:
     """Bring the slots up to date with the accepted tokens of one step's rows with drafts."""
 
     phase: Phase
@@ -98,16 +100,16 @@ class Acceptance:
 
 
 @dataclass(slots=True)
-class Work:
+class StepWork:
     """To be done in the order of the fields."""
 
     step: int
     phase: Phase
     # In the plan's order, as one may read or overwrite what another writes.
-    upkeep: list[Outgoing | Acceptance | Narrowing] = field(default_factory=list)
-    transfers: list[Transfer] = field(default_factory=list)
-    loads: list[Incoming] = field(default_factory=list)
-    restores: list[Restore] = field(default_factory=list)
+    upkeep: list[ExportWork | DraftAcceptance | AnchorQuantization] = field(default_factory=list)
+    transfers: list[MoveWork] = field(default_factory=list)
+    loads: list[LoadWork] = field(default_factory=list)
+    restores: list[AnchorRestore] = field(default_factory=list)
     skim: Skim | None = None
     chunks: list[Chunk] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)

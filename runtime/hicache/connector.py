@@ -12,10 +12,10 @@ from torch import Tensor
 from runtime.devices.interface import Device, Event
 from runtime.distributed.control.channels import Endpoints, Sender
 from runtime.errors import BootError
-from runtime.hicache.prefetch_receiver import Courier
-from runtime.hicache.ring import Extent, Ring
-from runtime.hicache.wire import FromRank, Hello, Slices, frame_cells
-from runtime.hicache.work import Incoming, Label, Outgoing, by_kind, kind
+from runtime.hicache.prefetch_receiver import PrefetchReceiver
+from runtime.hicache.ring import RingExtent, StagingRing
+from runtime.hicache.wire import ExportedSlices, FromRank, RankCells, frame_cells
+from runtime.hicache.work import EntryLabel, ExportWork, LoadWork, by_kind, kind
 from runtime.kernels.interface import Kernels
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import BytePool
@@ -31,7 +31,7 @@ def numbered_cells(layout: Layout, axis: Axis, rank: int) -> list[int]:
     return [mixers[:layer].count(axis) * heads + head for layer, head in layout.cells(axis, rank)]
 
 
-class Porter:
+class StoreConnector:
     """A `Carrier`. All of its methods are for the thread that launches kernels."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Porter:
     ) -> None:
         pools = by_kind(pools)
         self._rank, self._pools, self._kernels, self._device = rank, pools, kernels, device
-        self._own = Hello(
+        self._own = RankCells(
             rank,
             model,
             {
@@ -65,17 +65,19 @@ class Porter:
         self._rows = device.reserve(8 * max(map(frame_cells, widths.values())))
         # The spare frames are for the gap at the ring's end, and for ZMQ's word coming late.
         size = self._share_of(write_window, next(iter(layouts.values()))) + 4 * frame_bytes
-        self._ring = Ring(device.pinned(size) if device.asynchronous else device.reserve(size))
-        self._exported: deque[tuple[Slices, list[Extent], list[Event]]] = deque()
+        self._ring = StagingRing(
+            device.pinned(size) if device.asynchronous else device.reserve(size)
+        )
+        self._exported: deque[tuple[ExportedSlices, list[RingExtent], list[Event]]] = deque()
         self._loaded: deque[list[tuple[Event, Tensor]]] = deque()  # keeps the sources alive
         # With a thread of its own, so that no plan or verdict waits behind a frame of cargo.
         context = zmq.Context()
         entry_bytes = {name: len(self._unions[name]) * widths[name] for name in pools}
-        self._courier = Courier(context, endpoints, rank, entry_bytes, self._stage)
+        self._receiver = PrefetchReceiver(context, endpoints, rank, entry_bytes, self._stage)
         self._keeper: Sender[FromRank] = Sender(context, endpoints.slices)
         self._keeper.send(self._own)
 
-    def export(self, outgoing: Outgoing) -> None:
+    def export(self, outgoing: ExportWork) -> None:
         """What finds no room in staging is withheld, like bytes that were refused."""
         name, labels = kind(outgoing.pool), list(outgoing.labels)
         pool = self._pools[name]
@@ -93,16 +95,16 @@ class Porter:
                 copies.append(self._device.copy(extent.memory, source.view(-1)))
         for copied in copies:
             copied.wait()
-        slices = Slices(self._rank, outgoing.ticket, name, outgoing.layouts, labels)
+        slices = ExportedSlices(self._rank, outgoing.ticket, name, outgoing.layouts, labels)
         self._exported.append((slices, extents, copies))
 
-    def labels(self, ticket: int, pool: Pool) -> list[Label]:
-        parcel = self._courier.parcels.get(ticket)
+    def labels(self, ticket: int, pool: Pool) -> list[EntryLabel]:
+        parcel = self._receiver.prefetches.get(ticket)
         return parcel.labels.get(kind(pool), []) if parcel else []
 
-    def load(self, incoming: Incoming, phase: Phase) -> None:
+    def load(self, incoming: LoadWork, phase: Phase) -> None:
         self._loaded.append([])
-        if (parcel := self._courier.parcels.pop(incoming.ticket, None)) is None:
+        if (parcel := self._receiver.prefetches.pop(incoming.ticket, None)) is None:
             return
         for pool, indices in incoming.indices.items():
             name = kind(pool)
@@ -110,8 +112,8 @@ class Porter:
                 self._unpack(name, parcel.frames[name], len(labels), indices, phase)
 
     def finish(self, exports: int, loads: int) -> None:
-        if self._courier.failure is not None:
-            raise BootError(self._courier.failure)
+        if self._receiver.failure is not None:
+            raise BootError(self._receiver.failure)
         # The step's kernels waited for these copies, so the host does not.
         for _ in range(exports):
             slices, extents, copies = self._exported.popleft()
@@ -126,7 +128,7 @@ class Porter:
                 copied.synchronize()
 
     def close(self) -> None:
-        self._courier.close()
+        self._receiver.close()
 
     def _unpack(
         self, name: Pool, frames: list[Tensor], entries: int, indices: Sequence[int], phase: Phase

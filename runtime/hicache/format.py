@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from runtime.hicache.finite import all_finite, seems_finite
-from runtime.hicache.work import Label
+from runtime.hicache.work import EntryLabel
 from runtime.layout import Cell, Geometry
 from runtime.mem_cache.shapes import PoolShape
 from runtime.protocol.plan import Pool
@@ -101,17 +101,17 @@ class EntryShape:
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class StoreEntry:
     """A page or anchor whose checksum is right. Tiers and threads share it, so it is read-only."""
 
     key: Key
-    label: Label
+    label: EntryLabel
     cells: Bytes  # [cells, cell_bytes], a view of `data`
     data: memoryview  # all of it, as a tier holds it
     shape: EntryShape
 
 
-class Unsealed:
+class EntryBuilder:
     """An entry that is built in place: fill every row of `cells`, then seal it."""
 
     def __init__(self, shape: EntryShape) -> None:
@@ -119,16 +119,16 @@ class Unsealed:
         self._data = np.empty(shape.size, np.uint8)
         self.cells: Bytes = self._data[HEADER_BYTES:].reshape(len(shape.cells), shape.cell_bytes)
 
-    def seal(self, key: Key, label: Label) -> Entry:
+    def seal(self, key: Key, label: EntryLabel) -> StoreEntry:
         data, kind = self._data.data, _KINDS.index(self._shape.pool)
         _ENVELOPE.pack_into(data, 0, _MAGIC, b"", VERSION, kind, label.position, key)
         _DETAILS.pack_into(data, _ENVELOPE.size, label.digest, *self.cells.shape)
         data[len(_MAGIC) : _CHECKED_FROM] = xxh3_128_digest(data[_CHECKED_FROM:])
         self.cells.flags.writeable = False
-        return Entry(key, label, self.cells, data.toreadonly(), self._shape)
+        return StoreEntry(key, label, self.cells, data.toreadonly(), self._shape)
 
 
-class Condition(Enum):
+class EntryCondition(Enum):
     SOUND = "sound"
     UNKNOWN_VERSION = "of an unknown version"
     TRUNCATED = "truncated"
@@ -137,44 +137,44 @@ class Condition(Enum):
     NOT_FINITE = "not finite"
 
 
-def examine(data: memoryview, key: Key) -> Condition:
+def examine(data: memoryview, key: Key) -> EntryCondition:
     """All that can be said of what a tier holds under a key, without knowing the model."""
-    if (condition := _integrity(data, key)) is not Condition.SOUND:
+    if (condition := _integrity(data, key)) is not EntryCondition.SOUND:
         return condition
     finite = seems_finite(_cells(data), page=kind_of(bytes(data[:HEADER_BYTES])) == "kv")
-    return Condition.SOUND if finite else Condition.NOT_FINITE
+    return EntryCondition.SOUND if finite else EntryCondition.NOT_FINITE
 
 
-def _integrity(data: memoryview, key: Key) -> Condition:
+def _integrity(data: memoryview, key: Key) -> EntryCondition:
     """Whether the bytes are those that were written under this key."""
     if len(data) < _ENVELOPE.size:
-        return Condition.TRUNCATED
+        return EntryCondition.TRUNCATED
     magic, checksum, version, _, _, own_key = _ENVELOPE.unpack_from(data)
     if magic != _MAGIC:
-        return Condition.FOREIGN
+        return EntryCondition.FOREIGN
     if version == VERSION:
         if len(data) < HEADER_BYTES:
-            return Condition.TRUNCATED
+            return EntryCondition.TRUNCATED
         _, cells, cell_bytes = _DETAILS.unpack_from(data, _ENVELOPE.size)
         if spare := len(data) - HEADER_BYTES - cells * cell_bytes:
-            return Condition.TRUNCATED if spare < 0 else Condition.ALTERED
+            return EntryCondition.TRUNCATED if spare < 0 else EntryCondition.ALTERED
     if checksum != xxh3_128_digest(data[_CHECKED_FROM:]):
-        return Condition.ALTERED
+        return EntryCondition.ALTERED
     if own_key != key:
-        return Condition.FOREIGN
-    return Condition.SOUND if version == VERSION else Condition.UNKNOWN_VERSION
+        return EntryCondition.FOREIGN
+    return EntryCondition.SOUND if version == VERSION else EntryCondition.UNKNOWN_VERSION
 
 
-def decode(data: memoryview, key: Key, shape: EntryShape) -> Entry | None:
+def decode(data: memoryview, key: Key, shape: EntryShape) -> StoreEntry | None:
     """None unless it is intact, of this shape and finite. Nothing is copied."""
-    if _integrity(data, key) is not Condition.SOUND:
+    if _integrity(data, key) is not EntryCondition.SOUND:
         return None
     _, _, _, kind, position, _ = _ENVELOPE.unpack_from(data)
     digest, *sizes = _DETAILS.unpack_from(data, _ENVELOPE.size)
     if kind != _KINDS.index(shape.pool) or sizes != [len(shape.cells), shape.cell_bytes]:
         return None
     data = data.toreadonly()
-    entry = Entry(key, Label(position, digest), _cells(data), data, shape)
+    entry = StoreEntry(key, EntryLabel(position, digest), _cells(data), data, shape)
     return entry if all_finite(entry.cells, shape.cell) else None
 
 

@@ -11,8 +11,15 @@ import zmq
 from torch import Tensor
 
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
-from runtime.hicache.wire import Forget, FromRank, Piece, Received, Seal, ToRank
-from runtime.hicache.work import Label
+from runtime.hicache.wire import (
+    FromRank,
+    PrefetchData,
+    PrefetchDrop,
+    PrefetchEnd,
+    PrefetchReceived,
+    ToRank,
+)
+from runtime.hicache.work import EntryLabel
 from runtime.protocol.plan import Pool
 
 logger = logging.getLogger(__name__)
@@ -21,14 +28,14 @@ _WAIT_MS = 500
 
 
 @dataclass
-class Staged:
+class StagedPrefetch:
     """What one rank has of a parcel."""
 
     frames: dict[Pool, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
-    labels: dict[Pool, list[Label]] = field(default_factory=dict)  # none until it is whole
+    labels: dict[Pool, list[EntryLabel]] = field(default_factory=dict)  # none until it is whole
 
 
-class Courier:
+class PrefetchReceiver:
     """The leader bounds the parcels: it asks for no more than the pools could take."""
 
     def __init__(
@@ -40,7 +47,7 @@ class Courier:
         stage: Callable[[memoryview], Tensor],
     ) -> None:
         """`stage` puts a frame where the device can copy from."""
-        self.parcels: dict[int, Staged] = {}  # by ticket
+        self.prefetches: dict[int, StagedPrefetch] = {}  # by ticket
         self.failure: str | None = None
         self._context, self._rank = context, rank
         self._closed = False
@@ -70,16 +77,18 @@ class Courier:
 
     def _take(self, message: ToRank, cargo: list[memoryview]) -> None:
         match message:
-            case Piece(ticket, pool):
-                self.parcels.setdefault(ticket, Staged()).frames[pool] += map(self._stage, cargo)
-            case Seal(ticket, labels):
-                parcel = self.parcels.setdefault(ticket, Staged())
+            case PrefetchData(ticket, pool):
+                self.prefetches.setdefault(ticket, StagedPrefetch()).frames[pool] += map(
+                    self._stage, cargo
+                )
+            case PrefetchEnd(ticket, labels):
+                parcel = self.prefetches.setdefault(ticket, StagedPrefetch())
                 for pool, each in labels.items():
                     if sum(map(len, parcel.frames[pool])) < len(each) * self._entry_bytes[pool]:
                         raise RuntimeError(f"parcel {ticket} was sealed before it was whole")
                 parcel.labels = labels
-                self._receipts.send(Received(self._rank, ticket))
-            case Forget(ticket):
-                self.parcels.pop(ticket, None)
+                self._receipts.send(PrefetchReceived(self._rank, ticket))
+            case PrefetchDrop(ticket):
+                self.prefetches.pop(ticket, None)
             case _:
                 assert_never(message)

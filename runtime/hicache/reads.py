@@ -12,66 +12,73 @@ from functools import partial
 import zmq
 
 from runtime.distributed.control.channels import Sender
-from runtime.hicache.format import Entry
+from runtime.hicache.format import StoreEntry
 from runtime.hicache.slices import cut
-from runtime.hicache.store import Store, Trail
-from runtime.hicache.wire import Forget, Hello, Piece, Received, Seal, ToRank
-from runtime.hicache.workers import Task, Workers
+from runtime.hicache.store import PrefixKeys, TieredStore
+from runtime.hicache.wire import (
+    PrefetchData,
+    PrefetchDrop,
+    PrefetchEnd,
+    PrefetchReceived,
+    RankCells,
+    ToRank,
+)
+from runtime.hicache.workers import Task, WorkerPool
 from runtime.observability.store_stats import StoreTier
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import Fetch, Fetched
 
 logger = logging.getLogger(__name__)
 
-LEAST_SECONDS = 1.0  # that a read gets, however quick recomputing would be
+MIN_READ_SECONDS = 1.0  # that a read gets, however quick recomputing would be
 _BATCH_BYTES = 8 << 20  # of pages, read at a time
 _UNSENT_BYTES = 64 << 20  # readers wait while ZMQ holds more for the ranks
 _TICK_SECONDS = 0.02
 
 
 @dataclass(eq=False)
-class _Read:
+class _OpenFetch:
     fetch: Fetch
     began: float
-    seconds: float = LEAST_SECONDS
+    seconds: float = MIN_READ_SECONDS
     needs_storage: bool = True  # unless its look-up was in the host tier alone
-    task: tuple[Workers, Task] | None = None
+    task: tuple[WorkerPool, Task] | None = None
     outcome: Fetched | None = None  # once the parcel is sealed
     cancelled: bool = False  # it stays open, with its deadline, until its worker notices
     received: set[int] = field(default_factory=set)  # by these ranks
 
 
-class _Over(Exception):
+class _FetchEnded(Exception):
     """The read has been given up or cancelled."""
 
 
-class Reads:
+class FetchHandler:
     """The keeper calls it with `lock` held. The leader bounds what is open."""
 
     def __init__(
         self,
-        store: Store,
+        store: TieredStore,
         ranks: Sequence[Sender[ToRank]],
-        hellos: Mapping[int, Hello],
+        hellos: Mapping[int, RankCells],
         answer: Callable[[Fetched], None],
         lock: threading.Lock,
     ) -> None:
         self._store, self._ranks, self._hellos = store, ranks, hellos
         self._answer, self._lock = answer, lock
-        self.open: dict[int, _Read] = {}  # by ticket
+        self.open: dict[int, _OpenFetch] = {}  # by ticket
         self._unsent: deque[tuple[zmq.MessageTracker, int]] = deque()  # with each frame's bytes
 
     def fetch(self, fetch: Fetch) -> None:
-        read = self.open[fetch.ticket] = _Read(fetch, time.monotonic())
+        read = self.open[fetch.ticket] = _OpenFetch(fetch, time.monotonic())
         self._submit(read, self._store.finders, partial(self._find, read))
 
     def discard(self, ticket: int) -> None:
         if read := self.open.get(ticket):
             read.cancelled = True
         for rank in self._ranks:
-            rank.send(Forget(ticket))
+            rank.send(PrefetchDrop(ticket))
 
-    def take(self, receipt: Received) -> None:
+    def take(self, receipt: PrefetchReceived) -> None:
         if (read := self.open.get(receipt.ticket)) and read.outcome:
             read.received.add(receipt.rank)
             if len(read.received) == len(self._ranks):
@@ -95,7 +102,7 @@ class Reads:
             self._abandon(read)
         self.open.clear()
 
-    def _submit(self, read: _Read, workers: Workers, work: Task) -> None:
+    def _submit(self, read: _OpenFetch, workers: WorkerPool, work: Task) -> None:
         def task() -> None:
             try:
                 self._check(read)
@@ -103,62 +110,66 @@ class Reads:
             except Exception as error:
                 with self._lock:
                     self._miss(read)
-                if not isinstance(error, _Over):
+                if not isinstance(error, _FetchEnded):
                     raise
 
         read.task = workers, task
         workers.submit(task)
 
-    def _abandon(self, read: _Read) -> None:
+    def _abandon(self, read: _OpenFetch) -> None:
         if read.task is not None:
             workers, task = read.task
             workers.abandon(task)
 
-    def _miss(self, read: _Read, sent: bool = True) -> None:
+    def _miss(self, read: _OpenFetch, sent: bool = True) -> None:
         if self.open.pop(read.fetch.ticket, None) is not None:
             if sent:
                 self.discard(read.fetch.ticket)
             self._answer(Fetched(read.fetch.ticket))
 
-    def _check(self, read: _Read) -> None:
-        """With the lock held, this keeps any piece from following its `Forget`."""
+    def _check(self, read: _OpenFetch) -> None:
+        """With the lock held, this keeps any piece from following its `PrefetchDrop`."""
         if read.cancelled or read.fetch.ticket not in self.open:
-            raise _Over
+            raise _FetchEnded
 
     # The rest runs on the workers' threads.
 
-    def _find(self, read: _Read) -> None:
+    def _find(self, read: _OpenFetch) -> None:
         store, fetch = self._store, read.fetch
-        trail, read.needs_storage = store.trail(fetch.prefix), not store.stalled
-        end = self._usable(trail, fetch, store.reach(trail, fetch.held))
+        prefix_keys, read.needs_storage = store.prefix_keys(fetch.prefix), not store.stalled
+        end = self._usable(prefix_keys, fetch, store.reach(prefix_keys, fetch.held))
         with self._lock:
             self._check(read)
             if end <= fetch.hit:
                 return self._miss(read, sent=False)
             recomputing = (end - fetch.hit) * store.page_size * fetch.token_seconds
-            read.seconds = max(LEAST_SECONDS, recomputing)
-            self._submit(read, store.readers, partial(self._read, read, trail, end))
+            read.seconds = max(MIN_READ_SECONDS, recomputing)
+            self._submit(read, store.readers, partial(self._read, read, prefix_keys, end))
 
-    def _usable(self, trail: Trail, fetch: Fetch, pages: int, host_only: bool = False) -> int:
+    def _usable(
+        self, prefix_keys: PrefixKeys, fetch: Fetch, pages: int, host_only: bool = False
+    ) -> int:
         """The longest hit within so many pages."""
         if "state" not in self._store.shapes:
             return pages
-        return self._store.last_anchor(trail, fetch.hit, pages, host_only)
+        return self._store.last_anchor(prefix_keys, fetch.hit, pages, host_only)
 
-    def _read(self, read: _Read, trail: Trail, end: int) -> None:
+    def _read(self, read: _OpenFetch, prefix_keys: PrefixKeys, end: int) -> None:
         store, fetch = self._store, read.fetch
-        sound, in_host = self._send_pages(read, trail, end)
+        sound, in_host = self._send_pages(read, prefix_keys, end)
         if sound < end:
-            end = self._usable(trail, fetch, sound)
+            end = self._usable(prefix_keys, fetch, sound)
         # Before the anchor is read, which brings it into the host tier.
-        by_host = self._usable(trail, fetch, min(in_host, end), host_only=True)
+        by_host = self._usable(prefix_keys, fetch, min(in_host, end), host_only=True)
         while "state" in store.shapes and end > fetch.hit:
-            if found := self._entries(read, trail, "state", range(end, end + 1)):
+            if found := self._entries(read, prefix_keys, "state", range(end, end + 1)):
                 self._send(read, "state", [found[0][0]])
                 break
-            end = self._usable(trail, fetch, end - 1)
+            end = self._usable(prefix_keys, fetch, end - 1)
         labels = {"kv": range(fetch.held + 1, end + 1), "state": [end]}
-        seal = Seal(fetch.ticket, {p: list(map(trail.label, labels[p])) for p in store.shapes})
+        seal = PrefetchEnd(
+            fetch.ticket, {p: list(map(prefix_keys.label, labels[p])) for p in store.shapes}
+        )
         with self._lock:
             self._check(read)
             if end <= fetch.hit:
@@ -167,13 +178,13 @@ class Reads:
             for rank in self._ranks:
                 rank.send(seal)
 
-    def _send_pages(self, read: _Read, trail: Trail, end: int) -> tuple[int, int]:
+    def _send_pages(self, read: _OpenFetch, prefix_keys: PrefixKeys, end: int) -> tuple[int, int]:
         """Returns how far the pages are sound, and how far storage was not needed for them."""
         sound = in_host = read.fetch.held
         batch = max(1, _BATCH_BYTES // self._store.shapes["kv"].size)
         while sound < end:
             lengths = range(sound + 1, min(sound + batch, end) + 1)
-            found = self._entries(read, trail, "kv", lengths)
+            found = self._entries(read, prefix_keys, "kv", lengths)
             self._send(read, "kv", [entry for entry, _ in found])
             for _, tier in found:
                 in_host += in_host == sound and tier == "host"
@@ -183,17 +194,17 @@ class Reads:
         return sound, in_host
 
     def _entries(
-        self, read: _Read, trail: Trail, pool: Pool, lengths: range
-    ) -> list[tuple[Entry, StoreTier]]:
+        self, read: _OpenFetch, prefix_keys: PrefixKeys, pool: Pool, lengths: range
+    ) -> list[tuple[StoreEntry, StoreTier]]:
         """Storage stalls whenever another read is given up in the middle of a call. That must not
         turn all those which still have time into misses."""
         while read.needs_storage and self._store.stalled:
             self._check(read)
             time.sleep(_TICK_SECONDS)
-        return self._store.read(trail, pool, lengths)
+        return self._store.read(prefix_keys, pool, lengths)
 
-    def _send(self, read: _Read, pool: Pool, entries: list[Entry]) -> None:
-        piece, shape = Piece(read.fetch.ticket, pool), self._store.shapes[pool]
+    def _send(self, read: _OpenFetch, pool: Pool, entries: list[StoreEntry]) -> None:
+        piece, shape = PrefetchData(read.fetch.ticket, pool), self._store.shapes[pool]
         for rank, sender in enumerate(self._ranks):
             while rank not in self._hellos:  # just after a boot
                 self._check(read)
@@ -207,7 +218,7 @@ class Reads:
                     sender.send(piece, [frame])
                 del frame  # its tracker waits for this reference too
 
-    def _wait_for_room(self, read: _Read) -> None:
+    def _wait_for_room(self, read: _OpenFetch) -> None:
         while True:
             with self._lock:
                 self._check(read)

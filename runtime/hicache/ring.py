@@ -9,30 +9,30 @@ from torch import Tensor
 
 
 @dataclass(eq=False)
-class Extent:
+class RingExtent:
     start: int
     memory: Tensor
     sent: zmq.MessageTracker | None = None
 
 
-class Ring:
+class StagingRing:
     def __init__(self, memory: Tensor) -> None:
         self._memory = memory
-        self._held: deque[Extent] = deque()  # oldest first
+        self._held: deque[RingExtent] = deque()  # oldest first
 
-    def take(self, sizes: Sequence[int]) -> list[Extent] | None:
+    def take(self, sizes: Sequence[int]) -> list[RingExtent] | None:
         """An extent of each size, or None if they do not all fit. Each is held until ZMQ has
         finished with the frame that was made of it."""
         held = self._held
         while held and held[0].sent is not None and held[0].sent.done:
             held.popleft()
-        taken: list[Extent] = []
+        taken: list[RingExtent] = []
         for size in sizes:
             if (start := self._find(size)) is None:
                 for _ in taken:
                     held.pop()
                 return None
-            taken.append(Extent(start, self._memory[start : start + size]))
+            taken.append(RingExtent(start, self._memory[start : start + size]))
             held.append(taken[-1])
         return taken
 

@@ -12,10 +12,10 @@ from typing import assert_never
 import zmq
 
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
-from runtime.hicache.reads import Reads
-from runtime.hicache.store import Store
-from runtime.hicache.wire import FromRank, Hello, Received, Slices, ToRank
-from runtime.hicache.writes import Writes
+from runtime.hicache.reads import FetchHandler
+from runtime.hicache.store import TieredStore
+from runtime.hicache.wire import ExportedSlices, FromRank, PrefetchReceived, RankCells, ToRank
+from runtime.hicache.writes import SaveHandler
 from runtime.protocol.store import Discard, Fetch, FromKeeper, Save, ToKeeper
 
 logger = logging.getLogger(__name__)
@@ -23,8 +23,10 @@ logger = logging.getLogger(__name__)
 _TICK_MS = 50
 
 
-class Keeper:
-    def __init__(self, store: Store, endpoints: Endpoints, ranks: int, step_seconds: float) -> None:
+class StoreServer:
+    def __init__(
+        self, store: TieredStore, endpoints: Endpoints, ranks: int, step_seconds: float
+    ) -> None:
         """`step_seconds` is the longest that ranks may take over a step."""
         self.failure: str | None = None  # once set, nothing is answered: the ranks must restart
         self._store = store
@@ -36,9 +38,11 @@ class Keeper:
             Sender(context, endpoints.parcels(rank)) for rank in range(ranks)
         ]
         self._lock = threading.Lock()  # over the senders, and all that is open
-        self._hellos: dict[int, Hello] = {}
-        self._reads = Reads(store, parcels, self._hellos, leader.send, self._lock)
-        self._writes = Writes(store, ranks, self._hellos, leader.send, self._lock, step_seconds)
+        self._hellos: dict[int, RankCells] = {}
+        self._reads = FetchHandler(store, parcels, self._hellos, leader.send, self._lock)
+        self._writes = SaveHandler(
+            store, ranks, self._hellos, leader.send, self._lock, step_seconds
+        )
         self._bell, self._rung = socket.socketpair()
         self._thread = threading.Thread(target=self._run, name="keeper", daemon=True)
         self._thread.start()
@@ -77,18 +81,18 @@ class Keeper:
         with self._lock:
             for message, cargo in [*from_ranks, *((order, []) for order in orders)]:
                 match message:
-                    case Hello() if message.model not in (None, self._store.identity):
+                    case RankCells() if message.model not in (None, self._store.identity):
                         self.failure = (
                             f"the model of rank {message.rank} is not the one that the launcher "
                             "found for the page store; give every node the same files, and do not "
                             "change them during a boot"
                         )
                         return
-                    case Hello():
+                    case RankCells():
                         self._hellos[message.rank] = message
-                    case Slices():
+                    case ExportedSlices():
                         self._writes.take(message, cargo)
-                    case Received():
+                    case PrefetchReceived():
                         self._reads.take(message)
                     case Fetch():
                         self._reads.fetch(message)

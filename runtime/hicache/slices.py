@@ -5,23 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.hicache.format import Bytes, Entry, EntryShape, Key, Unsealed
-from runtime.hicache.wire import Hello, Slices, frame_cells
-from runtime.hicache.work import Label
+from runtime.hicache.format import Bytes, EntryBuilder, EntryShape, Key, StoreEntry
+from runtime.hicache.wire import ExportedSlices, RankCells, frame_cells
+from runtime.hicache.work import EntryLabel
 
 
-class Slice(NamedTuple):
+class EntrySlice(NamedTuple):
     """One rank's part of one entry."""
 
-    label: Label | None
+    label: EntryLabel | None
     cells: list[int]
     frames: list[memoryview]
 
 
-def split(slices: Slices, cargo: list[memoryview], rank: Hello, cell_bytes: int) -> Iterator[Slice]:
+def split(
+    slices: ExportedSlices, cargo: list[memoryview], rank: RankCells, cell_bytes: int
+) -> Iterator[EntrySlice]:
     frames = iter(cargo)
     for phase, label in zip(slices.layouts, slices.labels, strict=True):
-        part = Slice(label, rank.cells[slices.pool][phase] if label else [], [])
+        part = EntrySlice(label, rank.cells[slices.pool][phase] if label else [], [])
         missing = len(part.cells) * cell_bytes
         while missing > 0 and (frame := next(frames, None)) is not None:
             part.frames.append(frame)
@@ -31,13 +33,15 @@ def split(slices: Slices, cargo: list[memoryview], rank: Hello, cell_bytes: int)
         yield part
 
 
-def join(parts: Sequence[Slice], shape: EntryShape, key: Key, label: Label) -> Entry | None:
+def join(
+    parts: Sequence[EntrySlice], shape: EntryShape, key: Key, label: EntryLabel
+) -> StoreEntry | None:
     """None unless every rank vouches for this label, and every cell comes exactly once."""
     if any(part.label != label for part in parts):
         return None
     if sorted(cell for part in parts for cell in part.cells) != list(range(len(shape.cells))):
         return None
-    unsealed = Unsealed(shape)
+    unsealed = EntryBuilder(shape)
     for part in parts:
         done = 0
         for frame in part.frames:
@@ -47,7 +51,7 @@ def join(parts: Sequence[Slice], shape: EntryShape, key: Key, label: Label) -> E
     return unsealed.seal(key, label)
 
 
-def cut(entries: Sequence[Entry], shape: EntryShape, cells: list[int]) -> Iterator[Bytes]:
+def cut(entries: Sequence[StoreEntry], shape: EntryShape, cells: list[int]) -> Iterator[Bytes]:
     """These cells of each entry, as the frames of a parcel: [cells, a pool's cell bytes]."""
     most = frame_cells(shape.cell.cell_bytes)
     if len(cells) > most:

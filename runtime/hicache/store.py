@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import compress
 
-from runtime.hicache.format import Entry, EntryShape, Key, anchor_key, page_keys
-from runtime.hicache.tiers.interface import Chain
+from runtime.hicache.format import EntryShape, Key, StoreEntry, anchor_key, page_keys
+from runtime.hicache.tiers.interface import EntryChain
 from runtime.hicache.tiers.tier import Tier
-from runtime.hicache.work import Label
-from runtime.hicache.workers import Workers
+from runtime.hicache.work import EntryLabel
+from runtime.hicache.workers import WorkerPool
 from runtime.mem_cache.digest import TokenChain
 from runtime.observability.store_stats import StoreStats, StoreTier, TierStats
 from runtime.protocol.plan import Pool
@@ -21,7 +21,7 @@ _CLEAR_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Trail:
+class PrefixKeys:
     """The names of a prefix's entries. Each is known by its pool and the pages up to its end."""
 
     pages: list[Key]
@@ -32,13 +32,13 @@ class Trail:
         page = self.pages[length - 1]
         return page if pool == "kv" else anchor_key(page)
 
-    def label(self, length: int) -> Label:
+    def label(self, length: int) -> EntryLabel:
         position = length * self.page_size
-        return Label(position, self.tokens.digest(position))
+        return EntryLabel(position, self.tokens.digest(position))
 
 
-class Store:
-    """Methods that take a `Trail` block for as long as a tier does, and are for the workers."""
+class TieredStore:
+    """Methods that take a `PrefixKeys` block for as long as a tier does, and are for the workers."""
 
     def __init__(
         self,
@@ -50,13 +50,13 @@ class Store:
         """`identify` gives the identity of the model on disk. `tiers` has the host's first."""
         self.shapes, self.page_size = shapes, page_size
         # Apart, so that a miss waits for no read, and no read for a write. Writes keep their order.
-        self.finders = Workers("look-ups", 2)
-        self.readers = Workers("reads", 4)
-        self.writers = Workers("writes", 1)
+        self.finders = WorkerPool("look-ups", 2)
+        self.readers = WorkerPool("reads", 4)
+        self.writers = WorkerPool("writes", 1)
         self.reads_given_up = self.writes_given_up = self.dropped_frames = 0
         self.identity = identify()
         self._identify, self._tiers = identify, tiers
-        self._clearers = Workers("flushes", 1)
+        self._clearers = WorkerPool("flushes", 1)
 
     @property
     def stalled(self) -> bool:
@@ -67,50 +67,60 @@ class Store:
         """Before new ranks load whatever weights are on disk by then. It may read them all."""
         self.identity = self._identify()
 
-    def trail(self, prefix: Prefix) -> Trail:
+    def prefix_keys(self, prefix: Prefix) -> PrefixKeys:
         tokens = TokenChain(memoryview(prefix.tokens).cast("i"), prefix.salt, self.page_size)
-        return Trail(page_keys(self.identity, prefix, self.page_size), tokens, self.page_size)
+        return PrefixKeys(page_keys(self.identity, prefix, self.page_size), tokens, self.page_size)
 
-    def reach(self, trail: Trail, start: int) -> int:
+    def reach(self, prefix_keys: PrefixKeys, start: int) -> int:
         """Where the run of stored pages that begins at `start` ends."""
-        for lengths in _growing(range(start + 1, len(trail.pages) + 1)):
-            found = _has(self._readable().values(), [trail.key("kv", length) for length in lengths])
+        for lengths in _growing(range(start + 1, len(prefix_keys.pages) + 1)):
+            found = _has(
+                self._readable().values(), [prefix_keys.key("kv", length) for length in lengths]
+            )
             if not all(found):
                 return lengths[found.index(False)] - 1
-        return len(trail.pages)
+        return len(prefix_keys.pages)
 
-    def last_anchor(self, trail: Trail, after: int, reach: int, host_only: bool = False) -> int:
+    def last_anchor(
+        self, prefix_keys: PrefixKeys, after: int, reach: int, host_only: bool = False
+    ) -> int:
         """The length at which the last one beyond `after` lies, or 0."""
         tiers = [tier for name, tier in self._readable().items() if name == "host" or not host_only]
-        return _first_anchor(tiers, trail, range(reach, after, -1))
+        return _first_anchor(tiers, prefix_keys, range(reach, after, -1))
 
-    def read(self, trail: Trail, pool: Pool, lengths: range) -> list[tuple[Entry, StoreTier]]:
+    def read(
+        self, prefix_keys: PrefixKeys, pool: Pool, lengths: range
+    ) -> list[tuple[StoreEntry, StoreTier]]:
         """As far as the entries are sound. What storage gave is in the host tier afterwards."""
-        found: dict[int, tuple[Entry, StoreTier]] = {}
+        found: dict[int, tuple[StoreEntry, StoreTier]] = {}
         for name, tier in self._readable().items():
             wanted = [length for length in lengths if length not in found]
-            entries = tier.get([trail.key(pool, length) for length in wanted], self.shapes[pool])
+            entries = tier.get(
+                [prefix_keys.key(pool, length) for length in wanted], self.shapes[pool]
+            )
             for length, entry in zip(wanted, entries, strict=True):
-                if entry is not None and entry.label != trail.label(length):
+                if entry is not None and entry.label != prefix_keys.label(length):
                     tier.remove([entry.key])
                 elif entry is not None:
                     found[length] = entry, name
         stop = next((length for length in lengths if length not in found), lengths.stop)
         run = [found[length] for length in range(lengths.start, stop)]
         if (host := self._tiers.get("host")) and any(name == "storage" for _, name in run):
-            chain = Chain(trail.pages[: stop - 1], [stop - 1] if pool == "state" else [])
+            chain = EntryChain(prefix_keys.pages[: stop - 1], [stop - 1] if pool == "state" else [])
             host.put(chain, [entry for entry, _ in run])
         return run
 
-    def write(self, trail: Trail, anchors: Sequence[int], entries: Sequence[Entry]) -> int | None:
+    def write(
+        self, prefix_keys: PrefixKeys, anchors: Sequence[int], entries: Sequence[StoreEntry]
+    ) -> int | None:
         """Returns the first page that the lowest working tier lacks, if it could hold them all."""
-        pages, lacking = len(trail.pages), None
+        pages, lacking = len(prefix_keys.pages), None
         for tier in self._usable(self.writers.stalled).values():
             used = list(anchors)
             if "state" in self.shapes:
                 # The first is the one that other prefixes share. Those between may grow old.
-                used += [_first_anchor([tier], trail, range(1, pages + 1)), pages]
-            if (held := tier.put(Chain(trail.pages, used), entries)) is not None:
+                used += [_first_anchor([tier], prefix_keys, range(1, pages + 1)), pages]
+            if (held := tier.put(EntryChain(prefix_keys.pages, used), entries)) is not None:
                 size = pages * self.shapes["kv"].size
                 lacking = held if held < pages and size <= tier.counters().cap_bytes else None
         return lacking
@@ -171,9 +181,9 @@ def _has(tiers: Iterable[Tier], keys: list[Key]) -> list[bool]:
     return [key in found for key in keys]
 
 
-def _first_anchor(tiers: Sequence[Tier], trail: Trail, candidates: range) -> int:
+def _first_anchor(tiers: Sequence[Tier], prefix_keys: PrefixKeys, candidates: range) -> int:
     for lengths in _growing(candidates):
-        found = _has(tiers, [trail.key("state", length) for length in lengths])
+        found = _has(tiers, [prefix_keys.key("state", length) for length in lengths])
         if any(found):
             return lengths[found.index(True)]
     return 0

@@ -3,7 +3,7 @@
 A cell is named by its number in the canonical order of its page or anchor.
 """
 
-from runtime.hicache.work import Label
+from runtime.hicache.work import EntryLabel
 from runtime.protocol.plan import Phase, Pool, Value
 
 _FRAME_BYTES = 2 << 20  # far below what a secured socket accepts, and kind to a CPU's cache
@@ -14,7 +14,7 @@ def frame_cells(cell_bytes: int) -> int:
     return max(1, _FRAME_BYTES // cell_bytes)
 
 
-class Hello(Value, frozen=True, tag=True):
+class RankCells(Value, frozen=True, tag=True):
     """A rank's first message: the cells that it owns in each layout, ascending."""
 
     rank: int
@@ -26,7 +26,7 @@ class Hello(Value, frozen=True, tag=True):
         return sorted({cell for cells in self.cells[pool].values() for cell in cells})
 
 
-class Slices(Value, frozen=True, tag=True):
+class ExportedSlices(Value, frozen=True, tag=True):
     """A rank's part of one `Export`. The cargo is its cells of each entry that has a label, and no
     frame has cells of two entries."""
 
@@ -34,37 +34,37 @@ class Slices(Value, frozen=True, tag=True):
     ticket: int
     pool: Pool
     layouts: list[Phase]
-    labels: list[Label | None]
+    labels: list[EntryLabel | None]
 
 
-class Received(Value, frozen=True, tag=True):
+class PrefetchReceived(Value, frozen=True, tag=True):
     """The rank holds the whole of a sealed parcel."""
 
     rank: int
     ticket: int
 
 
-FromRank = Hello | Slices | Received
+FromRank = RankCells | ExportedSlices | PrefetchReceived
 
 
-class Piece(Value, frozen=True, tag=True):
+class PrefetchData(Value, frozen=True, tag=True):
     """The cargo continues a parcel's pages or its anchor: the rank's cells, entry after entry."""
 
     ticket: int
     pool: Pool
 
 
-class Seal(Value, frozen=True, tag=True):
+class PrefetchEnd(Value, frozen=True, tag=True):
     """Ends a parcel, which is as many of the entries sent as there are labels."""
 
     ticket: int
-    labels: dict[Pool, list[Label]]
+    labels: dict[Pool, list[EntryLabel]]
 
 
-class Forget(Value, frozen=True, tag=True):
+class PrefetchDrop(Value, frozen=True, tag=True):
     """Drop a parcel, sealed or not. No more of it follows."""
 
     ticket: int
 
 
-ToRank = Piece | Seal | Forget
+ToRank = PrefetchData | PrefetchEnd | PrefetchDrop

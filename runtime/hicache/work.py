@@ -20,7 +20,7 @@ def by_kind(by_pool: Mapping[Pool, T]) -> dict[Pool, T]:
     return {kind(pool): by_pool[pool] for pool in ("kv", anchor_pool(by_pool)) if pool in by_pool}
 
 
-class Label(NamedTuple):
+class EntryLabel(NamedTuple):
     """What the ledger of the rank that computed a page or anchor said of it. It is stored with the
     bytes, and a rank that loads them takes its own entry from it."""
 
@@ -29,16 +29,18 @@ class Label(NamedTuple):
 
 
 @dataclass(slots=True)
-class Outgoing:
+class ExportWork:
     ticket: int
     pool: Pool
     indices: list[int]
     layouts: list[Phase]
-    labels: list[Label | None]  # None where this rank refused the bytes, which must not be stored
+    labels: list[
+        EntryLabel | None
+    ]  # None where this rank refused the bytes, which must not be stored
 
 
 @dataclass(slots=True)
-class Incoming:
+class LoadWork:
     ticket: int
     indices: dict[Pool, list[int]]  # for the parcel's last entries of each pool
 
@@ -46,13 +48,13 @@ class Incoming:
 class Carrier(Protocol):
     """A rank's way to the store. No call waits for the store, or runs a collective."""
 
-    def export(self, outgoing: Outgoing) -> None:
+    def export(self, outgoing: ExportWork) -> None:
         """Kernels launched after this may overwrite the bytes."""
 
-    def labels(self, ticket: int, pool: Pool) -> list[Label]:
+    def labels(self, ticket: int, pool: Pool) -> list[EntryLabel]:
         """Of a parcel's entries, in order. Empty if this rank has no such parcel."""
 
-    def load(self, incoming: Incoming, phase: Phase) -> None:
+    def load(self, incoming: LoadWork, phase: Phase) -> None:
         """Kernels launched after this see the bytes. Without the parcel it does nothing."""
 
     def finish(self, exports: int, loads: int) -> None:

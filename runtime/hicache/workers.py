@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 Task = Callable[[], None]
 
 
-class Workers:
+class WorkerPool:
     """Runs tasks in order, `count` at a time. Whoever submits a task bounds how many wait, and
     keeps its deadline."""
 

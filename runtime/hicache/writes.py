@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from runtime.hicache.slices import Slice, join, split
-from runtime.hicache.store import Store
-from runtime.hicache.wire import Hello, Slices
+from runtime.hicache.slices import EntrySlice, join, split
+from runtime.hicache.store import TieredStore
+from runtime.hicache.wire import ExportedSlices, RankCells
 from runtime.hicache.workers import Task
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import Save, Saved
@@ -23,21 +23,23 @@ _SLOWEST_BYTES_PER_SECOND = 10e6
 
 
 @dataclass(eq=False)
-class _Write:
+class _OpenSave:
     deadline: float
-    parts: dict[tuple[Pool, int], list[Slice]] = field(default_factory=lambda: defaultdict(list))
+    parts: dict[tuple[Pool, int], list[EntrySlice]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     size: int = 0
     task: Task | None = None  # once all has come
 
 
-class Writes:
+class SaveHandler:
     """The keeper calls it with `lock` held. The leader's window bounds what is open."""
 
     def __init__(
         self,
-        store: Store,
+        store: TieredStore,
         ranks: int,
-        hellos: Mapping[int, Hello],
+        hellos: Mapping[int, RankCells],
         answer: Callable[[Saved], None],
         lock: threading.Lock,
         step_seconds: float,
@@ -45,7 +47,7 @@ class Writes:
         """Slices come when their step is done, which takes at most `step_seconds`."""
         self._store, self._ranks, self._hellos = store, range(ranks), hellos
         self._answer, self._lock, self._step_seconds = answer, lock, step_seconds
-        self.open: dict[int, _Write] = {}  # by ticket; slices can come before their `Save`
+        self.open: dict[int, _OpenSave] = {}  # by ticket; slices can come before their `Save`
         self._saves: dict[int, Save] = {}  # in the leader's order
 
     def save(self, save: Save) -> None:
@@ -53,7 +55,7 @@ class Writes:
         self._saves[save.ticket] = save
         self._submit_complete()
 
-    def take(self, slices: Slices, cargo: list[memoryview]) -> None:
+    def take(self, slices: ExportedSlices, cargo: list[memoryview]) -> None:
         write, shape = self._find(slices.ticket), self._store.shapes[slices.pool]
         parts = split(slices, cargo, self._hellos[slices.rank], shape.cell.cell_bytes)
         write.parts[slices.pool, slices.rank] += parts
@@ -78,8 +80,8 @@ class Writes:
         for ticket in list(self.open):
             self._forget(ticket)
 
-    def _find(self, ticket: int) -> _Write:
-        return self.open.setdefault(ticket, _Write(time.monotonic() + self._step_seconds))
+    def _find(self, ticket: int) -> _OpenSave:
+        return self.open.setdefault(ticket, _OpenSave(time.monotonic() + self._step_seconds))
 
     def _forget(self, ticket: int) -> None:
         self._saves.pop(ticket, None)
@@ -106,19 +108,19 @@ class Writes:
                 write.task = partial(self._write, save, write.parts)
                 self._store.writers.submit(write.task)
 
-    def _write(self, save: Save, parts: Mapping[tuple[Pool, int], list[Slice]]) -> None:
+    def _write(self, save: Save, parts: Mapping[tuple[Pool, int], list[EntrySlice]]) -> None:
         """On the writer's thread."""
         store, lacking = self._store, None
         try:
-            trail, entries = store.trail(save.prefix), []
+            prefix_keys, entries = store.prefix_keys(save.prefix), []
             for pool, lengths in _lengths(save).items():
                 # From the end, so that each slice is freed as soon as it has been copied.
                 for length in reversed(lengths):
                     own = [parts[pool, rank].pop() for rank in self._ranks]
-                    key, label = trail.key(pool, length), trail.label(length)
+                    key, label = prefix_keys.key(pool, length), prefix_keys.label(length)
                     if entry := join(own, store.shapes[pool], key, label):
                         entries.append(entry)
-            lacking = store.write(trail, save.anchors, entries)
+            lacking = store.write(prefix_keys, save.anchors, entries)
         finally:
             with self._lock:
                 if self._saves.pop(save.ticket, None) is not None:

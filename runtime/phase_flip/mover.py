@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices.interface import Device
-from runtime.devices.staging import Uploads
+from runtime.devices.staging import UploadBuffer
 from runtime.kernels.interface import Kernels
 from runtime.layout import Axis, Layout, max_cells
 from runtime.mem_cache.shapes import PoolShape
@@ -53,7 +53,7 @@ class Mover:
                 self._routes[shape.axis, phase] = routes
         # All that a move needs is resident from now on: it may come when memory is full.
         self._outbox, self._inbox = device.reserve(2 * most_bytes).zero_().view(2, most_bytes)
-        self._rows = Uploads(device, 2 * most_rows * 8, _BATCHES_AHEAD)
+        self._rows = UploadBuffer(device, 2 * most_rows * 8, _BATCHES_AHEAD)
 
     def move(self, memory: Tensor, axis: Axis, indices: Sequence[int], target: Phase) -> None:
         """memory: [capacity, cells, bytes] of uint8, with no more bytes than the axis's cells."""

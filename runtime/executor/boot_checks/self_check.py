@@ -12,7 +12,7 @@ from torch import Tensor
 from runtime.errors import BootError
 from runtime.executor.boot_checks.matmul_check import MatmulCheck
 from runtime.executor.stage import Stage
-from runtime.executor.work import Chunk, Sequence
+from runtime.executor.work import Chunk, SequenceState
 from runtime.kernels.interface import Batch, Kernels
 from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Axis, Cell, Layout
@@ -223,11 +223,11 @@ def check_graph(
         chunks = []
         for at in range(count):
             slot = Stamp(at, 0) if "state" in capacities else None
-            sequence = Sequence(at, sampling, 0, slot, array("i", [at]))
+            sequence = SequenceState(at, sampling, 0, slot, array("i", [at]))
             if prompt := list(range(at, min(3, page_size - 1))):
                 stage.forward([Chunk(sequence, 0, prompt, None, [])])
             chunks.append(Chunk(sequence, len(prompt), [token + at], 0, []))
-        sampled = stage.forward(chunks).products.sampled
+        sampled = stage.forward(chunks).outputs.sampled
         return None if sampled is None else sampled.results[:, -5:].cpu()
 
     expected = [decode(count) for count in counts]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from runtime.executor.work import Chunk, Sequence
+from runtime.executor.work import Chunk, SequenceState
 from runtime.layout import Layout
 from runtime.mem_cache.pool import BytePool
 from runtime.protocol.plan import Phase, Pool
@@ -18,7 +18,7 @@ from runtime.protocol.plan import Phase, Pool
 _PIECE_BYTES = 4 << 20  # summed at a time, to bound the temporaries
 
 
-class Canary:
+class NoCanary:
     """This base keeps no checksums, and so finds nothing."""
 
     def beside(self, pool: Pool) -> list[Tensor]:
@@ -29,7 +29,7 @@ class Canary:
         """Those whose bytes are not what was last written."""
         return []
 
-    def reads(self, chunks: list[Chunk]) -> Iterable[tuple[Pool, Iterable[int], Sequence]]:
+    def reads(self, chunks: list[Chunk]) -> Iterable[tuple[Pool, Iterable[int], SequenceState]]:
         """What to verify before these run, and who reads it."""
         return ()
 
@@ -40,7 +40,7 @@ class Canary:
         """These have run."""
 
 
-class Checksums(Canary):
+class ChecksumCanary(NoCanary):
     def __init__(
         self,
         pools: dict[Pool, BytePool],
@@ -76,7 +76,7 @@ class Checksums(Canary):
             found += piece[(stored != sums).any(1)].tolist()
         return found
 
-    def reads(self, chunks: list[Chunk]) -> Iterator[tuple[Pool, Iterable[int], Sequence]]:
+    def reads(self, chunks: list[Chunk]) -> Iterator[tuple[Pool, Iterable[int], SequenceState]]:
         for chunk in chunks:
             sequence = chunk.sequence
             yield "kv", sequence.pages[: -(-chunk.start // self._page_size)], sequence

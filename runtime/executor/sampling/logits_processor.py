@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from runtime.devices.interface import Device
-from runtime.devices.staging import Uploads
-from runtime.executor.sampling.logits_state import Advice, Terms
+from runtime.devices.staging import UploadBuffer
+from runtime.executor.sampling.logits_state import LogitsAdjustments, Terms
 from runtime.executor.work import Chunk
 
 _ALIGN = 16
@@ -22,7 +22,7 @@ _LARGEST = 1e30  # of a penalized logit, so that no temperature makes it infinit
 _DTYPES = {"int64": torch.int64, "float32": torch.float32, "uint8": torch.uint8}
 
 
-class Steering:
+class LogitsProcessor:
     """One per rank, for both layouts."""
 
     def __init__(self, device: Device, size: int) -> None:
@@ -33,21 +33,21 @@ class Steering:
             device.target
         )
         # Each is over twice the last. The outgrown ones stay, as a copy may still be using them.
-        self._uploads: list[Uploads] = []
+        self._uploads: list[UploadBuffer] = []
 
-    def steer(self, logits: Tensor, own: range, chunks: list[Chunk]) -> Tensor:
+    def process(self, logits: Tensor, own: range, chunks: list[Chunk]) -> Tensor:
         """logits: [the chunks' draws, own], which stay as they are."""
-        advice, allowed = self._advise(chunks), _masks(chunks)
+        adjustments, allowed = self._adjustments(chunks), _masks(chunks)
         samplings = [chunk.sequence.sampling for chunk in chunks for _ in range(chunk.draws)]
         factors = []
-        repeated = {row: it.repeated for row, it in advice.items() if it.repeated is not None}
+        repeated = {row: it.repeated for row, it in adjustments.items() if it.repeated is not None}
         for row in repeated:
             factor = samplings[row].repetition_penalty
             factors.append(min(max(factor, 1 / _LARGEST), _LARGEST))
         bias, repetition, penalties, masks = self._upload(
-            _flatten({row: it.bias for row, it in advice.items()}, own),
+            _flatten({row: it.bias for row, it in adjustments.items()}, own),
             [*_stack(repeated, own), np.array(factors, np.float32)],
-            _flatten({row: it.penalties for row, it in advice.items()}, own),
+            _flatten({row: it.penalties for row, it in adjustments.items()}, own),
             _stack(allowed, own),
         )
 
@@ -68,19 +68,19 @@ class Steering:
             logits.index_copy_(0, rows, kept)
         return logits
 
-    def _advise(self, chunks: list[Chunk]) -> dict[int, Advice]:
+    def _adjustments(self, chunks: list[Chunk]) -> dict[int, LogitsAdjustments]:
         """By draw."""
-        advice, end = {}, 0
+        adjustments, end = {}, 0
         for chunk in chunks:
             first, end = end, end + chunk.draws
-            if (guide := chunk.sequence.guide) is None:
+            if (logits_state := chunk.sequence.logits_state) is None:
                 continue
             assert chunk.output_index is not None
             for row, index in zip(range(first, end), count(chunk.output_index)):
                 if row > first:
-                    guide = guide.after(chunk.tokens[row - end])
-                advice[row] = guide.advise(index, self._size)
-        return advice
+                    logits_state = logits_state.after(chunk.tokens[row - end])
+                adjustments[row] = logits_state.adjustments(index, self._size)
+        return adjustments
 
     def _unpack(self, bits: Tensor, own: range) -> Tensor:
         unpacked = (bits[..., None] & self._bit_values).flatten(1)
@@ -94,7 +94,7 @@ class Steering:
             return [[] for _ in groups]
         *starts, total = 0, *accumulate(-(-each.nbytes // _ALIGN) * _ALIGN for each in arrays)
         if not self._uploads or total > len(self._uploads[-1].buffer):
-            self._uploads.append(Uploads(self._device, 2 * total))
+            self._uploads.append(UploadBuffer(self._device, 2 * total))
         uploads, tensors = self._uploads[-1], []
         host = uploads.open()
         for start, each in zip(starts, arrays, strict=True):

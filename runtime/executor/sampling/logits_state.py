@@ -17,7 +17,7 @@ Terms = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(slots=True)
-class Advice:
+class LogitsAdjustments:
     """For one draw, over the whole vocabulary. To be applied in the order of the fields."""
 
     bias: list[Terms] = field(default_factory=list)
@@ -25,11 +25,11 @@ class Advice:
     penalties: list[Terms] = field(default_factory=list)
 
 
-def needs_guide(sampling: Sampling) -> bool:
+def needs_logits_state(sampling: Sampling) -> bool:
     return sampling.needs_history or bool(sampling.logit_bias) or sampling.min_tokens > 0
 
 
-class Guide:
+class LogitsState:
     """Holds a few bits per token of the vocabulary, and an entry per token of the reply."""
 
     def __init__(self, sampling: Sampling, history: History | None) -> None:
@@ -51,7 +51,7 @@ class Guide:
         if self.needs_history and (missing := index - len(self._reply)) > 0:
             self._reply += inputs[-missing:]
 
-    def after(self, draft: int) -> "Guide":
+    def after(self, draft: int) -> "LogitsState":
         """What it would be with one more token in the reply. It stays as it is itself."""
         if not self.needs_history:
             return self
@@ -62,21 +62,21 @@ class Guide:
         fork._tokens, fork._counts = copy(self._tokens), copy(self._counts)
         return fork
 
-    def advise(self, index: int, size: int) -> Advice:
+    def adjustments(self, index: int, size: int) -> LogitsAdjustments:
         """For output `index` of a model with `size` logits."""
-        sampling, advice = self._sampling, Advice(self._bias)
+        sampling, adjustments = self._sampling, LogitsAdjustments(self._bias)
         if self.needs_history:
             if index != len(self._reply):
                 raise RuntimeError(f"output {index} follows a reply of {len(self._reply)} tokens")
             self._catch_up(size)
-        advice.repeated = self._repeated
+        adjustments.repeated = self._repeated
         if self._tokens:
             counts = np.array(self._counts)
             amounts = -sampling.presence_penalty - sampling.frequency_penalty * counts
-            advice.penalties.append((np.array(self._tokens), amounts))
+            adjustments.penalties.append((np.array(self._tokens), amounts))
         if index < sampling.min_tokens:
-            advice.penalties.append(self._no_stop)
-        return advice
+            adjustments.penalties.append(self._no_stop)
+        return adjustments
 
     def _catch_up(self, size: int) -> None:
         sampling = self._sampling

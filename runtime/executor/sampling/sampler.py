@@ -93,13 +93,13 @@ class Sampler:
         self.own = shares[member]
         self._no_candidate = torch.tensor([-torch.inf, 0.0, 0.0, -torch.inf], device=device)
 
-    def sample(self, logits: Tensor, draws: Draws, steered: Tensor | None = None) -> Tensor:
+    def sample(self, logits: Tensor, draws: Draws, processed: Tensor | None = None) -> Tensor:
         """logits: [draws, own part]. Every member gets the same float32 [draws, 2 + 2k]: the token
         (exact up to 2**24), its logprob, and the k best tokens followed by their logprobs.
 
         A steered row has the logprob +inf if no token was allowed."""
         samplings = draws.samplings
-        scores = logits if steered is None else steered
+        scores = logits if processed is None else processed
         if any(map(_random, samplings)):
             scores = self._perturb(scores, samplings, draws.table[:, : len(samplings), None])
         own = self._nominate(logits, scores)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from runtime.kernels.interface import AttentionParams, Batch, Kernels, Mixer
 
-ASKERS = 32  # the last tokens of a prompt, whose attention counts
+QUERY_TOKENS = 32  # the last tokens of a prompt, whose attention counts
 
 
-class Tap:
+class AttentionHook:
     """Stands in for the kernels of a decoder that has one sequence, in pages 0, 1, 2 and so on."""
 
     def __init__(self, kernels: Kernels, target: torch.device) -> None:
@@ -37,7 +37,7 @@ class Tap:
         _, heads, _, dim = keys.shape
 
         def mix_and_note(projected: Tensor, batch: Batch) -> Tensor:
-            rows = range(max(self._rows.start, len(self.peaks) - ASKERS), self._rows.stop)
+            rows = range(max(self._rows.start, len(self.peaks) - QUERY_TOKENS), self._rows.stop)
             if not rows:
                 return mix(projected, batch)
             # Copied now, because the mixer may overwrite its input.

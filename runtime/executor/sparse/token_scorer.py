@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from runtime.devices.interface import Device
-from runtime.devices.staging import Uploads
+from runtime.devices.staging import UploadBuffer
 from runtime.distributed.transport import Transport
-from runtime.executor.sparse.attention_hook import Tap
+from runtime.executor.sparse.attention_hook import AttentionHook
 from runtime.kernels.interface import Batch, Kernels
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import BytePool
@@ -21,7 +21,7 @@ from runtime.phase_flip.costs import chunk_tokens
 from runtime.protocol.plan import Skim
 
 
-class Skimmer:
+class TokenScorer:
     """Its layout, weights and pools are its own, so a flip does not concern it.
 
     Every rank runs a piece before the step's forward pass, so its messages keep the order of the
@@ -37,14 +37,14 @@ class Skimmer:
         kernels: Kernels,
         device: Device,
         transport: Transport,
-        most_tokens: int,
-        least_batch: int,
+        max_tokens: int,
+        min_batch: int,
     ) -> None:
         """`layout` has the stages of one of the served model's, whose groups the transport knows.
         `pools` hold one prompt of `most_tokens`."""
         rank, stage = transport.rank, layout.stage(transport.rank)
-        self.most_tokens = most_tokens
-        self._least_batch = least_batch
+        self.max_tokens = max_tokens
+        self._min_batch = min_batch
         self._layout = layout
         self._kernels = kernels
         self._transport = transport
@@ -53,13 +53,13 @@ class Skimmer:
         self._previous = rank - layout.tp if stage > 0 else None
         self._next = rank + layout.tp if stage < layout.pp - 1 else None
         self._frequencies = inverse_frequencies(spec.attention.rope).to(device.target)
-        self._tokens = Uploads(device, 4 * most_tokens) if stage == 0 else None
+        self._tokens = UploadBuffer(device, 4 * max_tokens) if stage == 0 else None
         self._pages = self._range(0, len(pools[Axis.KV_HEAD].memory))[None]
-        self._tap = Tap(kernels, device.target)
+        self._hook = AttentionHook(kernels, device.target)
         self._decoder = Decoder(
             shard,
             spec.hidden,
-            cast(Kernels, self._tap),
+            cast(Kernels, self._hook),
             transport.group(layout.members(stage)),
             lambda layer: pools[spec.mixers[layer]].views(layout, layer),
         )
@@ -67,13 +67,13 @@ class Skimmer:
     def run(self, skim: Skim) -> Tensor | None:
         """After a prompt's last piece, rank 0 returns each token's relevance: float32 [length]."""
         start, end = skim.start, skim.start + len(skim.tokens)
-        assert start < end <= skim.length <= self.most_tokens
+        assert start < end <= skim.length <= self.max_tokens
         if start == 0:
-            self._tap.begin(skim.length)
-        assert len(self._tap.peaks) == skim.length, "the prompt's first piece is missing"
+            self._hook.begin(skim.length)
+        assert len(self._hook.peaks) == skim.length, "the prompt's first piece is missing"
         tokens = self._upload(skim.tokens)
         # Micro-batches keep all stages busy even in a phase that has one step in flight.
-        size = chunk_tokens(skim.length, self._layout.pp, self._least_batch, end - start)
+        size = chunk_tokens(skim.length, self._layout.pp, self._min_batch, end - start)
         for at in range(0, end - start, size):
             rows = range(start, end)[at : at + size]
             self._forward(rows, None if tokens is None else tokens[at : at + len(rows)].clone())
@@ -104,14 +104,14 @@ class Skimmer:
             sin=sin,
             longest=len(rows),
         )
-        self._tap.expect(rows)
+        self._hook.expect(rows)
         residual = self._decoder.forward(residual, batch, lambda _: None)
         if self._next is not None:
             self._transport.send(residual, self._next)
 
     def _relevance(self) -> Tensor | None:
         """The peaks go to rank 0 as bytes, which unlike activations are not rounded on the way."""
-        peaks, ranks = self._tap.peaks, self._layout.ranks
+        peaks, ranks = self._hook.peaks, self._layout.ranks
         leads, size = self._transport.rank == 0, peaks.nbytes
         gathered = peaks.new_empty(ranks if leads else 0, len(peaks))
         self._transport.all_to_all(

@@ -21,10 +21,10 @@ class PendingInputs:
         """rows: [the tokens of all chunks, any width]"""
         copy = rows[: self._ends[-1][1]].clone()  # prompts come after the decode rows
         for chunk, end in self._ends:
-            chunk.held.append(copy[end - len(chunk.tokens) : end])
+            chunk.pending_inputs.append(copy[end - len(chunk.tokens) : end])
 
 
 def accepted_rows(chunks: list[Chunk]) -> Iterator[Tensor]:
     """Each tensor that was held, with only the rows of the tokens that the chunks still have."""
-    for parts in zip(*(chunk.held for chunk in chunks), strict=True):
+    for parts in zip(*(chunk.pending_inputs for chunk in chunks), strict=True):
         yield torch.cat([x[: len(chunk.tokens)] for chunk, x in zip(chunks, parts, strict=True)])

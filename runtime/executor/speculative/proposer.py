@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from runtime.executor.inputs import Inputs, Rotations, proposers
+from runtime.executor.inputs import Rotations, StepInputs, proposers
 from runtime.executor.sampling.sampler import Sampler
 from runtime.executor.work import Chunk
 from runtime.kernels.interface import Batch
@@ -14,14 +14,14 @@ from runtime.models.draft_head import DraftHead
 
 
 @dataclass(frozen=True)
-class Proposer:
+class DraftProposer:
     head: DraftHead
     sampler: Sampler
     rotations: Rotations
     wait: WaitForWeights
 
     def propose(
-        self, chunks: list[Chunk], inputs: Inputs[Tensor], hidden: Tensor, drawn: Tensor
+        self, chunks: list[Chunk], inputs: StepInputs[Tensor], hidden: Tensor, drawn: Tensor
     ) -> Tensor | None:
         """int32 [proposers, the most that one proposes]. Decode rows lead a batch, so each of
         their tokens has its draw at the same index of `drawn`."""
@@ -54,7 +54,9 @@ def proposals(chunks: list[Chunk], proposed: Tensor) -> list[list[int]]:
     return [tokens[: chunks[at].propose] for at, tokens in rows]
 
 
-def _last_accepted(inputs: Inputs[Tensor], drawn: Tensor, most: int, sequences: Tensor) -> Tensor:
+def _last_accepted(
+    inputs: StepInputs[Tensor], drawn: Tensor, most: int, sequences: Tensor
+) -> Tensor:
     """For these sequences, the index of the token after which the last draw that counts was."""
     last = inputs.starts.index_select(0, sequences)
     final = inputs.starts.index_select(0, sequences + 1) - 1

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from runtime.hicache.format import Key
-from runtime.hicache.tiers.interface import Link
+from runtime.hicache.tiers.interface import ChainLink
 
 
 def admit(
-    links: Sequence[Link], held: Mapping[Key, int], offered: Mapping[Key, memoryview], cap: int
+    links: Sequence[ChainLink], held: Mapping[Key, int], offered: Mapping[Key, memoryview], cap: int
 ) -> tuple[dict[Key, int], int]:
     """The sizes of the links to keep, in order, and how many leading pages they make.
 

@@ -18,8 +18,8 @@ from typing import TypeVar
 
 from runtime.hicache.format import HEADER_BYTES, KEY_BYTES, Key, depth_of
 from runtime.hicache.tiers.admission import admit
-from runtime.hicache.tiers.index import Index, is_damage
-from runtime.hicache.tiers.interface import Chain, Listed, Outcome, TierError
+from runtime.hicache.tiers.index import DirectoryIndex, is_damage
+from runtime.hicache.tiers.interface import EntryChain, ListedEntry, PutResult, TierError
 
 T = TypeVar("T")
 
@@ -43,10 +43,10 @@ class DirectoryBackend:
     def get(self, keys: Sequence[Key]) -> list[memoryview | None]:
         return [self._read(key) for key in keys]
 
-    def put(self, chain: Chain, entries: Mapping[Key, memoryview]) -> Outcome:
+    def put(self, chain: EntryChain, entries: Mapping[Key, memoryview]) -> PutResult:
         links = chain.links()
 
-        def change(index: Index) -> Outcome:
+        def change(index: DirectoryIndex) -> PutResult:
             held = {key: size for key, _ in links if (size := self._size(key)) is not None}
             kept, pages = admit(links, held, entries, self._cap)
             index.use(kept)
@@ -61,7 +61,7 @@ class DirectoryBackend:
                     with suppress(sqlite3.Error):  # the write's error says more
                         self._remove(index, new[done:])
                     raise
-            return Outcome(pages, len(new), len(victims), index.usage())
+            return PutResult(pages, len(new), len(victims), index.usage())
 
         return self._indexed(change)
 
@@ -74,7 +74,7 @@ class DirectoryBackend:
         if not self._root.is_dir():
             raise TierError(f"it is not a page store, as it has no {_FOLDER} folder")
 
-    def listing(self) -> Iterator[Listed]:
+    def listing(self) -> Iterator[ListedEntry]:
         return filter(None, map(self._listed, self._keys()))
 
     def clear(self) -> int:
@@ -119,10 +119,10 @@ class DirectoryBackend:
         except FileNotFoundError:
             return None
 
-    def _listed(self, key: Key) -> Listed | None:
+    def _listed(self, key: Key) -> ListedEntry | None:
         try:
             with open(self._path(key), "rb", buffering=0) as file:
-                return Listed(key, os.fstat(file.fileno()).st_size, file.read(HEADER_BYTES))
+                return ListedEntry(key, os.fstat(file.fileno()).st_size, file.read(HEADER_BYTES))
         except FileNotFoundError:
             return None
 
@@ -135,16 +135,16 @@ class DirectoryBackend:
             os.mkdir(os.path.dirname(path), 0o700)
         os.replace(self._incoming, path)
 
-    def _remove(self, index: Index, keys: Sequence[Key]) -> None:
+    def _remove(self, index: DirectoryIndex, keys: Sequence[Key]) -> None:
         for key in keys:
             with suppress(FileNotFoundError):
                 os.unlink(self._path(key))
         index.forget(keys)
         index.commit()
 
-    def _indexed(self, change: Callable[[Index], T]) -> T:
+    def _indexed(self, change: Callable[[DirectoryIndex], T]) -> T:
         def attempt() -> T:
-            with closing(Index(self._index)) as index:
+            with closing(DirectoryIndex(self._index)) as index:
                 if not (index.complete and self._reconciled):
                     self._reconcile(index)
                 return change(index)
@@ -161,7 +161,7 @@ class DirectoryBackend:
             except sqlite3.Error as error:
                 raise TierError(f"its index: {error}") from None
 
-    def _reconcile(self, index: Index) -> None:
+    def _reconcile(self, index: DirectoryIndex) -> None:
         """Files may have been copied in or deleted, and a power cut may have cost the index its
         last changes. Only the names are read of files that it knows."""
         files, known = set(self._keys()), index.keys()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from runtime.hicache.format import Key
 from runtime.hicache.tiers.admission import admit
-from runtime.hicache.tiers.interface import Chain, Outcome, Usage
+from runtime.hicache.tiers.interface import EntryChain, PutResult, TierUsage
 
 
 class HostBackend:
@@ -24,7 +24,7 @@ class HostBackend:
         with self._lock:
             return [self._entries.get(key) for key in keys]
 
-    def put(self, chain: Chain, entries: Mapping[Key, memoryview]) -> Outcome:
+    def put(self, chain: EntryChain, entries: Mapping[Key, memoryview]) -> PutResult:
         links, own = chain.links(), self._entries
         with self._lock:
             held = {key: len(own[key]) for key, _ in links if key in own}
@@ -39,7 +39,7 @@ class HostBackend:
             while self._bytes > self._cap:
                 self._bytes -= len(own.popitem(last=False)[1])
                 evicted += 1
-            return Outcome(pages, len(new), evicted, Usage(len(own), self._bytes))
+            return PutResult(pages, len(new), evicted, TierUsage(len(own), self._bytes))
 
     def remove(self, keys: Sequence[Key]) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from runtime.hicache.format import Key
-from runtime.hicache.tiers.interface import Usage
+from runtime.hicache.tiers.interface import TierUsage
 
 # Other releases share this file: a different schema needs a different table.
 _SCHEMA = """
@@ -41,7 +41,7 @@ def is_damage(error: sqlite3.Error) -> bool:
     )
 
 
-class Index:
+class DirectoryIndex:
     """Changes last from `commit` on."""
 
     def __init__(self, path: Path) -> None:
@@ -61,11 +61,11 @@ class Index:
     def keys(self) -> set[Key]:
         return {key for (key,) in self._db.execute("SELECT key FROM entries")}
 
-    def usage(self) -> Usage:
+    def usage(self) -> TierUsage:
         totals = self._db.execute("SELECT entries, bytes FROM totals").fetchone()
         if totals is None:
             raise sqlite3.DatabaseError("the totals are lost")
-        return Usage(*totals)
+        return TierUsage(*totals)
 
     def adopt(self, found: Iterable[tuple[Key, int, int]]) -> None:
         """The key, size and depth of each file that the index lacks. These count as older than

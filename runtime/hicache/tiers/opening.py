@@ -1,4 +1,4 @@
-"""From flags to tiers. A new back end is a `Storage`, listed in `_SCHEMES`."""
+"""From flags to tiers. A new back end is a `StorageBackend`, listed in `_SCHEMES`."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from collections.abc import Callable
 from runtime.errors import BootError
 from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.hicache.tiers.host import HostBackend
-from runtime.hicache.tiers.interface import Chain, Storage
+from runtime.hicache.tiers.interface import EntryChain, StorageBackend
 from runtime.hicache.tiers.tier import Tier
 from runtime.redaction import redact_value
 
 
-def _redis(url: str, cap: int) -> Storage:
+def _redis(url: str, cap: int) -> StorageBackend:
     try:
         from runtime.hicache.tiers.redis import RedisBackend
     except ModuleNotFoundError as error:
@@ -25,7 +25,7 @@ def _redis(url: str, cap: int) -> Storage:
 
 
 # Each takes the URL and the cap. A location without a scheme is a directory.
-_SCHEMES: dict[str, Callable[[str, int], Storage]] = {
+_SCHEMES: dict[str, Callable[[str, int], StorageBackend]] = {
     "redis": _redis,
     "rediss": _redis,
     "unix": _redis,
@@ -39,12 +39,12 @@ def open_host(cap: int) -> Tier:
 def open_storage(location: str, cap: int) -> Tier:
     """Raises BootError for a location that can never work. One that is only down, full or
     read-only is warned of, and tried again. A store that exceeds the cap is cut down to it."""
-    tier = Tier(shown(location), storage_backend(location, cap), cap)
-    tier.touch(Chain([]))
+    tier = Tier(redact_location(location), storage_backend(location, cap), cap)
+    tier.touch(EntryChain([]))
     return tier
 
 
-def storage_backend(location: str, cap: int) -> Storage:
+def storage_backend(location: str, cap: int) -> StorageBackend:
     """Neither connects nor writes, so it also serves to check a location early."""
     scheme = re.match(r"([A-Za-z][\w+.-]*)://", location)
     if scheme is None:
@@ -71,7 +71,7 @@ def storage_backend(location: str, cap: int) -> Storage:
     return _SCHEMES[scheme[1]](location, cap)
 
 
-def shown(location: str) -> str:
+def redact_location(location: str) -> str:
     """A URL may hold a password before its host, and in its query."""
     if "://" not in location:
         return location

@@ -18,7 +18,7 @@ from redis.retry import Retry
 from runtime.errors import BootError
 from runtime.hicache.format import HEADER_BYTES, KEY_BYTES, Key, depth_of
 from runtime.hicache.tiers import redis_scripts as scripts
-from runtime.hicache.tiers.interface import Chain, Listed, Outcome, TierError, Usage
+from runtime.hicache.tiers.interface import EntryChain, ListedEntry, PutResult, TierError, TierUsage
 
 _TIMEOUT_SECONDS = 2.0  # for each step of a call; a URL's socket_timeout overrides it
 _PIECE_BYTES = 4 << 20  # a send must end within the timeout, so a large entry takes several
@@ -69,7 +69,7 @@ class RedisBackend:
             found = self._client.mget([_name(key) for key in keys])
         return [None if data is None else memoryview(data) for data in found]
 
-    def put(self, chain: Chain, entries: Mapping[Key, memoryview]) -> Outcome:
+    def put(self, chain: EntryChain, entries: Mapping[Key, memoryview]) -> PutResult:
         links = chain.links()
         spelt = "".join(("p" if is_page else "a") + key.hex() for key, is_page in links)
         batches: list[dict[Key, memoryview]] = [{}]
@@ -85,7 +85,7 @@ class RedisBackend:
         with self._faults():
             answers = [self._put(spelt, batch) for batch in batches]
         pages, written, evicted, count, used = zip(*answers, strict=True)
-        return Outcome(pages[-1], sum(written), sum(evicted), Usage(count[-1], used[-1]))
+        return PutResult(pages[-1], sum(written), sum(evicted), TierUsage(count[-1], used[-1]))
 
     def remove(self, keys: Sequence[Key]) -> None:
         with self._faults():
@@ -96,7 +96,7 @@ class RedisBackend:
         with self._faults():
             self._client.ping()
 
-    def listing(self) -> Iterator[Listed]:
+    def listing(self) -> Iterator[ListedEntry]:
         with self._faults():
             for keys in self._scan():
                 pipeline = self._client.pipeline(transaction=False)
@@ -107,7 +107,7 @@ class RedisBackend:
                 for at, key in enumerate(keys):
                     exists, size, header = answers[3 * at : 3 * at + 3]
                     if exists:
-                        yield Listed(key, size, header)
+                        yield ListedEntry(key, size, header)
 
     def clear(self) -> int:
         count = 0

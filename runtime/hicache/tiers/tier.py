@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from runtime.hicache.format import Entry, EntryShape, Key, decode
-from runtime.hicache.tiers.interface import Backend, Chain, TierError
+from runtime.hicache.format import EntryShape, Key, StoreEntry, decode
+from runtime.hicache.tiers.interface import EntryChain, TierBackend, TierError
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _CALM_SECONDS = 30.0
 
 
 @dataclass
-class Counters:
+class TierCounters:
     cap_bytes: int
     # These two are as of this server's last write, and include what other servers wrote.
     entries: int = 0
@@ -46,11 +46,11 @@ class Tier:
     """
 
     def __init__(
-        self, name: str, backend: Backend, cap: int, clock: Callable[[], float] = time.monotonic
+        self, name: str, backend: TierBackend, cap: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.name = name  # for logs: it holds no password
         self._backend, self._clock = backend, clock
-        self._counters = Counters(cap)
+        self._counters = TierCounters(cap)
         self._reads, self._writes = _Backoff(), _Backoff()
         self._last_fault: float | None = None  # None unless an outage has been warned of
         self._lock = threading.Lock()
@@ -59,10 +59,10 @@ class Tier:
         found = self._attempt(self._reads, lambda: self._backend.has(keys)) if keys else None
         return found or [False] * len(keys)
 
-    def get(self, keys: Sequence[Key], shape: EntryShape) -> list[Entry | None]:
+    def get(self, keys: Sequence[Key], shape: EntryShape) -> list[StoreEntry | None]:
         """A bad entry is a miss, and is removed so that it can be written again. Reading does not
         mark anything as used: `put` does."""
-        entries: list[Entry | None] = []
+        entries: list[StoreEntry | None] = []
         bad = []
         for key, data in zip(keys, self._fetch(keys), strict=True):
             entries.append(None if data is None else decode(data, key, shape))
@@ -81,7 +81,7 @@ class Tier:
         self.remove(bad)
         return entries
 
-    def put(self, chain: Chain, entries: Sequence[Entry]) -> int | None:
+    def put(self, chain: EntryChain, entries: Sequence[StoreEntry]) -> int | None:
         """Mark the whole chain as used, and add these links of it unless they are held already.
 
         Returns how many of the chain's leading pages the tier holds afterwards, or None after a
@@ -100,7 +100,7 @@ class Tier:
             counters.evicted_entries += outcome.evicted
         return outcome.pages
 
-    def touch(self, chain: Chain) -> int | None:
+    def touch(self, chain: EntryChain) -> int | None:
         """Only the anchors that the chain names count as used; others along it grow old."""
         return self.put(chain, ())
 
@@ -118,12 +118,12 @@ class Tier:
             self._counters.entries = self._counters.used_bytes = 0
         return True
 
-    def counters(self) -> Counters:
+    def counters(self) -> TierCounters:
         """A copy, which costs no I/O."""
         with self._lock:
             return replace(self._counters)
 
-    def _remove_bad(self, entries: Sequence[Entry]) -> None:
+    def _remove_bad(self, entries: Sequence[StoreEntry]) -> None:
         """Damage seldom comes alone, and a read stops at the first. What lies beyond it would count
         as held, and each request would mend only one entry of the chain."""
         held = self._fetch([entry.key for entry in entries])

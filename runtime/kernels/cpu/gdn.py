@@ -109,7 +109,7 @@ class GatedDeltaNet:
         fields, layer = self._batches.address(batch, tokens), self._layer.address
         out = projected.new_empty(tokens, self._out_width)
         job = layer, projected.data_ptr(), out.data_ptr(), tokens, fields
-        self._team.run(self._kernel, *job, complaint=_MISFIT)
+        self._team.run(self._kernel, *job, error_message=_MISFIT)
         return out
 
 

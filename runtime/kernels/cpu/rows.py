@@ -32,7 +32,7 @@ def copy_rows(team: Team, source: Tensor, rows: Tensor, out: Tensor, *, scatter:
     limit = indexed.shape[0]
     record = Record(_Copy(scatter, limit, width, source.stride(0), out.stride(0)))
     job = record.address, source.data_ptr(), out.data_ptr(), count, indices
-    team.run(_copy_rows.address, *job, complaint=f"a row index lies outside the {limit} rows")
+    team.run(_copy_rows.address, *job, error_message=f"a row index lies outside the {limit} rows")
 
 
 @Kernel

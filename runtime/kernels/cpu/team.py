@@ -75,12 +75,14 @@ class Team:
             workers[-1].start()
         weakref.finalize(self, _dismiss, self._control, workers, pipes)
 
-    def run(self, kernel: int, *job: int, complaint: str = "") -> None:
+    def run(self, kernel: int, *job: int, error_message: str = "") -> None:
         """`job` is a `Job` without its threads. A kernel that refuses it raises the complaint."""
         if self._launch.ctypes(self._job, kernel, *job):
-            raise IndexError(complaint)
+            raise IndexError(error_message)
         if (tape := recording()) is not None:
-            tape.note_call(self._launch.address, self._job, kernel, *job, complaint=complaint)
+            tape.note_call(
+                self._launch.address, self._job, kernel, *job, error_message=error_message
+            )
 
     def reserve(self, **float_counts: int) -> dict[str, int]:
         """Make room for these float32 arrays in each thread's scratch; returns byte offsets.

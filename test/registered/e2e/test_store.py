@@ -207,7 +207,7 @@ def test_late_copies_a_late_rank_and_a_redis_that_comes_and_goes(
     hybrid, hybrid_oracle, redis, tmp_path
 ):
     env = {"EMULATOR_CARDS": "2", "EMULATOR_RECORDS": str(tmp_path)}
-    env["EMULATOR_PARCEL_SECONDS"] = "0.2"
+    env["EMULATOR_PREFETCH_SECONDS"] = "0.2"
     (cold,) = random_prompts("outage", [40])
     redis.stop()
     with Server(
@@ -230,7 +230,7 @@ def test_late_copies_a_late_rank_and_a_redis_that_comes_and_goes(
         wait_until(stored_again, "a hit from the new Redis")
         assert server.log.count("this costs only cache hits") == 1
         assert server.metric("restarts_total") == 0
-    assert any(call.kind == "took a parcel late" for call in read_records(tmp_path, 2)[1])
+    assert any(call.kind == "took a prefetch late" for call in read_records(tmp_path, 2)[1])
 
 
 def test_the_host_tier_of_a_dense_model_outlives_its_ranks():

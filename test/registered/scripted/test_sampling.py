@@ -219,8 +219,8 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
         Trace(),
     )
     masks = InlineMasks(leader, hybrid, job.checkpoint.spec.vocabulary)
-    heard, remember = [], executor.book.remember
-    monkeypatch.setattr(executor.book, "remember", lambda *it: heard.append(remember(*it)))
+    heard, remember = [], executor.plan_checker.remember
+    monkeypatch.setattr(executor.plan_checker, "remember", lambda *it: heard.append(remember(*it)))
 
     def run(*which):
         """Returns how often a launch waited for the step before it."""

@@ -6,8 +6,8 @@ import pytest
 
 from devtools.simulator.ranks import Rank, Ranks
 from devtools.simulator.simulation import SeedFailure, simulate
-from runtime.executor.integrity.inspector import Inspector
-from runtime.executor.work import Sequence
+from runtime.executor.integrity.refusals import RefusalRecorder
+from runtime.executor.work import SequenceState
 from runtime.mem_cache.radix import Hit, PrefixCache
 from runtime.scheduler.cache_manager import Memory
 from runtime.scheduler.plan_builder import Agenda
@@ -107,7 +107,7 @@ def rejected_draft_that_stays_in_the_state(patch):
     def leaving_a_trace(self, acceptance):
         accept(self, acceptance)
         for chunk in acceptance.chunks:
-            for run, at, cell, inputs, _ in chunk.held:
+            for run, at, cell, inputs, _ in chunk.pending_inputs:
                 if run is Rank.recur and len(inputs) > len(chunk.tokens):
                     run(
                         self,
@@ -136,7 +136,7 @@ def sparse_pages_in_the_cache(patch):
 
 
 def sparse_positions_without_their_gaps(patch):
-    patch.setattr(Sequence, "positions", lambda self, rows: rows)
+    patch.setattr(SequenceState, "positions", lambda self, rows: rows)
 
 
 def first_failure():
@@ -175,6 +175,6 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
 )
 def test_the_hashes_alone_catch_a_planted_bug(monkeypatch, plant):
     monkeypatch.setattr("devtools.simulator.simulation.corrupt", lambda *_: None)
-    monkeypatch.setattr(Inspector, "passes", lambda *_: True)
+    monkeypatch.setattr(RefusalRecorder, "passes", lambda *_: True)
     plant(monkeypatch)
     assert "wrong token" in first_failure()

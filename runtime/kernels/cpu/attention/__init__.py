@@ -104,7 +104,7 @@ class PagedAttention:
         width = self._out_width
         out = projected.new_empty(tokens * (width + self._tally_width) + 1)  # see `_tally`
         job = layer, projected.data_ptr(), out.data_ptr(), tokens, fields
-        self._team.run(self._write, *job, complaint=_MISFIT)
+        self._team.run(self._write, *job, error_message=_MISFIT)
         self._team.run(self._attend, *job)
         return out.as_strided((tokens, width), (width, 1))
 

@@ -17,13 +17,13 @@ from launcher.cli import parse_config
 from launcher.job.job import Job
 from launcher.job.sizing import DeviceMemory, make_settings
 from launcher.worker.warm_up import largest_batches
-from runtime.devices.cpu import CpuDevice, Moment
+from runtime.devices.cpu import CpuDevice, CpuEvent
 from runtime.distributed.group import SoloGroup
 from runtime.executor.executor import Executor
-from runtime.executor.inputs import InputBuffer, Shape
-from runtime.executor.integrity.bookkeeper import Bookkeeper
-from runtime.executor.integrity.canary import Canary
-from runtime.executor.sampling.logits_processor import Steering
+from runtime.executor.inputs import BatchShape, InputBuffer
+from runtime.executor.integrity.canary import NoCanary
+from runtime.executor.integrity.plan_checker import PlanChecker
+from runtime.executor.sampling.logits_processor import LogitsProcessor
 from runtime.executor.stage import Stage
 from runtime.mem_cache.pool import BytePool
 from runtime.models.decoder import Decoder
@@ -55,7 +55,7 @@ class MetaDevice(CpuDevice):
 
     def copy(self, target, source):
         self.uploads += target.is_meta
-        return Moment()
+        return CpuEvent()
 
     def capture(self, step):
         return step
@@ -105,8 +105,8 @@ class Ranks:
         self.masks = InlineMasks(self.leader, model, spec.vocabulary)
         kernels = TritonKernels(device.target, torch.bfloat16)
         for rank in 0, 1:
-            wire, inputs = Nowhere(rank), InputBuffer(device, Shape(600, 4, 33, 64), 32, 16)
-            steering = Steering(device, spec.vocabulary)
+            wire, inputs = Nowhere(rank), InputBuffer(device, BatchShape(600, 4, 33, 64), 32, 16)
+            logits_processor = LogitsProcessor(device, spec.vocabulary)
             pools = {
                 pool: BytePool(shape, job.layouts.values(), rank, settings.capacities[pool], device)
                 for pool, shape in job.shapes.items()
@@ -121,15 +121,17 @@ class Ranks:
                     partial(arena.refill, phase),
                 )
                 stages[phase] = Stage(
-                    spec, each, *weights, by_axis, kernels, device, wire, inputs, steering
+                    spec, each, *weights, by_axis, kernels, device, wire, inputs, logits_processor
                 )
             for stage in stages.values():
                 stage.capture(stage.new_graph_output())
                 self.stages.append(stage)
             mover = Mover(job.layouts, job.shapes.values(), rank, kernels, device, wire.ignore, 1)
-            book = Bookkeeper(settings.capacities, 16, "pp", MARKERS)
+            plan_checker = PlanChecker(settings.capacities, 16, "pp", MARKERS)
             self.executors.append(
-                Executor(rank, book, device, pools, stages, mover, Canary(), inputs.largest)
+                Executor(
+                    rank, plan_checker, device, pools, stages, mover, NoCanary(), inputs.largest
+                )
             )
 
     def submit(self, first_key):
@@ -183,8 +185,8 @@ def test_nor_does_one_that_proposes_verifies_or_accepts_drafts(monkeypatch):
     assert ranks.step() and not ranks.leader.stats().refusals
 
     mixed, _ = largest_batches(ranks.job)  # what a GPU's memory is measured after
-    products = ranks.stages[-1].forward(mixed).products
-    assert len(products.sampled.results) == 3 * 8 + 1 and products.proposed.shape == (3, 1)
+    outputs = ranks.stages[-1].forward(mixed).outputs
+    assert len(outputs.sampled.results) == 3 * 8 + 1 and outputs.proposed.shape == (3, 1)
 
 
 def test_steering_and_scoring_read_nothing_back_and_take_one_more_upload(ranks):
@@ -205,7 +207,7 @@ def test_steering_and_scoring_read_nothing_back_and_take_one_more_upload(ranks):
 
 
 def test_the_step_that_flips_pays_for_the_refill_even_with_nothing_to_run(ranks, monkeypatch):
-    monkeypatch.setattr(Moment, "seconds_since", lambda *_: 1.0)
+    monkeypatch.setattr(CpuEvent, "seconds_since", lambda *_: 1.0)
     for phase in "pp", "tp":
         ranks.flip(phase)
         ranks.step()

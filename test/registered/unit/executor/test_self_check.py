@@ -11,7 +11,7 @@ from launcher.job.job import Job
 from launcher.worker.assembly import boot_rank, group_by_device
 from launcher.worker.hardware import Hardware
 from runtime.devices.cpu import CpuDevice
-from runtime.devices.staging import Uploads
+from runtime.devices.staging import UploadBuffer
 from runtime.distributed.world import World
 from runtime.errors import BootError
 from runtime.executor.boot_checks.self_check import check_move
@@ -145,7 +145,7 @@ def test_a_mover_whose_bytes_do_not_arrive_stops_the_boot(hybrid):
 
 def test_an_upload_waits_for_its_pinned_buffer_and_the_late_device_would_notice():
     device = LateDevice(0, lambda _: None)
-    uploads = Uploads(device, 8)
+    uploads = UploadBuffer(device, 8)
     for value in range(5):
         pinned = uploads.open()
         pinned[:] = value

@@ -11,10 +11,10 @@ from msgspec import structs
 from devtools.emulator.device import LateDevice
 from devtools.models.sampling_oracle import contest
 from runtime.executor.sampling import logprobs as scorer
-from runtime.executor.sampling.logits_processor import Steering
-from runtime.executor.sampling.logits_state import Guide, needs_guide
+from runtime.executor.sampling.logits_processor import LogitsProcessor
+from runtime.executor.sampling.logits_state import LogitsState, needs_logits_state
 from runtime.executor.sampling.sampler import Draws, Sampler, draw_table
-from runtime.executor.work import Chunk, Sequence
+from runtime.executor.work import Chunk, SequenceState
 from runtime.grammar import load_vocabulary
 from runtime.kernels.cpu import CpuKernels
 from runtime.masks.matchers import GrammarMatchers
@@ -41,26 +41,26 @@ def draw(load):
         """Each row is (sampling, prompt, reply). Half of the reply comes a token at a time."""
         own, chunks = shares[member], []
         for sampling, prompt, reply in rows:
-            known, guide, masks = len(reply) // 2, None, ()
+            known, logits_state, masks = len(reply) // 2, None, ()
             if sampling.grammar:
                 grammar = Grammar(sampling.grammar, 0, 1, sampling.stop_tokens, sampling.min_tokens)
                 matchers = GrammarMatchers(load(), SIZE, lambda seconds: None)
                 masks = tuple(matchers.answer(MaskRequest(0, grammar, reply, [])).masks)
                 sampling = structs.replace(sampling, min_tokens=0)
-            if needs_guide(sampling):
-                guide = Guide(sampling, History(prompt, reply[:known]))
+            if needs_logits_state(sampling):
+                logits_state = LogitsState(sampling, History(prompt, reply[:known]))
                 for index in range(known, len(reply)):
                     if index % 3:  # in the other steps, another layout's ranks sampled
-                        guide.advise(index, SIZE)
-                    guide.note(index + 1, reply[index : index + 1])
-            sequence = Sequence(0, sampling, 0, None, guide=guide)
+                        logits_state.adjustments(index, SIZE)
+                    logits_state.note(index + 1, reply[index : index + 1])
+            sequence = SequenceState(0, sampling, 0, None, logits_state=logits_state)
             chunks.append(Chunk(sequence, 0, [], len(reply), [], masks=masks))
         table = draw_table([(sampling, len(reply)) for sampling, _, reply in rows])
         draws = Draws([sampling for sampling, _, _ in rows], torch.tensor(table))
         part = logits[:, own.start : own.stop].clone()
-        steered = Steering(LateDevice(0, lambda _: None), SIZE).steer(part, own, chunks)
+        processed = LogitsProcessor(LateDevice(0, lambda _: None), SIZE).process(part, own, chunks)
         sampler = Sampler(CpuKernels(1), group, shares, member, part.device)
-        return draws.samples(sampler.sample(part, draws, steered))
+        return draws.samples(sampler.sample(part, draws, processed))
 
     return draw
 
@@ -160,7 +160,7 @@ def test_prompts_are_scored_in_bounded_slices_on_any_split(seed, on_members, mon
     shapes = [(1, 0, 20), (17, 17, 0), (6, 0, 0), (9, 8, 20 * (seed % 2)), (2, 1, seed)]
     chunks = [
         Chunk(
-            Sequence(0, Sampling(top_logprobs=top), 0, None),
+            SequenceState(0, Sampling(top_logprobs=top), 0, None),
             *(0, [0] * tokens, None, []),
             targets=tuple(random.choices(range(SIZE), k=targets)),
         )

@@ -14,7 +14,7 @@ from devtools.rigs.store_rig import (
 )
 from runtime.hicache import reads, wire
 from runtime.hicache.format import EntryShape
-from runtime.hicache.store import Store
+from runtime.hicache.store import TieredStore
 from runtime.hicache.tiers.opening import open_host, open_storage
 
 
@@ -62,12 +62,12 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(wire, "_FRAME_BYTES", 512)  # entries span frames, and frames entries
     monkeypatch.setattr(reads, "_BATCH_BYTES", 3000)
     monkeypatch.setattr(reads, "_UNSENT_BYTES", 1500)
-    monkeypatch.setattr(reads, "LEAST_SECONDS", 30)
+    monkeypatch.setattr(reads, "MIN_READ_SECONDS", 30)
 
     def start(layouts=None, tiers=("storage",), pools=("kv", "state"), store=None, **options):
         opened = {"host": open_host(10**6), "storage": open_storage(str(tmp_path), 10**6)}
         shapes = {pool: EntryShape.of(pool, SHAPES[pool], GEOMETRY) for pool in pools}
-        store = store or Store(
+        store = store or TieredStore(
             lambda: b"model", shapes, PAGE, {tier: opened[tier] for tier in tiers}
         )
         return Generation(stack, store, layouts or flipping(2, 1), **options)

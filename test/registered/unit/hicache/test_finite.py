@@ -5,8 +5,8 @@ from itertools import product
 import pytest
 import torch
 
-from runtime.hicache.format import Condition, EntryShape, Unsealed, decode, examine
-from runtime.hicache.work import Label
+from runtime.hicache.format import EntryBuilder, EntryCondition, EntryShape, decode, examine
+from runtime.hicache.work import EntryLabel
 from runtime.kernels.reference.attention import quantise
 from runtime.layout import Axis
 from runtime.mem_cache.pool import TORCH_DTYPES
@@ -48,9 +48,9 @@ def judged(pool, components, parts):
     """Whether a server takes the entry, and what `store verify` says."""
     cells = tuple((0, head) for head in range(CELLS))
     shape = EntryShape(pool, cells, PoolShape(Axis.KV_HEAD, components))
-    unsealed = Unsealed(shape)
+    unsealed = EntryBuilder(shape)
     unsealed.cells[:] = torch.cat([x.flatten(1).view(torch.uint8) for x in parts], 1).numpy()
-    data = unsealed.seal(KEY, Label(80, 0)).data
+    data = unsealed.seal(KEY, EntryLabel(80, 0)).data
     return decode(data, KEY, shape) is not None, examine(data, KEY)
 
 
@@ -59,7 +59,10 @@ def test_a_finite_entry_is_sound(kind):
     torch.manual_seed(0)
     pool, components = KINDS[kind]
     for scale in [0, 1e-6, 1, 500] * 10:
-        assert judged(pool, components, random_parts(components, scale)) == (True, Condition.SOUND)
+        assert judged(pool, components, random_parts(components, scale)) == (
+            True,
+            EntryCondition.SOUND,
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -70,7 +73,11 @@ def test_one_value_that_is_not_finite_makes_a_miss_and_is_reported(kind):
     for at, place, bad in product(floats, [0, 1, -2, -1], [torch.inf, -torch.inf, torch.nan]):
         parts = random_parts(components, 1)
         parts[at].view(-1)[place] = bad
-        assert judged(pool, components, parts) == (False, Condition.NOT_FINITE), (at, place, bad)
+        assert judged(pool, components, parts) == (False, EntryCondition.NOT_FINITE), (
+            at,
+            place,
+            bad,
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])

@@ -10,16 +10,16 @@ from xxhash import xxh3_128_digest
 from devtools.models.geometry import toy_geometry
 from runtime.hicache.format import (
     HEADER_BYTES,
-    Condition,
+    EntryBuilder,
+    EntryCondition,
     EntryShape,
-    Unsealed,
     anchor_key,
     decode,
     depth_of,
     examine,
     page_keys,
 )
-from runtime.hicache.work import Label
+from runtime.hicache.work import EntryLabel
 from runtime.layout import Axis
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.protocol.store import Prefix
@@ -37,9 +37,9 @@ def keys(tokens, salt="", identity=IDENTITY):
 
 
 def sealed(shape=SHAPE, position=48):
-    unsealed = Unsealed(shape)
+    unsealed = EntryBuilder(shape)
     unsealed.cells[:] = np.arange(unsealed.cells.size).reshape(unsealed.cells.shape)
-    return unsealed.seal(KEY, Label(position, 0xDEADBEEF))
+    return unsealed.seal(KEY, EntryLabel(position, 0xDEADBEEF))
 
 
 def test_keys_are_as_documented():
@@ -75,7 +75,7 @@ def test_an_entry_is_as_documented():
 def test_an_entry_is_built_and_read_without_a_copy():
     built = sealed()
     read = decode(built.data, KEY, SHAPE)
-    assert (read.key, read.label) == (KEY, Label(48, 0xDEADBEEF))
+    assert (read.key, read.label) == (KEY, EntryLabel(48, 0xDEADBEEF))
     assert read.cells.shape == (4, 16)
     assert read.cells.ctypes.data == built.cells.ctypes.data
     assert not read.cells.flags.writeable and not built.cells.flags.writeable
@@ -96,7 +96,7 @@ def test_any_altered_bit_or_length_is_damage():
         broken.append(bytearray(data))
         broken[-1][bit // 8] ^= 1 << bit % 8
     for each in map(memoryview, broken):
-        assert examine(each, KEY) not in (Condition.SOUND, Condition.UNKNOWN_VERSION)
+        assert examine(each, KEY) not in (EntryCondition.SOUND, EntryCondition.UNKNOWN_VERSION)
         assert decode(each, KEY, SHAPE) is None
 
 
@@ -116,7 +116,7 @@ def test_an_unknown_version_is_a_miss_and_no_damage():
     data = bytearray(sealed().data)
     data[24] = 2
     data[8:24] = xxh3_128_digest(data[24:])
-    assert examine(memoryview(data), KEY) is Condition.UNKNOWN_VERSION
+    assert examine(memoryview(data), KEY) is EntryCondition.UNKNOWN_VERSION
     assert decode(memoryview(data), KEY, SHAPE) is None
 
 

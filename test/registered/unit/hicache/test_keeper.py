@@ -10,7 +10,7 @@ from devtools.rigs.store_rig import (
     truth,
 )
 from runtime.hicache import reads
-from runtime.hicache.store import Store
+from runtime.hicache.store import TieredStore
 from runtime.protocol.store import Discard
 
 
@@ -42,7 +42,7 @@ def test_a_rank_with_other_weights_stops_the_keeper(start):
 
 def test_a_bug_in_a_worker_is_a_miss_and_one_in_the_keeper_a_failure(start, monkeypatch, caplog):
     ranks = start()
-    monkeypatch.setattr(Store, "trail", None)
+    monkeypatch.setattr(TieredStore, "prefix_keys", None)
     assert (ranks.save(), ranks.fetch()) == (None, (0, 0))
     wait_until(lambda: caplog.text.count("TypeError") == 2, "both tracebacks")
     assert ranks.keeper.failure is None

@@ -15,7 +15,7 @@ from devtools.rigs.store_rig import (
     stored,
 )
 from runtime.hicache import reads
-from runtime.hicache.prefetch_receiver import Courier
+from runtime.hicache.prefetch_receiver import PrefetchReceiver
 from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.protocol.store import Discard, Fetched, Save, Saved
 
@@ -31,7 +31,7 @@ def test_damage_shortens_the_hit(start, tmp_path, pools, pool, length, end):
     path.write_bytes(path.read_bytes()[:-1] + b"!")
     assert ranks.fetch() == (end, end)
     assert ranks.store.stats().tiers["storage"].damaged_entries == 1
-    wait_until(lambda: not ranks.has_parcels(), "no parcel to be left")
+    wait_until(lambda: not ranks.has_prefetches(), "no parcel to be left")
 
 
 def test_what_storage_gave_comes_from_the_host_next_time_also_for_new_ranks(start):
@@ -45,16 +45,18 @@ def test_what_storage_gave_comes_from_the_host_next_time_also_for_new_ranks(star
 def test_the_answer_waits_for_the_last_rank_and_a_discard_frees_the_parcel(start, hang):
     ranks = start()
     ranks.save()
-    late = hang(Courier, "_take", lambda courier, *_: courier is ranks.porters[1]._courier)
+    late = hang(
+        PrefetchReceiver, "_take", lambda receiver, *_: receiver is ranks.connectors[1]._receiver
+    )
     ranks.ask()
-    wait_until(lambda: ranks.porters[0].labels(1, "kv"), "the first rank's parcel")
+    wait_until(lambda: ranks.connectors[0].labels(1, "kv"), "the first rank's parcel")
     ranks.orders.send(Save(9, prefix(), [], []))
     assert ranks.hear() == Saved(9)
     late.release.set()
     assert ranks.hear() == Fetched(1, 6, 6)
-    assert all(porter.labels(1, "state") for porter in ranks.porters)
+    assert all(connector.labels(1, "state") for connector in ranks.connectors)
     ranks.orders.send(Discard(1))
-    wait_until(lambda: not ranks.has_parcels(), "the parcel to go")
+    wait_until(lambda: not ranks.has_prefetches(), "the parcel to go")
 
 
 def test_a_discard_stops_a_read_that_is_under_way(start, hang):
@@ -70,13 +72,13 @@ def test_a_discard_stops_a_read_that_is_under_way(start, hang):
     assert ranks.hear() == Fetched(1)
     stats = ranks.store.stats()
     assert stats.tiers["storage"].reads < 6 and not stats.reads_given_up
-    assert not ranks.has_parcels() and ranks.fetch() == (6, 6)
+    assert not ranks.has_prefetches() and ranks.fetch() == (6, 6)
 
 
 def test_a_read_is_given_up_only_once_recomputing_would_have_been_quicker(start, hang, monkeypatch):
     ranks = start()
     ranks.save()
-    monkeypatch.setattr(reads, "LEAST_SECONDS", 0.5)
+    monkeypatch.setattr(reads, "MIN_READ_SECONDS", 0.5)
     slow = hang(DirectoryBackend, "get", lambda _, keys: len(keys) == 1)  # the anchor
     ranks.ask(token_seconds=DEAR)
     slow.entered.wait()
@@ -87,7 +89,7 @@ def test_a_read_is_given_up_only_once_recomputing_would_have_been_quicker(start,
     slow.release.set()
     assert ranks.hear() == Fetched(1, 6, 6)
     ranks.orders.send(Discard(1))
-    wait_until(lambda: not ranks.has_parcels(), "both parcels to go")
+    wait_until(lambda: not ranks.has_prefetches(), "both parcels to go")
     assert ranks.store.stats().reads_given_up == 1
 
 
@@ -120,9 +122,9 @@ def test_storage_that_hangs_in_a_look_up_leaves_the_host_its_hits(start, hang, m
     ranks = start(tiers=("host", "storage"))
     ranks.save(range(4), [4])
     hang(DirectoryBackend, "has")
-    monkeypatch.setattr(reads, "LEAST_SECONDS", 0.2)
+    monkeypatch.setattr(reads, "MIN_READ_SECONDS", 0.2)
     for _ in range(2):  # one for each thread
         ranks.ask()
     assert [ranks.hear().end, ranks.hear().end] == [0, 0]
-    monkeypatch.setattr(reads, "LEAST_SECONDS", 30)
+    monkeypatch.setattr(reads, "MIN_READ_SECONDS", 30)
     assert ranks.fetch() == (4, 0)

@@ -11,9 +11,9 @@ from itertools import count
 import pytest
 
 from devtools.rigs.toy_store import ANCHOR, PAGE, ToyPrefix, toy_shape
-from runtime.hicache.format import Condition, anchor_key, examine
+from runtime.hicache.format import EntryCondition, anchor_key, examine
 from runtime.hicache.tiers.directory import DirectoryBackend
-from runtime.hicache.tiers.index import Index
+from runtime.hicache.tiers.index import DirectoryIndex
 from runtime.hicache.tiers.opening import open_storage, storage_backend
 
 FORK = multiprocessing.get_context("fork")
@@ -34,7 +34,7 @@ def check_sound(location, cap):
     sizes = {key: size for key, size, _ in backend.listing()}
     assert sum(sizes.values()) <= cap
     for key, data in zip(sizes, backend.get(list(sizes)) if sizes else [], strict=True):
-        assert examine(data, key) is Condition.SOUND
+        assert examine(data, key) is EntryCondition.SOUND
     for number in range(150):
         held = [key in sizes for key in family(number).keys]
         assert held == sorted(held, reverse=True)
@@ -109,7 +109,7 @@ def test_twenty_killed_writers_leave_a_sound_store(location, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "step", [(os, "unlink"), (os, "replace"), (Index, "commit")], ids=lambda step: step[1]
+    "step", [(os, "unlink"), (os, "replace"), (DirectoryIndex, "commit")], ids=lambda step: step[1]
 )
 def test_a_writer_killed_at_any_step_leaves_nothing_uncounted(tmp_path, step):
     def serve(folder, fatal):

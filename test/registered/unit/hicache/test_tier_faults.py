@@ -12,7 +12,7 @@ import pytest
 
 from devtools.rigs.toy_store import PAGE, ToyPrefix, toy_shape
 from runtime.errors import BootError
-from runtime.hicache.tiers.opening import open_storage, shown, storage_backend
+from runtime.hicache.tiers.opening import open_storage, redact_location, storage_backend
 from runtime.hicache.tiers.tier import Tier
 
 ROOMY, NOBODY = 1 << 30, 65534
@@ -29,7 +29,7 @@ class Clock:
 
 def clocked(location, cap=ROOMY):
     clock = Clock()
-    return Tier(shown(location), storage_backend(location, cap), cap, clock), clock
+    return Tier(redact_location(location), storage_backend(location, cap), cap, clock), clock
 
 
 def write(tier, prefix):
@@ -199,7 +199,7 @@ def test_a_location_that_can_never_work_is_refused(location, remedy):
     pytest.importorskip("redis")
     with pytest.raises(BootError, match=remedy) as raised:
         storage_backend(location, ROOMY)
-    assert "s3cret" not in str(raised.value) + shown(location)
+    assert "s3cret" not in str(raised.value) + redact_location(location)
 
 
 def test_a_missing_redis_package_is_named_with_its_install_command(monkeypatch):

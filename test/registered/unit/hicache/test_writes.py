@@ -15,7 +15,7 @@ from devtools.rigs.store_rig import (
     stored,
 )
 from runtime.hicache import writes
-from runtime.hicache.ring import Ring
+from runtime.hicache.ring import StagingRing
 from runtime.hicache.tiers.directory import DirectoryBackend
 from runtime.protocol.store import Save, Saved
 
@@ -53,7 +53,7 @@ def test_the_first_anchor_of_a_prefix_in_use_outlives_an_unused_one(start):
     ranks.save()
     ranks.save([], [])
     oldest = next(iter(ranks.store._tiers["host"]._backend._entries))
-    assert oldest == ranks.store.trail(prefix()).key("state", 4)
+    assert oldest == ranks.store.prefix_keys(prefix()).key("state", 4)
 
 
 def test_storage_that_hangs_in_a_write_holds_up_neither_reads_nor_the_host(
@@ -88,7 +88,7 @@ def test_what_overflows_a_ranks_staging_is_withheld(start):
 
 @given(st.lists(st.lists(st.integers(1, 30), max_size=3) | st.integers(0, 5), max_size=40))
 def test_a_ring_never_lends_a_byte_twice_and_wastes_less_than_two_extents(moves):
-    ring, lent = Ring(torch.zeros(100, dtype=torch.uint8)), []
+    ring, lent = StagingRing(torch.zeros(100, dtype=torch.uint8)), []
     for move in moves:
         if isinstance(move, int):
             for extent in lent[:move]:

@@ -29,7 +29,7 @@ class Twins(SoloGroup):
 
 
 class Timed:
-    book = None
+    plan_checker = None
 
     def __init__(self, page_seconds, slowdown):
         self.forwards, self._page_seconds, self._slowdown = 0, page_seconds, slowdown

@@ -7,7 +7,7 @@ import torch
 
 from devtools.emulator.device import LateDevice
 from devtools.rigs.allocations import RefuseNewTensors
-from runtime.devices.cpu import CpuDevice, Moment
+from runtime.devices.cpu import CpuDevice, CpuEvent
 from runtime.kernels.interface import Matrix
 from runtime.kernels.reference import ReferenceKernels
 from runtime.phase_flip import arena as arena_module
@@ -76,7 +76,7 @@ def test_early_layers_stay_resident_and_a_late_one_waits_only_for_itself():
 
 
 def test_only_a_part_that_is_refilled_costs_the_step_time(monkeypatch):
-    monkeypatch.setattr(Moment, "seconds_since", lambda *_: 1.0)
+    monkeypatch.setattr(CpuEvent, "seconds_since", lambda *_: 1.0)
     refill = load(0.5)[0].refill("pp")
     for layer in [0, 1, 2, 3] * 2:
         refill.wait(layer)

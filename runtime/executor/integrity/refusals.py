@@ -4,13 +4,13 @@ A refusal never changes the work: all ranks must join the same collectives, what
 thinks of the bytes. It only keeps the leader from committing the result.
 """
 
-from runtime.executor.work import Sequence
+from runtime.executor.work import SequenceState
 from runtime.mem_cache.ledger import Ledger
 from runtime.observability.markers import MarkerLog
 from runtime.protocol.plan import Pool, Reason, Refusal, Stamp
 
 
-class Inspector:
+class RefusalRecorder:
     def __init__(self, ledger: Ledger, markers: MarkerLog) -> None:
         self.refusals: list[Refusal] = []  # of the step being prepared
         # Counts the events that can spoil a page in the middle of a table. A table is walked
@@ -19,15 +19,15 @@ class Inspector:
         self._ledger = ledger
         self._markers = markers
 
-    def compare(self, pool: Pool, stamp: Stamp, reader: Sequence) -> None:
+    def compare(self, pool: Pool, stamp: Stamp, reader: SequenceState) -> None:
         if (reason := self._ledger.compare(pool, stamp)) is not None:
             self.passes(pool, stamp, reason, reader)
 
-    def claim(self, pool: Pool, stamp: Stamp, writer: Sequence | None) -> bool:
+    def claim(self, pool: Pool, stamp: Stamp, writer: SequenceState | None) -> bool:
         return self.passes(pool, stamp, self._ledger.claim(pool, stamp), writer)
 
     def passes(
-        self, pool: Pool, stamp: Stamp, objection: Reason | None, reader: Sequence | None
+        self, pool: Pool, stamp: Stamp, objection: Reason | None, reader: SequenceState | None
     ) -> bool:
         """True if there is no objection. Otherwise refuse the bytes, and their reader."""
         if objection is None:

@@ -1,22 +1,22 @@
 """Checks what each row reads, and records what it writes from the tokens that really run."""
 
-from runtime.executor.integrity.inspector import Inspector
-from runtime.executor.work import Chunk, Sequence
+from runtime.executor.integrity.refusals import RefusalRecorder
+from runtime.executor.work import Chunk, SequenceState
 from runtime.mem_cache.digest import extend
 from runtime.mem_cache.ledger import Entry, Ledger
 from runtime.protocol.plan import Accepted, Capture, OutputOf, Phase, Row, Speculate, Stamp
 
 
-class Rows:
-    def __init__(self, ledger: Ledger, inspector: Inspector, page_size: int) -> None:
+class RowChecker:
+    def __init__(self, ledger: Ledger, recorder: RefusalRecorder, page_size: int) -> None:
         self._ledger = ledger
-        self._inspector = inspector
+        self._recorder = recorder
         self._page_size = page_size
         # By sequence: entries whose digest lacks a token that has not reached the host yet.
         self._incomplete: dict[int, list[Entry]] = {}
 
     def append(
-        self, sequence: Sequence, row: Row, speculation: Speculate | None, phase: Phase
+        self, sequence: SequenceState, row: Row, speculation: Speculate | None, phase: Phase
     ) -> Chunk:
         tokens, feedback = row.tokens, None
         if isinstance(tokens, OutputOf):
@@ -28,8 +28,8 @@ class Rows:
         chunk = Chunk(
             sequence, row.start, tokens, row.output_index, captures, feedback, row.targets
         )
-        if sequence.guide is not None and row.output_index is not None and feedback is None:
-            sequence.guide.note(row.output_index, tokens)
+        if sequence.logits_state is not None and row.output_index is not None and feedback is None:
+            sequence.logits_state.note(row.output_index, tokens)
         if speculation is not None:
             chunk.tokens = tokens + speculation.drafts
             chunk.drafts, chunk.propose = len(speculation.drafts), speculation.propose
@@ -43,36 +43,38 @@ class Rows:
             self._record(chunk, row.captures, phase)
         return chunk
 
-    def accept(self, sequence: Sequence, accepted: Accepted, phase: Phase) -> Chunk:
+    def accept(self, sequence: SequenceState, accepted: Accepted, phase: Phase) -> Chunk:
         """What remains of a row with drafts. Until now the ledger has stood before it."""
         row, sequence.unsettled = sequence.unsettled, None
         if row is None or row.output_index is None:
             raise RuntimeError(f"sequence {sequence.id} has no drafts to accept")
         tokens = row.tokens[: accepted.count]
-        if sequence.guide is not None:
-            sequence.guide.note(row.output_index + len(tokens) - 1, tokens)
+        if sequence.logits_state is not None:
+            sequence.logits_state.note(row.output_index + len(tokens) - 1, tokens)
         captures = _offsets(accepted.captures, row.start)
-        chunk = Chunk(sequence, row.start, tokens, None, captures, held=row.held)
+        chunk = Chunk(
+            sequence, row.start, tokens, None, captures, pending_inputs=row.pending_inputs
+        )
         if not sequence.refused:
             self._check_ends(chunk, self._previous(chunk).digest, phase)
         self._record(chunk, accepted.captures, phase)
         return chunk
 
-    def complete(self, sequence: Sequence, token: int) -> None:
+    def complete(self, sequence: SequenceState, token: int) -> None:
         """The token that its latest row took on the device has reached the host."""
         for entry in self._incomplete.pop(sequence.id, ()):
             entry.digest = extend(entry.digest, [token])
 
     def _check(self, chunk: Chunk, row: Row, phase: Phase) -> None:
         sequence = chunk.sequence
-        if sequence.checked_at != self._inspector.disturbances:
-            sequence.checked_at = self._inspector.disturbances
+        if sequence.checked_at != self._recorder.disturbances:
+            sequence.checked_at = self._recorder.disturbances
             self._check_full_pages(sequence, (row.start - 1) // self._page_size, phase)
         self._check_ends(chunk, row.digest, phase)
 
     def _check_ends(self, chunk: Chunk, digest: int, phase: Phase) -> None:
         """The slot, the last page with anything in it, and the blank pages that it writes."""
-        sequence, start, compare = chunk.sequence, chunk.start, self._inspector.compare
+        sequence, start, compare = chunk.sequence, chunk.start, self._recorder.compare
         pages, generations, size = sequence.pages, sequence.generations, self._page_size
         last, end = (start - 1) // size, start + len(chunk.tokens) + chunk.propose
         holds = (phase, start, digest) if start else (None, 0, 0)
@@ -83,14 +85,14 @@ class Rows:
         if (slot := sequence.slot) is not None:
             compare("state", Stamp(slot.index, slot.generation, *holds), sequence)
 
-    def _check_full_pages(self, sequence: Sequence, count: int, phase: Phase) -> None:
+    def _check_full_pages(self, sequence: SequenceState, count: int, phase: Phase) -> None:
         """Their tokens were compared when they were attached or written, and cannot change."""
         entries = self._ledger.entries["kv"]
         for at in range(count):
             index, generation = sequence.pages[at], sequence.generations[at]
             entry, position = entries[index], (at + 1) * self._page_size
             stamp = Stamp(index, generation, phase, position, entry.digest if entry else 0)
-            self._inspector.compare("kv", stamp, sequence)
+            self._recorder.compare("kv", stamp, sequence)
 
     def _previous(self, chunk: Chunk) -> Entry:
         """What the ledger says of the tokens before a chunk."""
@@ -102,7 +104,7 @@ class Rows:
     def _record(self, chunk: Chunk, captures: tuple[Capture, ...], phase: Phase) -> None:
         sequence, ledger, size = chunk.sequence, self._ledger, self._page_size
         for capture in () if sequence.refused else captures:
-            self._inspector.claim("state", capture.slot, sequence)
+            self._recorder.claim("state", capture.slot, sequence)
         if sequence.refused:
             self._spoil(chunk)
             return
@@ -128,7 +130,7 @@ class Rows:
 
     def _spoil(self, chunk: Chunk) -> None:
         """Forget all that a refused sequence writes, whoever else believes it theirs."""
-        sequence, forget, size = chunk.sequence, self._inspector.forget, self._page_size
+        sequence, forget, size = chunk.sequence, self._recorder.forget, self._page_size
         reach = chunk.start + len(chunk.tokens) + chunk.propose
         for at in range(chunk.start // size, (reach - 1) // size + 1):
             forget("kv", sequence.pages[at])

@@ -4,11 +4,18 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import assert_never
 
-from runtime.executor.integrity.inspector import Inspector
-from runtime.executor.integrity.rows import Rows
-from runtime.executor.sampling.logits_state import Guide, needs_guide
-from runtime.executor.work import Acceptance, Narrowing, Restore, Sequence, Transfer, Work
-from runtime.hicache.work import Incoming, Label, Outgoing
+from runtime.executor.integrity.refusals import RefusalRecorder
+from runtime.executor.integrity.row_checker import RowChecker
+from runtime.executor.sampling.logits_state import LogitsState, needs_logits_state
+from runtime.executor.work import (
+    AnchorQuantization,
+    AnchorRestore,
+    DraftAcceptance,
+    MoveWork,
+    SequenceState,
+    StepWork,
+)
+from runtime.hicache.work import EntryLabel, ExportWork, LoadWork
 from runtime.mem_cache.ledger import Entry, Ledger
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.observability.markers import MarkerLog
@@ -37,30 +44,30 @@ from runtime.protocol.plan import (
 )
 
 
-class Bookkeeper:
+class PlanChecker:
     def __init__(
         self,
         capacities: dict[Pool, int],
         page_size: int,
         phase: Phase,
         markers: MarkerLog,
-        parcel_labels: Callable[[int, Pool], list[Label]] = lambda ticket, pool: [],
+        prefetch_labels: Callable[[int, Pool], list[EntryLabel]] = lambda ticket, pool: [],
     ) -> None:
-        self._parcel_labels = parcel_labels
+        self._prefetch_labels = prefetch_labels
         self.ledger = Ledger(capacities)
-        self.sequences: dict[int, Sequence] = {}
+        self.sequences: dict[int, SequenceState] = {}
         self._anchor_pool = anchor_pool(capacities)
         self._markers = markers
-        self._work = Work(-1, phase)
+        self._work = StepWork(-1, phase)
         self._readers = [0] * capacities["kv"]  # page tables that name each page
-        self._inspector = Inspector(self.ledger, markers)
-        self._rows = Rows(self.ledger, self._inspector, page_size)
+        self._recorder = RefusalRecorder(self.ledger, markers)
+        self._rows = RowChecker(self.ledger, self._recorder, page_size)
 
-    def prepare(self, plan: StepPlan) -> Work:
+    def prepare(self, plan: StepPlan) -> StepWork:
         if plan.step != self._work.step + 1:
             raise RuntimeError(f"plan {plan.step} arrived after plan {self._work.step}")
-        work = self._work = Work(plan.step, self._work.phase)
-        self._inspector.refusals = work.refusals
+        work = self._work = StepWork(plan.step, self._work.phase)
+        self._recorder.refusals = work.refusals
         speculations: dict[int, Speculate] = {}
         for operation in plan.operations:
             match operation:
@@ -81,13 +88,13 @@ class Bookkeeper:
                         self._readers[index] -= 1
                 case Flip():
                     work.phase = operation.phase
-                    self._inspector.disturbances += 1
+                    self._recorder.disturbances += 1
                 case Move():
                     self._move(operation)
                 case Publish():
                     self._publish(operation)
                 case Drop():
-                    self._inspector.forget(operation.pool, operation.stamp.index)
+                    self._recorder.forget(operation.pool, operation.stamp.index)
                 case Export():
                     self._export(operation)
                 case Load():
@@ -100,22 +107,24 @@ class Bookkeeper:
                     assert_never(operation)
         return work
 
-    def remember(self, work: Work, samples: list[Sample]) -> None:
+    def remember(self, work: StepWork, samples: list[Sample]) -> None:
         """Take in a step's samples. The next plan may have named them, and been prepared, but
         the one after that may not."""
         for chunk, sample in zip(work.sampling, samples, strict=True):
             sequence, token = chunk.sequence, sample.tokens[-1]
             if sequence.drawn[0] == work.step:
                 sequence.token = token
-            elif sequence.guide is not None:  # the next step has taken the token on the device
+            elif (
+                sequence.logits_state is not None
+            ):  # the next step has taken the token on the device
                 assert chunk.output_index is not None
-                sequence.guide.note(chunk.output_index + 1, [token])
+                sequence.logits_state.note(chunk.output_index + 1, [token])
             self._rows.complete(sequence, token)
 
-    def refuse_corrupt(self, pool: Pool, index: int, reader: Sequence | None) -> None:
+    def refuse_corrupt(self, pool: Pool, index: int, reader: SequenceState | None) -> None:
         """The bytes are not those that were written."""
         if (entry := self.ledger.entries[pool][index]) is not None:
-            self._inspector.passes(pool, Stamp(index, entry.generation), "checksum", reader)
+            self._recorder.passes(pool, Stamp(index, entry.generation), "checksum", reader)
 
     def _move(self, move: Move) -> None:
         phase = self._work.phase
@@ -123,23 +132,23 @@ class Bookkeeper:
             reason = self.ledger.compare(move.pool, stamp)
             if reason is None and stamp.layout != other(phase):
                 reason = "layout"
-            if self._inspector.passes(move.pool, stamp, reason, None):
+            if self._recorder.passes(move.pool, stamp, reason, None):
                 entry = self.ledger.entry(move.pool, stamp.index)
                 if entry.anchor:
                     self._markers.anchor_move(stamp.index, entry, phase)
                 entry.layout = phase
-        self._work.transfers.append(Transfer(move.pool, [stamp.index for stamp in move.stamps]))
+        self._work.transfers.append(MoveWork(move.pool, [stamp.index for stamp in move.stamps]))
 
     def _export(self, export: Export) -> None:
-        outgoing = Outgoing(export.ticket, export.pool, [], [], [])
+        outgoing = ExportWork(export.ticket, export.pool, [], [], [])
         for stamp in export.stamps:
-            sound = self._inspector.passes(
+            sound = self._recorder.passes(
                 export.pool, stamp, self.ledger.compare_shared(export.pool, stamp), None
             )
             entry = self.ledger.entry(export.pool, stamp.index) if sound else None
             outgoing.indices.append(stamp.index)
             outgoing.layouts.append(stamp.layout or self._work.phase)
-            outgoing.labels.append(Label(entry.position, entry.digest) if entry else None)
+            outgoing.labels.append(EntryLabel(entry.position, entry.digest) if entry else None)
         self._work.upkeep.append(outgoing)
 
     def _load(self, load: Load) -> None:
@@ -148,34 +157,34 @@ class Bookkeeper:
         if load.anchor is not None:
             targets[self._anchor_pool] = [load.anchor]
         for pool, stamps in targets.items():
-            labels = list(self._parcel_labels(load.ticket, pool))
+            labels = list(self._prefetch_labels(load.ticket, pool))
             for stamp in reversed(stamps):
                 label = labels.pop() if labels else None
-                self._inspector.disturbances += pool == "kv" and self._readers[stamp.index] > 0
-                if self._inspector.claim(pool, stamp, None) and label:
+                self._recorder.disturbances += pool == "kv" and self._readers[stamp.index] > 0
+                if self._recorder.claim(pool, stamp, None) and label:
                     entry = Entry(stamp.generation, self._work.phase, *label, pool != "kv")
                     self.ledger.entries[pool][stamp.index] = entry
                     if entry.anchor:
                         self._markers.anchor_load(stamp.index, entry)
         indices = {pool: [stamp.index for stamp in stamps] for pool, stamps in targets.items()}
-        self._work.loads.append(Incoming(load.ticket, indices))
+        self._work.loads.append(LoadWork(load.ticket, indices))
 
     def _open(self, operation: Open) -> None:
         slot, anchor = operation.slot, operation.anchor
-        sequence = Sequence(operation.sequence, operation.sampling, operation.salt, slot)
+        sequence = SequenceState(operation.sequence, operation.sampling, operation.salt, slot)
         self.sequences[sequence.id] = sequence
-        if needs_guide(sequence.sampling):
-            sequence.guide = Guide(sequence.sampling, operation.history)
+        if needs_logits_state(sequence.sampling):
+            sequence.logits_state = LogitsState(sequence.sampling, operation.history)
         if slot is None:
             return
-        claimed = self._inspector.claim("state", slot, sequence)
+        claimed = self._recorder.claim("state", slot, sequence)
         if anchor is None:
             return
-        self._work.restores.append(Restore(sequence, anchor.index, slot.index))
+        self._work.restores.append(AnchorRestore(sequence, anchor.index, slot.index))
         reason = self.ledger.compare_shared(self._anchor_pool, anchor)
         if reason is None and anchor.layout != self._work.phase:
             reason = "layout"
-        if self._inspector.passes(self._anchor_pool, anchor, reason, sequence) and claimed:
+        if self._recorder.passes(self._anchor_pool, anchor, reason, sequence) and claimed:
             source = self.ledger.entry(self._anchor_pool, anchor.index)
             self._markers.resume(operation.rid, anchor.index, source, self._work.phase, slot.index)
             self.ledger.entries["state"][slot.index] = Entry(
@@ -186,12 +195,12 @@ class Bookkeeper:
         sequence = self.sequences[attach.sequence]
         for at, stamp in enumerate(attach.pages, attach.at):
             if stamp.layout is None:
-                self._inspector.disturbances += self._readers[stamp.index] > 0
+                self._recorder.disturbances += self._readers[stamp.index] > 0
                 reason = self.ledger.claim("kv", stamp)
             else:
                 sequence.checked_at = -1
                 reason = self.ledger.compare_shared("kv", stamp)
-            self._inspector.passes("kv", stamp, reason, sequence)
+            self._recorder.passes("kv", stamp, reason, sequence)
             self._readers[stamp.index] += 1
             if at < len(sequence.pages):
                 self._readers[sequence.pages[at]] -= 1
@@ -207,10 +216,10 @@ class Bookkeeper:
         entry = self.ledger.entries["state"][slot.index]
         if pool != "state":
             layout = slot.layout or self._work.phase
-            self._work.upkeep.append(Narrowing(slot.index, anchor.index, layout))
-            self._inspector.forget("state", slot.index)
+            self._work.upkeep.append(AnchorQuantization(slot.index, anchor.index, layout))
+            self._recorder.forget("state", slot.index)
             reason = reason or self.ledger.claim(pool, anchor)
-        if self._inspector.passes(pool, anchor, reason, None) and entry is not None:
+        if self._recorder.passes(pool, anchor, reason, None) and entry is not None:
             entry.generation, entry.anchor = anchor.generation, True
             self.ledger.entries[pool][anchor.index] = entry
             self._markers.anchor_write(publish.rid, anchor.index, entry)
@@ -233,4 +242,4 @@ class Bookkeeper:
     def _accept(self, accept: Accept) -> None:
         phase, settle = self._work.phase, self._rows.accept
         chunks = [settle(self.sequences[row.sequence], row, phase) for row in accept.rows]
-        self._work.upkeep.append(Acceptance(phase, chunks))
+        self._work.upkeep.append(DraftAcceptance(phase, chunks))
