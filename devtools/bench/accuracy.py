@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from devtools.bench.loads import MODELS
 from devtools.rigs.server import SMOLLM
 from launcher import Engine
-from runtime.models.checkpoint.source import Source
+from runtime.models.checkpoint.source import CheckpointSource
 
 # As llama-perplexity does it: each window starts afresh, and only its second half is scored.
 WINDOW, WINDOWS = 512, 16
@@ -40,7 +40,7 @@ class Scores:
 
 
 def report(options: argparse.Namespace) -> None:
-    tokenizer = Tokenizer.from_file(str(Source.find(SMOLLM).folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(CheckpointSource.find(SMOLLM).folder / "tokenizer.json"))
     text = sample_text()
     tokens = tokenizer.encode(text).ids
     windows = [tokens[at : at + WINDOW] for at in range(0, WINDOWS * WINDOW, WINDOW)]

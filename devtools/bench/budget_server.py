@@ -29,9 +29,9 @@ def _run_node() -> NoReturn:
     from launcher.worker.node import run_node
     from launcher.worker.rank import run_rank
     from runtime.devices import tape
-    from runtime.distributed.cpu.host_group import HostGroup
+    from runtime.distributed.cpu.shared_memory_group import SharedMemoryGroup
     from runtime.executor.sampling.sampler import Sampler
-    from runtime.kernels.cpu import jit, team
+    from runtime.kernels.cpu import jit, thread_pool
 
     kinds: dict[int, int] = {}  # by a kernel's address
     build = jit._cached
@@ -67,7 +67,7 @@ def _run_node() -> NoReturn:
         own, tables = tally[rank], {}
 
         def play_timed(table: np.ndarray) -> int:
-            if id(table) not in tables:  # a team's calls name their kernel in the third word
+            if id(table) not in tables:  # a thread pool's calls name their kernel in the third word
                 tables[id(table)] = np.array([kinds.get(row[2], _COLLECTIVES) for row in table])
             return play(table, tables[id(table)], own)
 
@@ -85,10 +85,10 @@ def _run_node() -> NoReturn:
             setattr(cls, name, timed)
 
         tape.player = lambda: play_timed  # type: ignore[assignment]
-        time_method(team.Team, "run", lambda kernel, *_: kinds.get(kernel))
+        time_method(thread_pool.ThreadPool, "run", lambda kernel, *_: kinds.get(kernel))
         time_method(Sampler, "sample", lambda *_: _SAMPLING)
         for name in "all_reduce", "all_gather", "all_to_all":
-            time_method(HostGroup, name, lambda *_: _COLLECTIVES)
+            time_method(SharedMemoryGroup, name, lambda *_: _COLLECTIVES)
         run_rank(job, hardware, rank)
 
     run_node(run)

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from triton.testing import do_bench
 
-from runtime.kernels.interface import MOST_TENTATIVE, Batch, GdnParams
+from runtime.kernels.interface import MAX_TENTATIVE, Batch, GdnParams
 from runtime.kernels.triton import TritonKernels, attention, gdn
 from runtime.kernels.triton.linear import gated_activation
 
@@ -135,7 +135,7 @@ class Bench:
             ),
         }
         norm = torch.ones(sizes.dim, device=self._device)
-        attend = attention.decode if batch.longest <= MOST_TENTATIVE else attention.prefill
+        attend = attention.decode if batch.longest <= MAX_TENTATIVE else attention.prefill
         for kind, cache in caches.items():
             projected = self._random(len(batch.captures), cache.heads * cache.parts * cache.dim)
             write = partial(attention.rotate_and_write, cache, projected, batch, norm, norm, 1e-6)

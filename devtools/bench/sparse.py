@@ -14,7 +14,7 @@ from devtools.rigs.load import random_prompts
 from devtools.rigs.server import SMOLLM, Server
 from launcher.worker.cores import processor_name
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.models.checkpoint.source import Source
+from runtime.models.checkpoint.source import CheckpointSource
 
 KEEP = 0.3
 FLAGS = (
@@ -61,7 +61,7 @@ def _grade(title: str, server: Server, questions: list[Question], sparse: bool) 
 
 
 def _report_retrieval(length: int, count: int) -> None:
-    tokenizer = Tokenizer.load(Source.find(SMOLLM).folder)
+    tokenizer = Tokenizer.load(CheckpointSource.find(SMOLLM).folder)
     questions = [question(tokenizer, f"judged {number}", length) for number in range(count)]
     tokens = mean(len(each.prompt) for each in questions)
     print(f"\nA fact in {tokens:,.0f} tokens, SmolLM2 drafting for itself, keep {KEEP}\n")

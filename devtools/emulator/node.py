@@ -64,13 +64,13 @@ def run(job: Job, hardware: Hardware, rank: int) -> NoReturn:
         if operation.rid.startswith(FORGETFUL):
             plan_checker.ledger.entries["state"][operation.slot.index] = None
 
-    def take_late(receiver: PrefetchReceiver, message: ToRank, cargo: list[memoryview]) -> None:
+    def take_late(receiver: PrefetchReceiver, message: ToRank, payload: list[memoryview]) -> None:
         if isinstance(message, PrefetchEnd) and (
             seconds := os.environ.get("EMULATOR_PREFETCH_SECONDS")
         ):
             _recorder(rank).note("took a prefetch late")
             time.sleep(float(seconds))
-        take(receiver, message, cargo)
+        take(receiver, message, payload)
 
     if rank == job.config.ranks - 1:
         PlanChecker._publish = publish_and_forget  # type: ignore[assignment, method-assign]

@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from runtime.executor.sampling.sampler import draw_table
-from runtime.kernels.reference.ends import gumbel_noise
+from runtime.kernels.reference.sampling import gumbel_noise
 from runtime.protocol.plan import Sampling
 
 

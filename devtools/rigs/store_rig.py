@@ -90,7 +90,7 @@ class Generation:
         context = zmq.Context()
         stack.callback(context.destroy, 0)
         self.store, self.layouts, self.tickets = store, layouts, count()
-        self.orders: Sender[ToKeeper] = Sender(context, endpoints.keeper)
+        self.orders: Sender[ToKeeper] = Sender(context, endpoints.store_server)
         self.answers: Receiver[FromKeeper] = Receiver(context, endpoints.requests, FromKeeper)
         self.keeper = StoreServer(store, endpoints, layouts["pp"].ranks, step_seconds)
         stack.callback(self.keeper.close)

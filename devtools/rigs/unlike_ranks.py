@@ -22,7 +22,7 @@ from launcher.serve.server import serve
 from launcher.worker.hardware import Hardware
 from launcher.worker.node import run_node
 from launcher.worker.rank import run_rank
-from runtime.kernels.interface import Transform
+from runtime.kernels.interface import UnaryOp
 from runtime.models.shard import Mixture, ShardLoader
 
 MODULE = "devtools.rigs.unlike_ranks"
@@ -44,7 +44,7 @@ def make_tied_model(model: Path, folder: Path) -> Path:
     return folder
 
 
-def nudged(mlp: Transform | None) -> Transform | None:
+def nudged(mlp: UnaryOp | None) -> UnaryOp | None:
     """Raise the last bit of every logit but the first."""
     if not isinstance(mlp, Mixture):
         return mlp
@@ -60,7 +60,7 @@ def nudged(mlp: Transform | None) -> Transform | None:
 def _run(job: Job, hardware: Hardware, rank: int) -> None:
     load = ShardLoader._feed_forward
 
-    def load_nudged(*arguments: Any) -> Transform | None:
+    def load_nudged(*arguments: Any) -> UnaryOp | None:
         return nudged(load(*arguments)) if rank == job.config.ranks - 1 else load(*arguments)
 
     with patch.object(ShardLoader, "_feed_forward", load_nudged):

@@ -149,7 +149,7 @@ class ServerConfig:
         "draft by look-up in the request's own tokens, or with the checkpoint's draft head",
         choices=tuple(DRAFTERS),
     )
-    # `most` is the kernels' MOST_TENTATIVE, and to import that would import torch.
+    # `most` is the kernels' MAX_TENTATIVE, and to import that would import torch.
     speculative_num_draft_tokens: int = _flag(
         8, _DRAFTS, "most tokens that a step verifies, the certain one included", least=2, most=16
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.config.server_config import ServerConfig
 from launcher.job.layouts import choose_layouts
 from runtime.distributed.control.channels import Endpoints, senders_to_rank
-from runtime.distributed.control.curve import Keys, Secured
+from runtime.distributed.control.curve import ClusterKeys, SecureAddress
 from runtime.distributed.network import Network
 from runtime.errors import BootError
 from runtime.hicache.identity import model_identity
@@ -143,9 +143,9 @@ class Job:
     def endpoints(self) -> Endpoints:
         if self.wiring is None:
             return Endpoints(Path(self.run_folder))
-        keys, config = Keys(self.wiring.secret), self.config
+        keys, config = ClusterKeys(self.wiring.secret), self.config
         secured = {
-            name: Secured(url, keys, senders_to_rank(name, config.ranks, config.has_store))
+            name: SecureAddress(url, keys, senders_to_rank(name, config.ranks, config.has_store))
             for name, url in self.wiring.urls.items()
         }
         return Endpoints(Path(self.run_folder), secured)
@@ -164,5 +164,5 @@ class Job:
             wiring.store_port,
             self.config.cache_dtype(self.checkpoint.dtype),
             # The transport's peers show this to each other, so it must not lead to the keys.
-            Keys(wiring.secret).derive("tensors").hex(),
+            ClusterKeys(wiring.secret).derive("tensors").hex(),
         )

@@ -10,7 +10,7 @@ from launcher.job.job import Job, check_context
 from launcher.job.layouts import choose_layouts
 from launcher.job.token_scorer import find_skimmer
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.checkpoint.source import CONFIG, Source
+from runtime.models.checkpoint.source import CONFIG, CheckpointSource
 from runtime.models.config import read_spec
 from runtime.models.sizes import check_formats
 
@@ -28,7 +28,7 @@ def name_run_folder() -> str:
 
 def find_job(config: ServerConfig) -> Job:
     """Check the models and the flags, and then fetch weights. The run folder is only named."""
-    source = Source.find(config.model)
+    source = CheckpointSource.find(config.model)
     check_context(config, read_spec(source.folder / CONFIG))
     checkpoint = Checkpoint.inspect(source, config.has_draft_head).quantised(config.quantization)
     check_formats(checkpoint)

@@ -7,7 +7,7 @@ import tokenizers
 from launcher.config.server_config import ServerConfig
 from runtime.errors import BootError
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.checkpoint.source import Source
+from runtime.models.checkpoint.source import CheckpointSource
 from runtime.models.sizes import check_formats
 from runtime.tokenizer_export import export_tokenizer
 
@@ -17,7 +17,7 @@ def find_skimmer(config: ServerConfig, served: Path) -> str | None:
     if (name := config.sparse_prefill_draft) is None:
         return None
     try:
-        source = Source.find(name)
+        source = CheckpointSource.find(name)
         _check_tokenizer(served, source.folder)
         checkpoint = Checkpoint.inspect(source)
         check_formats(checkpoint)

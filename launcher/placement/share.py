@@ -15,7 +15,11 @@ _LONGEST_SILENCE = 30.0
 # A node that is silent for this long fails /health, though it is not yet given up.
 STALL_SECONDS = 8.0
 SILENT = f"it has been silent for {STALL_SECONDS:g} s; check that node and the network to it"
-LAUNCHER_CHANNELS = ("updates", "keeper", "slices")  # what the leading launcher may listen for
+LAUNCHER_CHANNELS = (
+    "updates",
+    "store_server",
+    "slices",
+)  # what the leading launcher may listen for
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def channels_of(ranks: Iterable[int]) -> list[str]:
     names = []
     for rank in ranks:
         names += [f"plans-{rank}"] if rank else ["requests", "results", "store"]
-        names.append(f"parcels-{rank}")
+        names.append(f"prefetches-{rank}")
     return names
 
 
@@ -81,9 +85,11 @@ def wire(
         if host > 0:
             urls |= url(offers[rank], f"plans-{rank}") | url(offers[0], "results")
         if host > 0 or front_end is not None:
-            urls |= url(offers[rank], f"parcels-{rank}") | url(front_end or offers[0], "slices")
+            urls |= url(offers[rank], f"prefetches-{rank}") | url(front_end or offers[0], "slices")
     if front_end is not None:
-        urls |= url(offers[0], "requests") | url(front_end, "updates") | url(front_end, "keeper")
+        urls |= (
+            url(offers[0], "requests") | url(front_end, "updates") | url(front_end, "store_server")
+        )
     firsts = [offers[hosts.index(host)] for host in range(len(names))]
     return Wiring(
         hosts=tuple(hosts),

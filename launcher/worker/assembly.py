@@ -25,10 +25,10 @@ from launcher.worker.hardware import Hardware
 from launcher.worker.scorer_assembly import SkimmerAssembly
 from launcher.worker.warm_up import largest_batches, prefill
 from runtime.devices.cpu import CpuDevice
-from runtime.distributed.facts import share
 from runtime.distributed.gpu.nccl import NcclTransport
 from runtime.distributed.gpu.nccl_check import check_nccl
 from runtime.distributed.gpu.staged import StagedTransport
+from runtime.distributed.group import all_gather_object
 from runtime.distributed.world import World
 from runtime.errors import BootError
 from runtime.executor.boot_checks import self_check
@@ -300,4 +300,4 @@ class _Assembly:
         return group_by_device(self._share(own, tuple[int, str, int, int]), self.gpu)
 
     def _share(self, fact: T, kind: type[T]) -> list[T]:
-        return share(self.world.group(range(self.world.size)), fact, kind)
+        return all_gather_object(self.world.group(range(self.world.size)), fact, kind)

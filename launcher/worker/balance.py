@@ -9,7 +9,7 @@ from launcher.job.job import Job
 from launcher.worker.cores import processor_name, share_cores, usable_cores
 from launcher.worker.hardware import Hardware
 from runtime.devices.interface import Device
-from runtime.distributed.facts import share
+from runtime.distributed.group import all_gather_object
 from runtime.distributed.world import World
 
 # A device should hold this many times its share of one layout's weights: both layouts', or one's
@@ -26,12 +26,12 @@ def default_rank_weights(job: Job, hardware: Hardware, world: World) -> tuple[fl
     device, threads = hardware.device(at), share_cores(usable_cores(), len(local), at).threads
     name = torch.cuda.get_device_name(device.target) if hardware.gpus else processor_name()
     # By identity and not by the count of GPUs, of which Ray shows each rank only its own.
-    identities = share(everyone, device.identity, str)
+    identities = all_gather_object(everyone, device.identity, str)
     memory = device.memory()[1] // [identities[rank] for rank in local].count(device.identity)
     kind = f"{name} {memory >> 30} GiB" if hardware.gpus else f"{name} x{threads}"
-    if len(set(share(everyone, kind, str))) == 1:
+    if len(set(all_gather_object(everyone, kind, str))) == 1:
         return None
-    found = share(everyone, (_speed(device, threads), memory), tuple[float, int])
+    found = all_gather_object(everyone, (_speed(device, threads), memory), tuple[float, int])
     speeds, memories = zip(*found, strict=True)
     needed = _ROOM * job.checkpoint.weight_bytes / job.config.mem_fraction_static
     return weigh(speeds, memories, needed)

@@ -6,8 +6,8 @@ from launcher.job.job import Job, Wiring
 from launcher.job.sizing import DeviceMemory, check_weights_fit
 from launcher.worker.hardware import Hardware
 from runtime.devices.cpu import CpuDevice
-from runtime.distributed.deadline import within
-from runtime.distributed.facts import share
+from runtime.distributed.deadline import call_with_timeout
+from runtime.distributed.group import all_gather_object
 from runtime.distributed.world import World
 from runtime.errors import BootError
 from runtime.scheduler.loop import FollowerLoop, LeaderLoop
@@ -42,13 +42,15 @@ def preflight(
         f"a small collective among {_nodes(wiring, range(job.config.ranks))} did not end in "
         f"{_COLLECTIVE_SECONDS} s; {_OPEN_PORTS}"
     )
-    return within(_COLLECTIVE_SECONDS, lambda: _compare(wiring, hardware, join()), overdue)
+    return call_with_timeout(
+        _COLLECTIVE_SECONDS, lambda: _compare(wiring, hardware, join()), overdue
+    )
 
 
 def _compare(wiring: Wiring, hardware: Hardware, world: World) -> World:
     """The small collective. `auto` flags are equal on all nodes, but what they find may not be."""
     own = f"{hardware.backend} kernels on {'a GPU' if hardware.gpus else 'the CPU'}"
-    for rank, found in enumerate(share(world.group(range(world.size)), own, str)):
+    for rank, found in enumerate(all_gather_object(world.group(range(world.size)), own, str)):
         if world.rank == 0 and found != own:
             raise BootError(
                 f"{_nodes(wiring, [rank])} would run {found} but the leader {own}; check its "

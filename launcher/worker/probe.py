@@ -14,8 +14,7 @@ import msgspec
 import torch
 
 from launcher.job.job import Job
-from runtime.distributed.facts import share
-from runtime.distributed.group import Group
+from runtime.distributed.group import Group, all_gather_object
 from runtime.distributed.world import World
 from runtime.executor.executor import Executor
 from runtime.executor.integrity.plan_checker import PlanChecker
@@ -64,7 +63,7 @@ def measure_costs(
         probe = _Probe(job, settings, executor, everyone)
         seconds_per_byte = probe.seconds_per_byte()
         path = _cache_file(job, ranks)
-        costs = share(everyone, _read(path), Costs | None)[0]
+        costs = all_gather_object(everyone, _read(path), Costs | None)[0]
         if costs is None or not _same_link(costs.seconds_per_byte, seconds_per_byte):
             costs, steady = probe.steps(seconds_per_byte)
             if steady and world.rank == 0:

@@ -5,7 +5,7 @@ from array import array
 from launcher.job.job import Job
 from runtime.executor.sampling.logits_state import LogitsState
 from runtime.executor.work import Chunk, SequenceState
-from runtime.kernels.interface import MOST_TENTATIVE
+from runtime.kernels.interface import MAX_TENTATIVE
 from runtime.protocol.plan import MOST_DRAFTS, MOST_TOP_LOGPROBS, History, Sampling
 
 # A grammar's mask takes less memory than a repetition penalty.
@@ -25,7 +25,7 @@ def prefill(job: Job, tokens: int) -> Chunk:
 def largest_batches(job: Job) -> list[list[Chunk]]:
     """Those that need the most memory: with a whole chunk and every draft, and plain decodes."""
     config = job.config
-    sequence = _sequence(job, 2 * MOST_TENTATIVE)
+    sequence = _sequence(job, 2 * MAX_TENTATIVE)
     decodes = [Chunk(sequence, 0, [0], 0, [])] * (config.running_limit - 1)
     mixed, room = list(decodes), MOST_DRAFTS if config.speculative_algorithm else 0
     most = min(config.speculative_num_draft_tokens - 1, job.context_length - 3)

@@ -10,7 +10,7 @@ from runtime.errors import BootError
 T = TypeVar("T")
 
 
-def within(seconds: float, call: Callable[[], T], overdue: str) -> T:
+def call_with_timeout(seconds: float, call: Callable[[], T], overdue: str) -> T:
     """Raises BootError(overdue) when the time is up. The call then stays behind on its thread, so
     the process must end."""
     outcome: Future[T] = Future()

@@ -1,8 +1,14 @@
 """The collectives that a tensor group offers, whatever carries them."""
 
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
+import msgspec
+import torch
 from torch import Tensor
+
+T = TypeVar("T")
+
+_FRAME_BYTES = 2048
 
 
 class Group(Protocol):
@@ -32,3 +38,11 @@ class SoloGroup:
 
     def all_gather(self, x: Tensor) -> Tensor:
         return x.unsqueeze(0).clone()
+
+
+def all_gather_object(group: Group, value: T, kind: Any) -> list[T]:
+    """Return every member's version of a small value of the type `kind`."""
+    frame = bytearray(msgspec.json.encode(value).ljust(_FRAME_BYTES))
+    assert len(frame) == _FRAME_BYTES
+    frames = group.all_gather(torch.frombuffer(frame, dtype=torch.uint8))
+    return [msgspec.json.decode(each.numpy().tobytes(), type=kind) for each in frames]

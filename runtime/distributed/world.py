@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore
 
-from runtime.distributed.cpu import crossing, exchange, rendezvous
-from runtime.distributed.cpu.host_group import HostGroup
-from runtime.distributed.cpu.links import GlooLinks
-from runtime.distributed.cpu.spanning_group import SpanningGroup
+from runtime.distributed.cpu import cross_host, exchange, rendezvous
+from runtime.distributed.cpu.gloo_p2p import GlooP2P
+from runtime.distributed.cpu.multi_host_group import MultiHostGroup
+from runtime.distributed.cpu.shared_memory_group import SharedMemoryGroup
 from runtime.distributed.group import Group, SoloGroup
 from runtime.distributed.network import Network
 
@@ -23,7 +23,7 @@ def precompile(across_hosts: bool = True) -> None:
     """Compile the collectives, or load them from numba's cache. Starts no thread."""
     exchange.precompile()
     if across_hosts:
-        crossing.precompile()
+        cross_host.precompile()
 
 
 class World:
@@ -48,9 +48,9 @@ class World:
         self._network = network if len(self.local_ranks) < size else None
         self._narrow = self._network is not None and self._network.narrow
         self._store: Store | None = None
-        self._groups: dict[range, HostGroup | SpanningGroup] = {}
+        self._groups: dict[range, SharedMemoryGroup | MultiHostGroup] = {}
         self._solo = SoloGroup()
-        self._links: GlooLinks | None = None
+        self._links: GlooP2P | None = None
         self._remote: dict[int, socket.socket] = {}  # for collectives, by rank
         self._closed = False
         if len(self.local_ranks) > 1:
@@ -59,7 +59,7 @@ class World:
             self._remote = rendezvous.connect_hosts(rank, self._network)
         if size > 1:
             address = self._network.address if self._network else "127.0.0.1"
-            self._links = GlooLinks(rank, self._join(range(size)), address)
+            self._links = GlooP2P(rank, self._join(range(size)), address)
 
     def group(self, members: range) -> Group:
         """The group of some consecutive ranks. The first call waits for the other members."""
@@ -144,23 +144,25 @@ class World:
             rendezvous.hang_up(stream)
         self._links, self._remote, self._groups, self._store = None, {}, {}, None
 
-    def _join(self, members: range) -> HostGroup | SpanningGroup:
+    def _join(self, members: range) -> SharedMemoryGroup | MultiHostGroup:
         if self._closed:
             raise ValueError("the world is closed")
         if members in self._groups:
             return self._groups[members]
         if self._network is None or len(parts := self._network.parts(members)) == 1:
             address = self._folder / f"group-{members[0]}-{members[-1]}"
-            self._groups[members] = HostGroup(members.index(self.rank), len(members), address)
+            self._groups[members] = SharedMemoryGroup(
+                members.index(self.rank), len(members), address
+            )
         else:
             own = next(part for part in parts if self.rank in part)
             local = self._join(own) if len(own) > 1 else None
-            assert not isinstance(local, SpanningGroup)
+            assert not isinstance(local, MultiHostGroup)
             narrow = self._network.narrow
-            self._groups[members] = SpanningGroup(self.rank, parts, local, self._remote, narrow)
+            self._groups[members] = MultiHostGroup(self.rank, parts, local, self._remote, narrow)
         return self._groups[members]
 
-    def _link_to(self, rank: int) -> GlooLinks:
+    def _link_to(self, rank: int) -> GlooP2P:
         if rank == self.rank or rank not in range(self.size):
             raise ValueError(f"rank {self.rank} of {self.size} has no link to rank {rank}")
         if self._links is None:

@@ -20,7 +20,7 @@ from runtime.executor.speculative.verification import verified
 from runtime.executor.stage import ForwardPass, Stage
 from runtime.executor.work import AnchorQuantization, DraftAcceptance, SequenceState, StepWork
 from runtime.hicache.work import Carrier, ExportWork
-from runtime.kernels.interface import MOST_TENTATIVE
+from runtime.kernels.interface import MAX_TENTATIVE
 from runtime.mem_cache import states
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import anchor_pool
@@ -77,7 +77,7 @@ class Executor:
         self._connector = connector
         self._token_scorer = token_scorer
         self._samples = DownloadBuffer(device, largest.draws * _ROW_BYTES, _DEPTH)
-        self._proposals = DownloadBuffer(device, largest.sequences * MOST_TENTATIVE * 4, _DEPTH)
+        self._proposals = DownloadBuffer(device, largest.sequences * MAX_TENTATIVE * 4, _DEPTH)
         self._relevance = DownloadBuffer(
             device, 4 * (token_scorer.max_tokens if token_scorer else 1), _DEPTH
         )

@@ -70,7 +70,7 @@ class StoreConnector:
         )
         self._exported: deque[tuple[ExportedSlices, list[RingExtent], list[Event]]] = deque()
         self._loaded: deque[list[tuple[Event, Tensor]]] = deque()  # keeps the sources alive
-        # With a thread of its own, so that no plan or verdict waits behind a frame of cargo.
+        # With a thread of its own, so that no plan or verdict waits behind a frame of payload.
         context = zmq.Context()
         entry_bytes = {name: len(self._unions[name]) * widths[name] for name in pools}
         self._receiver = PrefetchReceiver(context, endpoints, rank, entry_bytes, self._stage)

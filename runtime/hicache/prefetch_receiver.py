@@ -53,7 +53,7 @@ class PrefetchReceiver:
         self._closed = False
         self._entry_bytes = entry_bytes
         self._stage = stage
-        self._incoming: Receiver[ToRank] = Receiver(context, endpoints.parcels(rank), ToRank)
+        self._incoming: Receiver[ToRank] = Receiver(context, endpoints.prefetches(rank), ToRank)
         self._receipts: Sender[FromRank] = Sender(context, endpoints.slices)
         threading.Thread(target=self._run, name="courier", daemon=True).start()
 
@@ -68,18 +68,18 @@ class PrefetchReceiver:
                     self._incoming.close()
                     return self._context.destroy(linger=0)
                 self._incoming.socket.poll(_WAIT_MS)
-                for message, cargo in self._incoming.drain_cargo():
-                    self._take(message, cargo)
+                for message, payload in self._incoming.drain_with_payload():
+                    self._take(message, payload)
             self.failure = self._incoming.loss
         except Exception:
             logger.exception("rank %d cannot take parcels from the page store", self._rank)
             self.failure = f"rank {self._rank} lost the page store; see the log above, and restart"
 
-    def _take(self, message: ToRank, cargo: list[memoryview]) -> None:
+    def _take(self, message: ToRank, payload: list[memoryview]) -> None:
         match message:
             case PrefetchData(ticket, pool):
                 self.prefetches.setdefault(ticket, StagedPrefetch()).frames[pool] += map(
-                    self._stage, cargo
+                    self._stage, payload
                 )
             case PrefetchEnd(ticket, labels):
                 parcel = self.prefetches.setdefault(ticket, StagedPrefetch())

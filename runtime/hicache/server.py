@@ -31,11 +31,11 @@ class StoreServer:
         self.failure: str | None = None  # once set, nothing is answered: the ranks must restart
         self._store = store
         self._context = context = zmq.Context()
-        self._orders: Receiver[ToKeeper] = Receiver(context, endpoints.keeper, ToKeeper)
+        self._orders: Receiver[ToKeeper] = Receiver(context, endpoints.store_server, ToKeeper)
         self._slices: Receiver[FromRank] = Receiver(context, endpoints.slices, FromRank)
         leader: Sender[FromKeeper] = Sender(context, endpoints.requests)
         parcels: list[Sender[ToRank]] = [
-            Sender(context, endpoints.parcels(rank)) for rank in range(ranks)
+            Sender(context, endpoints.prefetches(rank)) for rank in range(ranks)
         ]
         self._lock = threading.Lock()  # over the senders, and all that is open
         self._hellos: dict[int, RankCells] = {}
@@ -77,9 +77,9 @@ class StoreServer:
             self.failure = "the keeper of the page store failed; see the log above, and restart"
 
     def _turn(self) -> None:
-        orders, from_ranks = self._orders.drain(), self._slices.drain_cargo()
+        orders, from_ranks = self._orders.drain(), self._slices.drain_with_payload()
         with self._lock:
-            for message, cargo in [*from_ranks, *((order, []) for order in orders)]:
+            for message, payload in [*from_ranks, *((order, []) for order in orders)]:
                 match message:
                     case RankCells() if message.model not in (None, self._store.identity):
                         self.failure = (
@@ -91,7 +91,7 @@ class StoreServer:
                     case RankCells():
                         self._hellos[message.rank] = message
                     case ExportedSlices():
-                        self._writes.take(message, cargo)
+                        self._writes.take(message, payload)
                     case PrefetchReceived():
                         self._reads.take(message)
                     case Fetch():

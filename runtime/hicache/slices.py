@@ -19,9 +19,9 @@ class EntrySlice(NamedTuple):
 
 
 def split(
-    slices: ExportedSlices, cargo: list[memoryview], rank: RankCells, cell_bytes: int
+    slices: ExportedSlices, payload: list[memoryview], rank: RankCells, cell_bytes: int
 ) -> Iterator[EntrySlice]:
-    frames = iter(cargo)
+    frames = iter(payload)
     for phase, label in zip(slices.layouts, slices.labels, strict=True):
         part = EntrySlice(label, rank.cells[slices.pool][phase] if label else [], [])
         missing = len(part.cells) * cell_bytes
@@ -29,7 +29,7 @@ def split(
             part.frames.append(frame)
             missing -= frame.nbytes
         if missing:
-            raise ValueError(f"the cargo of rank {slices.rank} is not what its message says")
+            raise ValueError(f"the payload of rank {slices.rank} is not what its message says")
         yield part
 
 

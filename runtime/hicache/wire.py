@@ -1,4 +1,4 @@
-"""What the ranks and the keeper say to each other. Bytes travel beside a message, as its cargo.
+"""What the ranks and the keeper say to each other. Bytes travel beside a message, as its payload.
 
 A cell is named by its number in the canonical order of its page or anchor.
 """
@@ -10,7 +10,7 @@ _FRAME_BYTES = 2 << 20  # far below what a secured socket accepts, and kind to a
 
 
 def frame_cells(cell_bytes: int) -> int:
-    """The most cells in one frame of cargo, which never splits a cell."""
+    """The most cells in one frame of payload, which never splits a cell."""
     return max(1, _FRAME_BYTES // cell_bytes)
 
 
@@ -27,7 +27,7 @@ class RankCells(Value, frozen=True, tag=True):
 
 
 class ExportedSlices(Value, frozen=True, tag=True):
-    """A rank's part of one `Export`. The cargo is its cells of each entry that has a label, and no
+    """A rank's part of one `Export`. The payload is its cells of each entry that has a label, and no
     frame has cells of two entries."""
 
     rank: int
@@ -48,7 +48,7 @@ FromRank = RankCells | ExportedSlices | PrefetchReceived
 
 
 class PrefetchData(Value, frozen=True, tag=True):
-    """The cargo continues a parcel's pages or its anchor: the rank's cells, entry after entry."""
+    """The payload continues a parcel's pages or its anchor: the rank's cells, entry after entry."""
 
     ticket: int
     pool: Pool

@@ -55,11 +55,11 @@ class SaveHandler:
         self._saves[save.ticket] = save
         self._submit_complete()
 
-    def take(self, slices: ExportedSlices, cargo: list[memoryview]) -> None:
+    def take(self, slices: ExportedSlices, payload: list[memoryview]) -> None:
         write, shape = self._find(slices.ticket), self._store.shapes[slices.pool]
-        parts = split(slices, cargo, self._hellos[slices.rank], shape.cell.cell_bytes)
+        parts = split(slices, payload, self._hellos[slices.rank], shape.cell.cell_bytes)
         write.parts[slices.pool, slices.rank] += parts
-        write.size += sum(frame.nbytes for frame in cargo)
+        write.size += sum(frame.nbytes for frame in payload)
         self._submit_complete()
 
     def expire(self, now: float) -> None:

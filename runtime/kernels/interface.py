@@ -21,7 +21,7 @@ from runtime.kernels.formats import GROUP_MULTIPLE, Element, Format
 Allocate = Callable[[int], Tensor]
 """So many zeroed bytes on the device, aligned for any use."""
 
-MOST_TENTATIVE = 16
+MAX_TENTATIVE = 16
 
 ELEMENTS: dict[torch.dtype, Element] = {
     torch.bfloat16: "bfloat16",
@@ -90,7 +90,7 @@ class Matrix:
         parts = self.bias, self.scales, self.offsets
         return Matrix(self.weight[rows], *(None if x is None else x[rows] for x in parts))
 
-    def widened(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """What the weight stands for: float32 [out, in]."""
         if self.weight.dtype is torch.uint8:
             values = torch.stack([self.weight & 15, self.weight >> 4], -1).flatten(1).float() - 8
@@ -172,20 +172,20 @@ class Batch:
     sin: Tensor
     longest: int  # the most tokens that one sequence brings; 1 makes it a decode batch
     # [sequences]: nonzero leaves the sequence's slot as it was, for tokens that may be rejected.
-    # Such a sequence has a past, no captures, and from 2 to `MOST_TENTATIVE` tokens.
+    # Such a sequence has a past, no captures, and from 2 to `MAX_TENTATIVE` tokens.
     tentative: Tensor | None = None
 
 
-class Transform(Protocol):
+class UnaryOp(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
-class Linear(Transform, Protocol):
+class LinearOp(UnaryOp, Protocol):
     def rows(self, indices: Tensor, /) -> Tensor:
         """Rows of the weight as float32, zeros for an int32 index outside it: an embedding."""
 
 
-class Experts(Protocol):
+class ExpertsOp(Protocol):
     def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
         """The weighted sum over those of each token's experts that this rank owns.
 
@@ -194,12 +194,12 @@ class Experts(Protocol):
         """
 
 
-class Norm(Protocol):
+class NormOp(Protocol):
     def __call__(self, residual: Tensor, update: Tensor | None, /) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
 
 
-class Mixer(Protocol):
+class MixerOp(Protocol):
     def __call__(self, projected: Tensor, batch: Batch, /) -> Tensor:
         """Mix tokens along each sequence, and extend its cache. May overwrite `projected`."""
 
@@ -210,11 +210,11 @@ class Kernels(Protocol):
     name: str
     activations: torch.dtype
 
-    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> Linear:
+    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> LinearOp:
         """x @ weight.T + bias. With `allocate`, the weight with its scales and offsets lives in
         the result of one call of it, and is read from there on every use."""
 
-    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> Transform:
+    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> UnaryOp:
         """silu(gate(x)) * up(x). Both share a format, and are stored as one matrix."""
 
     def matrix_bytes(self, rows: int, columns: int, format: Format) -> int:
@@ -227,7 +227,7 @@ class Kernels(Protocol):
         up: Matrix,
         down: Matrix,
         allocate: Allocate | None = None,
-    ) -> Experts:
+    ) -> ExpertsOp:
         """SwiGLU experts without biases, all three matrices in one call of `allocate`.
 
         gate, up: [own experts * columns, hidden]. down: [own experts * hidden, columns].
@@ -239,7 +239,7 @@ class Kernels(Protocol):
     def expert_bytes(self, experts: int, columns: int, hidden: int, format: Format) -> int:
         """What `experts` allocates."""
 
-    def norm(self, weight: Tensor, eps: float) -> Norm: ...
+    def norm(self, weight: Tensor, eps: float) -> NormOp: ...
 
     def attention(
         self,
@@ -248,7 +248,7 @@ class Kernels(Protocol):
         values: Tensor,
         key_scales: Tensor | None = None,
         value_scales: Tensor | None = None,
-    ) -> Mixer:
+    ) -> MixerOp:
         """Norm, rope, cache write, causal attention and gate.
 
         keys, values: [pages, kv_heads, page_size, head_dim]. Unwritten rows may hold any bits.
@@ -262,7 +262,7 @@ class Kernels(Protocol):
         Out: [tokens, kv_heads * group * head_dim].
         """
 
-    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> Mixer:
+    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> MixerOp:
         """Causal convolution, gated delta rule and gated norm.
 
         recurrent: [slots, key_heads, group, key_dim, value_dim], float32.
@@ -276,15 +276,15 @@ class Kernels(Protocol):
         """A batch's `cos` and `sin`, of the float32 products of int32 positions and frequencies."""
 
     def add_noise(self, scores: Tensor, keys: Tensor, weights: Tensor, first: int) -> None:
-        """Add Gumbel noise, times float32 `weights` [draws], to scores like those of `nominate`.
+        """Add Gumbel noise, times float32 `weights` [draws], to scores like those of `local_argmax`.
         It is a pure function of the token and of int32 `keys` [2, draws], which may be strided."""
 
-    def nominate(self, logits: Tensor, scores: Tensor, first: int) -> Tensor:
+    def local_argmax(self, logits: Tensor, scores: Tensor, first: int) -> Tensor:
         """From one rank's float32 [draws, tokens], which begin at the token `first`, a candidate
         for each draw: the best score, its first token, that token's logit, and the log-sum-exp
         of the logits. `scores` may be `logits`. A NaN among the logits makes the last one NaN."""
 
-    def elect(self, candidates: Tensor) -> Tensor:
+    def merge_argmax(self, candidates: Tensor) -> Tensor:
         """[members, draws, 4] -> [draws, 2]: the token of the first best candidate, and its
         logprob. That is +inf if the best score is infinite though the logits are sound."""
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runtime.distributed.group import Group
-from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Kernels, Mixer
+from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Kernels, MixerOp
 from runtime.models.routing import shared_logits
 from runtime.models.shard import LayerShard, Mixture, Shard, WeightGroup
 
@@ -102,7 +102,7 @@ class Decoder:
         return torch.zeros_like(x) if layer.mlp is None else layer.mlp(x)
 
 
-def _bind(layer: LayerShard, kernels: Kernels, views: CacheViews) -> Mixer | None:
+def _bind(layer: LayerShard, kernels: Kernels, views: CacheViews) -> MixerOp | None:
     if layer.mixer is None:
         return None
     params = layer.mixer.params

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.checkpoint.reader import Reader, concatenate
+from runtime.models.checkpoint.reader import MatrixReader, concatenate
 from runtime.models.sizes import WeightSizes
 from runtime.models.tensors import (
     DRAFT_HEAD,
@@ -43,7 +43,7 @@ class Loader:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         self._spec = checkpoint.spec
         self._fused = checkpoint.fused
-        self._reader = Reader(checkpoint, dtype)
+        self._reader = MatrixReader(checkpoint, dtype)
         self.holdings = WeightSizes(checkpoint, str(dtype).removeprefix("torch."))
 
     def attention(self, layer: int, heads: range) -> AttentionWeights:

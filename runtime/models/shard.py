@@ -11,12 +11,12 @@ from torch import Tensor
 from runtime.kernels.interface import (
     Allocate,
     AttentionParams,
-    Experts,
+    ExpertsOp,
     GdnParams,
     Kernels,
-    Linear,
-    Norm,
-    Transform,
+    LinearOp,
+    NormOp,
+    UnaryOp,
 )
 from runtime.layout import Axis, Layout
 from runtime.models.loader import Loader
@@ -33,15 +33,15 @@ PlaceWeights = Callable[[WeightGroup, int], Tensor]
 
 @dataclass(frozen=True)
 class MixerShard:
-    project: Transform
+    project: UnaryOp
     params: AttentionParams | GdnParams
-    out: Linear
+    out: LinearOp
 
 
 @dataclass(frozen=True)
 class Mlp:
-    swiglu: Transform
-    down: Linear
+    swiglu: UnaryOp
+    down: LinearOp
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.swiglu(x))
@@ -51,8 +51,8 @@ class Mlp:
 class Mixture:
     """Every rank routes every token, and computes only its own experts and shared columns."""
 
-    router: Transform  # a logit for each expert, and then that of the shared expert's gate
-    experts: Experts | None
+    router: UnaryOp  # a logit for each expert, and then that of the shared expert's gate
+    experts: ExpertsOp | None
     shared: Mlp | None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -77,35 +77,33 @@ class Routers:
 @dataclass(frozen=True)
 class LayerShard:
     index: int
-    mixer_norm: Norm
+    mixer_norm: NormOp
     mixer: MixerShard | None  # None where this rank owns none of the heads or columns
-    mlp_norm: Norm
-    mlp: Transform | None  # gives this rank's part of the sum
+    mlp_norm: NormOp
+    mlp: UnaryOp | None  # gives this rank's part of the sum
     routers: Routers | None  # None if no logits need to be exchanged
 
 
 @dataclass(frozen=True)
 class DraftHeadShard:
-    embedding_norm: Norm
-    hidden_norm: Norm
-    join: Linear
+    embedding_norm: NormOp
+    hidden_norm: NormOp
+    join: LinearOp
     layer: LayerShard
-    norm: Norm
+    norm: NormOp
 
 
 @dataclass(frozen=True)
 class Shard:
     layers: list[LayerShard]
     vocabulary: range
-    embedding: Linear | None  # on the first stage, and beside a draft head
-    final_norm: Norm
-    head: Linear | None  # on the last stage, unless the model is headless
+    embedding: LinearOp | None  # on the first stage, and beside a draft head
+    final_norm: NormOp
+    head: LinearOp | None  # on the last stage, unless the model is headless
     draft_head: DraftHeadShard | None  # on the last stage
 
 
-def projection(
-    kernels: Kernels, weights: Projection, allocate: Allocate | None = None
-) -> Transform:
+def projection(kernels: Kernels, weights: Projection, allocate: Allocate | None = None) -> UnaryOp:
     parts, heads = [kernels.linear(part, allocate) for part in weights.parts], weights.heads
     if len(parts) == 1:
         return parts[0]
@@ -184,7 +182,7 @@ class ShardLoader:
         width = experts.total + bool(experts.shared_columns)
         return Routers(members, width) if len(members) > 1 else None
 
-    def _feed_forward(self, layout: Layout, index: int, allocate: Allocate) -> Transform | None:
+    def _feed_forward(self, layout: Layout, index: int, allocate: Allocate) -> UnaryOp | None:
         loader, kernels = self._loader, self._kernels
         columns, own = (layout.share(axis, index, self._rank) for axis in (Axis.MLP, Axis.EXPERT))
         router = mlp = experts = None

@@ -92,7 +92,7 @@ class LeaderLoop:
         )
         self._plans: Sender[StepPlan] = Sender(context, *map(endpoints.plans, range(1, ranks)))
         self._updates: Sender[FromLeader] = Sender(context, endpoints.updates)
-        self._connect_keeper = partial(Sender, context, endpoints.keeper)
+        self._connect_keeper = partial(Sender, context, endpoints.store_server)
         self._lookout = _Lookout(self._updates, self._requests, self._results)
         self._ranks = ranks
         self._poller = zmq.Poller()

@@ -34,7 +34,7 @@ from launcher.placement.nodes.messages import (
 )
 from launcher.placement.share import Share, address_towards, channels_of, resolve, wired
 from runtime.distributed.control.channels import decode
-from runtime.distributed.control.curve import Keys, Secured, tcp_url
+from runtime.distributed.control.curve import ClusterKeys, SecureAddress, tcp_url
 from runtime.errors import BootError
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def follow(config: ServerConfig, node_module: str = "launcher.worker.node") -> N
 class _Line:
     """One connection to node 0. ZMQ must not replace it unseen, so it never reconnects."""
 
-    def __init__(self, config: ServerConfig, keys: Keys) -> None:
+    def __init__(self, config: ServerConfig, keys: ClusterKeys) -> None:
         assert config.dist_init_addr is not None
         host, port = split_address("--dist-init-addr", config.dist_init_addr)
         leader = resolve(host)
@@ -78,7 +78,7 @@ class _Line:
         self._events = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
         )
-        Secured(tcp_url(leader, port), keys).connect(self._socket)
+        SecureAddress(tcp_url(leader, port), keys).connect(self._socket)
 
     def outcome(self) -> int:
         """Wait for the key exchange to succeed, to be broken off, or never to begin."""
@@ -103,7 +103,7 @@ class _Line:
 
 
 class _Follower:
-    def __init__(self, config: ServerConfig, keys: Keys, node_module: str) -> None:
+    def __init__(self, config: ServerConfig, keys: ClusterKeys, node_module: str) -> None:
         self._config, self._keys, self._node_module = config, keys, node_module
         self._ranks = ranks_of(config, config.node_rank)
         self._rejections = 0

@@ -22,8 +22,8 @@ from launcher.placement.nodes.messages import (
 )
 from launcher.placement.share import SILENT, STALL_SECONDS, Offer, silence_seconds
 from runtime.distributed.control.channels import decode
-from runtime.distributed.control.curve import Secured
-from runtime.distributed.control.gate import Gate
+from runtime.distributed.control.curve import SecureAddress
+from runtime.distributed.control.listener import CurveListener
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +48,12 @@ class Member:
 
 
 class Members:
-    def __init__(self, config: ServerConfig, address: Secured) -> None:
+    def __init__(self, config: ServerConfig, address: SecureAddress) -> None:
         self._nodes = config.nnodes
         self._silence = silence_seconds(config.watchdog_timeout)
-        self._gate = Gate(zmq.ROUTER, address, {zmq.ROUTER_MANDATORY: 1, **heartbeats(config)})
+        self._listener = CurveListener(
+            zmq.ROUTER, address, {zmq.ROUTER_MANDATORY: 1, **heartbeats(config)}
+        )
         self._decoder = msgspec.msgpack.Decoder(FromFollower)
         self._malformed = 0
         self._probed = 0.0
@@ -60,7 +62,7 @@ class Members:
 
     @property
     def dropped(self) -> int:
-        return self._gate.strangers + self._malformed
+        return self._listener.strangers + self._malformed
 
     def by_node(self) -> dict[int, Member]:
         return {member.node_rank: member for member in reversed(self._members.values())}
@@ -68,8 +70,8 @@ class Members:
     def listen(self, identity: Identity) -> list[str]:
         """Take in what has happened. Returns why nodes were refused."""
         refusals = []
-        while self._gate.socket.poll(0):
-            peer, frame, *_ = self._gate.socket.recv_multipart()
+        while self._listener.socket.poll(0):
+            peer, frame, *_ = self._listener.socket.recv_multipart()
             message, member = decode(self._decoder, frame), self._members.get(peer)
             if message is None:
                 self._malformed += 1
@@ -101,10 +103,10 @@ class Members:
         # be lost with it. So the nodes hang up first.
         peers, deadline = list(self._members), time.monotonic() + _HANG_UP_SECONDS
         while peers and time.monotonic() < deadline:
-            if self._gate.socket.poll(_HANG_UP_TICK_MS):
-                self._gate.socket.recv_multipart()
+            if self._listener.socket.poll(_HANG_UP_TICK_MS):
+                self._listener.socket.recv_multipart()
             peers = [peer for peer in peers if self._send(peer, Knock())]
-        self._gate.close(_FAREWELL_MS)
+        self._listener.close(_FAREWELL_MS)
 
     def _greet(self, peer: bytes, hello: Hello, identity: Identity) -> list[str]:
         member = Member(
@@ -139,7 +141,9 @@ class Members:
     def _send(self, peer: bytes, message: ToFollower) -> bool:
         """A peer that has ZMQ's 1,000 messages waiting for it counts as gone."""
         try:
-            self._gate.socket.send_multipart([peer, msgspec.msgpack.encode(message)], zmq.DONTWAIT)
+            self._listener.socket.send_multipart(
+                [peer, msgspec.msgpack.encode(message)], zmq.DONTWAIT
+            )
         except zmq.ZMQError:
             return False
         return True

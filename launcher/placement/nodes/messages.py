@@ -17,7 +17,7 @@ from launcher.job.job import Wiring
 from launcher.placement.identity import Identity
 from launcher.placement.local_ranks import TOKEN_VARIABLE
 from launcher.placement.share import Offer, silence_seconds
-from runtime.distributed.control.curve import Keys
+from runtime.distributed.control.curve import ClusterKeys
 from runtime.errors import BootError
 
 _SHORTEST_TOKEN = 16
@@ -69,7 +69,7 @@ FromFollower = Hello | Idle | Failed | Pulse
 ToFollower = Start | Stop | Knock | Farewell
 
 
-def read_keys() -> Keys:
+def read_keys() -> ClusterKeys:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if len(token) < _SHORTEST_TOKEN:
         problem = f"has fewer than {_SHORTEST_TOKEN} characters" if token else "is not set"
@@ -77,7 +77,7 @@ def read_keys() -> Keys:
             f"{TOKEN_VARIABLE} {problem}; give every node the same secret, such as the output "
             "of `openssl rand -hex 32`"
         )
-    return Keys.from_token(token)
+    return ClusterKeys.from_token(token)
 
 
 def heartbeats(config: ServerConfig) -> dict[int, int]:

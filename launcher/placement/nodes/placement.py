@@ -29,7 +29,7 @@ from launcher.placement.share import (
     wired,
 )
 from runtime.distributed.control.channels import Endpoints
-from runtime.distributed.control.curve import Secured, tcp_url
+from runtime.distributed.control.curve import SecureAddress, tcp_url
 from runtime.errors import BootError
 
 logger = logging.getLogger(__name__)
@@ -167,7 +167,7 @@ def _listen(config: ServerConfig) -> tuple[str, Members]:
                 f"--dist-init-addr {config.dist_init_addr} means {address} on node 0, which other "
                 "nodes cannot reach; give its IP"
             )
-        return address, Members(config, Secured(tcp_url(address, port), keys))
+        return address, Members(config, SecureAddress(tcp_url(address, port), keys))
     except (OSError, UnicodeError, zmq.ZMQError) as error:
         raise BootError(
             f"cannot listen on --dist-init-addr {config.dist_init_addr} ({error}); give an "

@@ -11,7 +11,7 @@ from runtime.errors import BootError
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.fields import read_json
 from runtime.models.checkpoint.headers import read_index
-from runtime.models.checkpoint.source import CONFIG, INDEX, MissingFileError, Source
+from runtime.models.checkpoint.source import CONFIG, INDEX, CheckpointSource, MissingFileError
 from runtime.models.checkpoint.stored import IndexInventory
 from runtime.models.sizes import check_formats
 
@@ -60,12 +60,12 @@ def describe_checkpoint(model: str, draft_head: bool = False) -> Checkpoint:
         checkpoint = Checkpoint.describe(path, _stored_dtype(path), draft_head)
     else:
         folder = str(path.absolute().parent) if path.name == CONFIG else model
-        checkpoint = _describe_source(Source.find(folder, tokenizer=False), draft_head)
+        checkpoint = _describe_source(CheckpointSource.find(folder, tokenizer=False), draft_head)
     check_formats(checkpoint)
     return checkpoint
 
 
-def _describe_source(source: Source, draft_head: bool) -> Checkpoint:
+def _describe_source(source: CheckpointSource, draft_head: bool) -> Checkpoint:
     with suppress(MissingFileError):
         return Checkpoint.inspect(source, draft_head)
     dtype = _stored_dtype(source.folder / CONFIG)

@@ -13,12 +13,12 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 
-from runtime.distributed.control.curve import Secured
-from runtime.distributed.control.gate import Gate
+from runtime.distributed.control.curve import SecureAddress
+from runtime.distributed.control.listener import CurveListener
 
 T = TypeVar("T")
 
-Address = str | Secured
+Address = str | SecureAddress
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Endpoints:
     another host must reach."""
 
     folder: Path
-    secured: Mapping[str, Secured] = field(default_factory=dict)  # by name
+    secured: Mapping[str, SecureAddress] = field(default_factory=dict)  # by name
 
     @property
     def requests(self) -> Address:
@@ -56,9 +56,9 @@ class Endpoints:
         return self._named("results")
 
     @property
-    def keeper(self) -> Address:
+    def store_server(self) -> Address:
         """From the leader to the keeper of the page store."""
-        return self._named("keeper")
+        return self._named("store_server")
 
     @property
     def slices(self) -> Address:
@@ -68,9 +68,9 @@ class Endpoints:
     def plans(self, rank: int) -> Address:
         return self._named(f"plans-{rank}")
 
-    def parcels(self, rank: int) -> Address:
+    def prefetches(self, rank: int) -> Address:
         """From the keeper to a rank."""
-        return self._named(f"parcels-{rank}")
+        return self._named(f"prefetches-{rank}")
 
     def _named(self, name: str) -> Address:
         return self.secured.get(name) or f"ipc://{self.folder}/{name}"
@@ -78,7 +78,7 @@ class Endpoints:
 
 def senders_to_rank(name: str, ranks: int, has_store: bool) -> int | None:
     """How many `Sender`s connect to the endpoint of this name. None if no rank listens there."""
-    counts = {"plans": 1, "parcels": 1, "results": ranks - 1, "requests": 1 + has_store}
+    counts = {"plans": 1, "prefetches": 1, "results": ranks - 1, "requests": 1 + has_store}
     return counts.get(name.partition("-")[0])
 
 
@@ -113,7 +113,7 @@ class Sender(Generic[T]):
         for address in addresses:
             socket = _socket(context, zmq.PUSH)
             socket.reconnect_ivl = 10
-            if isinstance(address, Secured):
+            if isinstance(address, SecureAddress):
                 socket.reconnect_ivl_max = 100
                 address.connect(socket)
                 self._remote.append(socket)
@@ -121,8 +121,8 @@ class Sender(Generic[T]):
                 socket.connect(address)
                 self._local.append(socket)
 
-    def send(self, message: T, cargo: Sequence[zmq.Frame] = ()) -> None:
-        """Cargo is not copied. It arrives with its message, or not at all."""
+    def send(self, message: T, payload: Sequence[zmq.Frame] = ()) -> None:
+        """The payload is not copied. It arrives with its message, or not at all."""
         if self._local or self._remote:
             frame = self._encoder.encode(message)
             for socket in self._remote:
@@ -132,15 +132,15 @@ class Sender(Generic[T]):
                     last = len(numbered) - len(numbered) % _PIECE_BYTES
                     for at in range(0, last, _PIECE_BYTES):
                         socket.send(numbered[at : at + _PIECE_BYTES], zmq.DONTWAIT | zmq.SNDMORE)
-                    _send(socket, numbered[last:], cargo, zmq.DONTWAIT)
+                    _send(socket, numbered[last:], payload, zmq.DONTWAIT)
             for socket in self._local:
-                _send(socket, frame, cargo, 0)
+                _send(socket, frame, payload, 0)
             self._sent += 1
 
 
-def _send(socket: zmq.Socket, frame: bytes, cargo: Sequence[zmq.Frame], flags: int) -> None:
-    if cargo:
-        socket.send_multipart([frame, *cargo], flags, copy=False)
+def _send(socket: zmq.Socket, frame: bytes, payload: Sequence[zmq.Frame], flags: int) -> None:
+    if payload:
+        socket.send_multipart([frame, *payload], flags, copy=False)
     else:
         socket.send(frame, flags)
 
@@ -156,10 +156,10 @@ class Receiver(Generic[T]):
         self._decoder = msgspec.msgpack.Decoder(message_type)
         self._malformed = 0
         self._expected: dict[int, int] = {}  # by sender; only holders of the keys get an entry
-        self._gate: Gate | None = None
-        if isinstance(address, Secured):
-            self._gate = Gate(zmq.PULL, address, _UNBLOCKED)
-            self.socket = self._gate.socket
+        self._listener: CurveListener | None = None
+        if isinstance(address, SecureAddress):
+            self._listener = CurveListener(zmq.PULL, address, _UNBLOCKED)
+            self.socket = self._listener.socket
         else:
             self.socket = _socket(context, zmq.PULL)
             self.socket.bind(address)
@@ -169,7 +169,7 @@ class Receiver(Generic[T]):
     @property
     def loss(self) -> str | None:
         """A missing message, or a sender that is cut off since the port has closed."""
-        broken_at = self._gate.broken_at if self._gate else None
+        broken_at = self._listener.broken_at if self._listener else None
         if broken_at is not None and time.monotonic() > broken_at + _BROKEN_SECONDS:
             return f"a connection to {self._url} broke; check the network"
         return self._gap
@@ -177,7 +177,7 @@ class Receiver(Generic[T]):
     @property
     def dropped(self) -> int:
         """Malformed frames and strangers' connections so far."""
-        return self._malformed + (self._gate.strangers if self._gate else 0)
+        return self._malformed + (self._listener.strangers if self._listener else 0)
 
     def receive(self) -> T:
         """Wait for the next message."""
@@ -200,30 +200,32 @@ class Receiver(Generic[T]):
                 messages.append(message)
         return messages
 
-    def drain_cargo(self) -> list[tuple[T, list[memoryview]]]:
-        """Like `drain`, for a channel whose messages may have cargo."""
+    def drain_with_payload(self) -> list[tuple[T, list[memoryview]]]:
+        """Like `drain`, for a channel whose messages may have payload."""
         messages = []
         while self.socket.get(zmq.EVENTS) == zmq.POLLIN:
             head = self._read()
-            cargo = self.socket.recv_multipart(copy=False) if self.socket.rcvmore else []
+            payload = self.socket.recv_multipart(copy=False) if self.socket.rcvmore else []
             if (message := self._open(head)) is not None:
-                messages.append((message, [frame.buffer for frame in cargo]))
+                messages.append((message, [frame.buffer for frame in payload]))
         return messages
 
     def close(self) -> None:
         """A secured socket is not in the given context, and does not end with it."""
-        if self._gate is not None:
-            self._gate.close()
+        if self._listener is not None:
+            self._listener.close()
         self.socket.close()
 
     def _read(self) -> bytes:
         pieces = [self.socket.recv()]
-        while self._gate is not None and len(pieces[-1]) == _PIECE_BYTES and self.socket.rcvmore:
+        while (
+            self._listener is not None and len(pieces[-1]) == _PIECE_BYTES and self.socket.rcvmore
+        ):
             pieces.append(self.socket.recv())
         return b"".join(pieces)
 
     def _open(self, frame: bytes) -> T | None:
-        start = 0 if self._gate is None else _NUMBERING.size
+        start = 0 if self._listener is None else _NUMBERING.size
         if (message := decode(self._decoder, frame[start:])) is None:
             self._malformed += 1
         elif start:

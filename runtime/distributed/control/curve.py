@@ -11,13 +11,13 @@ _LARGEST_FRAME = 64 << 20
 
 
 @dataclass(frozen=True)
-class Keys:
+class ClusterKeys:
     """One pair for the ends that listen and one for the ends that connect."""
 
     secret: bytes = field(repr=False)
 
     @classmethod
-    def from_token(cls, token: str) -> "Keys":
+    def from_token(cls, token: str) -> "ClusterKeys":
         """Slow on purpose: whoever records a key exchange can try tokens against it at home."""
         secret = hashlib.scrypt(
             token.encode(errors="surrogateescape"),
@@ -40,11 +40,11 @@ class Keys:
 
 
 @dataclass(frozen=True)
-class Secured:
+class SecureAddress:
     """A TCP address that only the holders of the keys can use."""
 
     url: str
-    keys: Keys
+    keys: ClusterKeys
     peers: int | None = None  # the port closes once so many have connected; None keeps it open
 
     def connect(self, socket: zmq.Socket) -> None:

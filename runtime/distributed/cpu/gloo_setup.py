@@ -13,7 +13,7 @@ import torch
 from torch.distributed import HashStore, ProcessGroupGloo, Store
 
 from runtime.distributed.group import Group
-from runtime.distributed.listeners import listening_descriptors, stop_listening
+from runtime.distributed.ports import listening_descriptors, stop_listening
 from runtime.errors import BootError
 
 logger = logging.getLogger(__name__)

@@ -28,7 +28,7 @@ _ANSWER_SECONDS = 10
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.005, 0.1
 # Callers that have not yet said who they are. One more pushes out the oldest, and a rank that is
 # pushed out calls again, so silent strangers can use up neither the boot nor file descriptors.
-MOST_PENDING = 128
+MAX_PENDING = 128
 
 
 @dataclass
@@ -93,7 +93,7 @@ def admit(
                     pending[stream] = _Pending(origin[0], secrets.token_bytes(_NONCE_BYTES))
                     selector.register(stream, selectors.EVENT_READ)
                     stream.sendall(pending[stream].challenge)
-            if len(pending) > MOST_PENDING:
+            if len(pending) > MAX_PENDING:
                 drop(next(iter(pending)))
         for stream in list(pending):
             drop(stream)

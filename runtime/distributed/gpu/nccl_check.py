@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.distributed.deadline import within
+from runtime.distributed.deadline import call_with_timeout
 from runtime.distributed.transport import Transport
 from runtime.errors import BootError
 from runtime.layout import Layout
@@ -37,7 +37,7 @@ def check_nccl(
             cause = " ".join(str(error).split())
             raise BootError(f"{check} failed ({cause}); {_REMEDY}") from error
 
-    within(seconds, exchange, f"{check} did not end in {seconds:g} s; {_REMEDY}")
+    call_with_timeout(seconds, exchange, f"{check} did not end in {seconds:g} s; {_REMEDY}")
 
 
 def _exchange(

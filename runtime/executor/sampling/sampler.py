@@ -102,9 +102,9 @@ class Sampler:
         scores = logits if processed is None else processed
         if any(map(_random, samplings)):
             scores = self._perturb(scores, samplings, draws.table[:, : len(samplings), None])
-        own = self._nominate(logits, scores)
+        own = self._local_argmax(logits, scores)
         candidates = self.group.all_gather(own)  # [members, draws, 4]
-        results = self._kernels.elect(candidates)
+        results = self._kernels.merge_argmax(candidates)
         if not (wanted := [each.top_logprobs for each in samplings if each.top_logprobs]):
             return results
         rows = draws.table[6, : len(wanted)].long()
@@ -116,13 +116,13 @@ class Sampler:
 
     def best(self, logits: Tensor) -> Tensor:
         """int32 [rows]: the token with the highest logit."""
-        candidates = self.group.all_gather(self._nominate(logits, logits))
-        return self._kernels.elect(candidates)[:, 0].int()
+        candidates = self.group.all_gather(self._local_argmax(logits, logits))
+        return self._kernels.merge_argmax(candidates)[:, 0].int()
 
-    def _nominate(self, logits: Tensor, scores: Tensor) -> Tensor:
+    def _local_argmax(self, logits: Tensor, scores: Tensor) -> Tensor:
         if not self.own:
             return self._no_candidate.repeat(len(logits), 1)
-        return self._kernels.nominate(logits, scores, self.own.start)
+        return self._kernels.local_argmax(logits, scores, self.own.start)
 
     def _perturb(self, logits: Tensor, samplings: list[Sampling], table: Tensor) -> Tensor:
         """Temperature, filters and noise, in a new tensor."""

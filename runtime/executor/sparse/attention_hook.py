@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.kernels.interface import AttentionParams, Batch, Kernels, Mixer
+from runtime.kernels.interface import AttentionParams, Batch, Kernels, MixerOp
 
 QUERY_TOKENS = 32  # the last tokens of a prompt, whose attention counts
 
@@ -31,7 +31,7 @@ class AttentionHook:
         """The next batch brings these tokens of the prompt."""
         self._rows = rows
 
-    def attention(self, params: AttentionParams, keys: Tensor, values: Tensor) -> Mixer:
+    def attention(self, params: AttentionParams, keys: Tensor, values: Tensor) -> MixerOp:
         mix = self._kernels.attention(params, keys, values)
         norm = None if params.q_norm is None else params.q_norm.to(self._target)
         _, heads, _, dim = keys.shape

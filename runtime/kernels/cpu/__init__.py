@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runtime.devices import tape
-from runtime.kernels.cpu import attention, gdn, linear, norm, rope, sampling, team, tiles
+from runtime.kernels.cpu import attention, gdn, linear, norm, rope, sampling, thread_pool, tiles
 from runtime.kernels.cpu.experts import PackedExperts, expert_bytes
 from runtime.kernels.cpu.jit import Kernel
 from runtime.kernels.cpu.packing import packed_bytes
@@ -22,13 +22,13 @@ from runtime.kernels.interface import (
     Allocate,
     AttentionParams,
     ExpertParams,
-    Experts,
+    ExpertsOp,
     GdnParams,
-    Linear,
+    LinearOp,
     Matrix,
-    Mixer,
-    Norm,
-    Transform,
+    MixerOp,
+    NormOp,
+    UnaryOp,
 )
 
 
@@ -36,7 +36,7 @@ def precompile(formats: Iterable[Format], expert_formats: Collection[Format]) ->
     """Compile what a model needs whose matrices and experts have these formats, or load it from
     disk. Starts no thread, so ranks may fork after it."""
     tape.precompile()
-    team.entries()
+    thread_pool.entries()
     for format in *formats, *expert_formats:
         tiles.functions(format)
     for kernel in Kernel.defined:
@@ -51,15 +51,15 @@ class CpuKernels:
     activations = torch.float32
 
     def __init__(self, threads: int) -> None:
-        self._team = team.Team(threads)
+        self._workers = thread_pool.ThreadPool(threads)
         self._memory = WeightMemory()
         self._batches = BatchBinder()
 
-    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> Linear:
-        return linear.PackedLinear(self._team, allocate or self._memory.take, matrix)
+    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> LinearOp:
+        return linear.PackedLinear(self._workers, allocate or self._memory.take, matrix)
 
-    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> Transform:
-        return linear.PackedLinear(self._team, allocate or self._memory.take, gate, up)
+    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> UnaryOp:
+        return linear.PackedLinear(self._workers, allocate or self._memory.take, gate, up)
 
     def matrix_bytes(self, rows: int, columns: int, format: Format) -> int:
         return packed_bytes(rows, columns, format)
@@ -71,14 +71,14 @@ class CpuKernels:
         up: Matrix,
         down: Matrix,
         allocate: Allocate | None = None,
-    ) -> Experts:
-        return PackedExperts(self._team, allocate or self._memory.take, params, gate, up, down)
+    ) -> ExpertsOp:
+        return PackedExperts(self._workers, allocate or self._memory.take, params, gate, up, down)
 
     def expert_bytes(self, experts: int, columns: int, hidden: int, format: Format) -> int:
         return expert_bytes(experts, columns, hidden, format)
 
-    def norm(self, weight: Tensor, eps: float) -> Norm:
-        return norm.AddAndNorm(self._team, weight, eps)
+    def norm(self, weight: Tensor, eps: float) -> NormOp:
+        return norm.AddAndNorm(self._workers, weight, eps)
 
     def attention(
         self,
@@ -87,27 +87,27 @@ class CpuKernels:
         values: Tensor,
         key_scales: Tensor | None = None,
         value_scales: Tensor | None = None,
-    ) -> Mixer:
+    ) -> MixerOp:
         scales = key_scales, value_scales
-        return attention.PagedAttention(self._team, self._batches, params, keys, values, *scales)
+        return attention.PagedAttention(self._workers, self._batches, params, keys, values, *scales)
 
-    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> Mixer:
-        return gdn.GatedDeltaNet(self._team, self._batches, params, recurrent, conv)
+    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> MixerOp:
+        return gdn.GatedDeltaNet(self._workers, self._batches, params, recurrent, conv)
 
     def rotations(self, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-        return rope.rotations(self._team, positions, frequencies)
+        return rope.rotations(self._workers, positions, frequencies)
 
     def add_noise(self, scores: Tensor, keys: Tensor, weights: Tensor, first: int) -> None:
-        sampling.add_noise(self._team, scores, keys, weights, first)
+        sampling.add_noise(self._workers, scores, keys, weights, first)
 
-    def nominate(self, logits: Tensor, scores: Tensor, first: int) -> Tensor:
-        return sampling.nominate(self._team, logits, scores, first)
+    def local_argmax(self, logits: Tensor, scores: Tensor, first: int) -> Tensor:
+        return sampling.local_argmax(self._workers, logits, scores, first)
 
-    def elect(self, candidates: Tensor) -> Tensor:
-        return sampling.elect(self._team, candidates)
+    def merge_argmax(self, candidates: Tensor) -> Tensor:
+        return sampling.merge_argmax(self._workers, candidates)
 
     def gather_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
-        copy_rows(self._team, source, rows, out, scatter=False)
+        copy_rows(self._workers, source, rows, out, scatter=False)
 
     def scatter_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
-        copy_rows(self._team, source, rows, out, scatter=True)
+        copy_rows(self._workers, source, rows, out, scatter=True)

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.kernels.cpu import product, simd
+from runtime.kernels.cpu import matmul, simd
 from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
+from runtime.kernels.cpu.matmul import CHUNK_ROWS, RUNS_PER_THREAD
 from runtime.kernels.cpu.packing import Packed, Packer, packed_bytes
-from runtime.kernels.cpu.product import CHUNK_ROWS, RUNS_PER_THREAD
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES
-from runtime.kernels.cpu.team import Job, Team, claim, round_up
 from runtime.kernels.cpu.tensors import count_rows
+from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim, round_up
 from runtime.kernels.cpu.tiles import BLOCK
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import Allocate, ExpertParams, Matrix
 
-_MOST_TOKENS = 1024  # that are sorted at once, which bounds the temporaries
+_MAX_TOKENS = 1024  # that are sorted at once, which bounds the temporaries
 
 
 class _Plan(NamedTuple):
@@ -58,7 +58,7 @@ def expert_bytes(experts: int, columns: int, hidden: int, format: Format) -> int
 class PackedExperts:
     def __init__(
         self,
-        team: Team,
+        workers: ThreadPool,
         allocate: Allocate,
         params: ExpertParams,
         gate: Matrix,
@@ -66,7 +66,7 @@ class PackedExperts:
         down: Matrix,
     ) -> None:
         self._columns, self._hidden = params.sizes(gate, up, down)
-        self._team, self._params, own = team, params, len(params.own)
+        self._workers, self._params, own = workers, params, len(params.own)
 
         def of_expert(index: int, *matrices: Matrix) -> list[Matrix]:
             height = matrices[0].shape[0] // own
@@ -79,9 +79,9 @@ class PackedExperts:
             first.pack(memory[: first.nbytes], *of_expert(index, gate, up))
             second.pack(memory[first.nbytes :], *of_expert(index, down))
 
-        floats = max(product.scratch_floats(packer.fields) for packer in self._packers)
-        gathered = team.reserve(product=floats, gathered=CHUNK_ROWS * self._hidden)["gathered"]
-        team.reserve(logits=round_up(params.total, LANES))
+        floats = max(matmul.scratch_floats(packer.fields) for packer in self._packers)
+        gathered = workers.reserve(matmul=floats, gathered=CHUNK_ROWS * self._hidden)["gathered"]
+        workers.reserve(logits=round_up(params.total, LANES))
         self._packed = Record(first.fields), Record(second.fields)
         start = self._weights.data_ptr()
         self._up = Record(_Stage(self._packed[0].address, start, stride, gathered))
@@ -94,8 +94,8 @@ class PackedExperts:
         if count_rows(logits, max(total, logits.shape[-1])) != tokens:
             raise ValueError(f"{tokens} tokens came with {len(logits)} rows of logits")
         out = x.new_empty(tokens, self._hidden)
-        for start in range(0, tokens, _MOST_TOKENS):
-            self._mix(*(each[start : start + _MOST_TOKENS] for each in (x, logits, out)))
+        for start in range(0, tokens, _MAX_TOKENS):
+            self._mix(*(each[start : start + _MAX_TOKENS] for each in (x, logits, out)))
         return out
 
     def _mix(self, x: Tensor, logits: Tensor, out: Tensor) -> None:
@@ -107,7 +107,7 @@ class PackedExperts:
         inner, results = x.new_empty(pairs, self._columns), x.new_empty(pairs, self._hidden)
         constants = p.total, p.own.start, own, p.top_k, p.renormalise, self._hidden, logits.shape[1]
         record = Record(_Plan(*constants, *(each.data_ptr() for each in (shares, *tables))))
-        run, plan = self._team.run, record.address
+        run, plan = self._workers.run, record.address
         run(self._route, plan, logits.data_ptr(), 0, tokens, 0)
         run(self._multiply, plan, x.data_ptr(), inner.data_ptr(), 0, self._up.address)
         run(self._multiply, plan, inner.data_ptr(), results.data_ptr(), 0, self._down.address)
@@ -119,7 +119,7 @@ def _route(job: int, scratch: int) -> int:
     """A counting sort, on one thread: it is thousands of times less work than the products."""
     if claim(job):
         return 0
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     p = read_record(_Plan, call.constants)
     pairs, ends = simd.pointer(p.pairs, "int64"), simd.pointer(p.ends, "int64")
     for token in range(call.rows):
@@ -177,7 +177,7 @@ def _choose(p: _Plan, logits: Pointer, chosen: Pointer, shares: Pointer, spare: 
 
 @Kernel
 def _multiply(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     p, stage = read_record(_Plan, call.constants), read_record(_Stage, call.extra)
     m = read_record(Packed, stage.packed)
     chunks, tokens = simd.pointer(p.chunks, "int64"), simd.pointer(p.tokens, "int64")
@@ -194,14 +194,14 @@ def _multiply(job: int, scratch: int) -> int:
                 source = simd.floats(call.source) + tokens[top + row] * m.depth
                 simd.copy(simd.floats(x) + row * m.depth, source, m.depth)
         weights = stage.weights + expert * stage.stride
-        product.multiply(m, weights, x, out, rows, item % runs, runs, scratch)
+        matmul.multiply(m, weights, x, out, rows, item % runs, runs, scratch)
         item = claim(job)
     return 0
 
 
 @Kernel
 def _combine(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     p = read_record(_Plan, call.constants)
     token = claim(job)
     while token < call.rows:

@@ -15,7 +15,6 @@ from runtime.kernels.cpu.jit import Kernel, Record, compiled, keep_apart, read_r
 from runtime.kernels.cpu.norm import rms_norm, scale, sum_of_squares
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL
-from runtime.kernels.cpu.team import Job, Team, claim
 from runtime.kernels.cpu.tensors import (
     BatchBinder,
     BatchFields,
@@ -23,9 +22,10 @@ from runtime.kernels.cpu.tensors import (
     count_rows,
     pool_strides,
 )
+from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 from runtime.kernels.interface import Batch, GdnParams
 
-_CHUNK = 32  # tokens; no fewer than `MOST_TENTATIVE`
+_CHUNK = 32  # tokens; no fewer than `MAX_TENTATIVE`
 _STRIP = min(32, 4 * LANES)  # columns
 _HALF_STRIP = _STRIP // 2
 _L2_EPS = 1e-6
@@ -73,7 +73,12 @@ class _Chunk(NamedTuple):
 
 class GatedDeltaNet:
     def __init__(
-        self, team: Team, batches: BatchBinder, params: GdnParams, recurrent: Tensor, conv: Tensor
+        self,
+        workers: ThreadPool,
+        batches: BatchBinder,
+        params: GdnParams,
+        recurrent: Tensor,
+        conv: Tensor,
     ) -> None:
         slots, heads, group, key_dim, value_dim = recurrent.shape
         channels, history = 2 * key_dim + group * value_dim, params.conv.shape[1] - 1
@@ -82,7 +87,7 @@ class GatedDeltaNet:
             t.contiguous() for t in (params.conv, params.decay_rate, params.dt_bias, params.norm)
         ]
         shapes = (heads, history + 1, channels), (heads, group), (heads, group), (value_dim,)
-        scratch = team.reserve(
+        scratch = workers.reserve(
             window=(history + _CHUNK) * channels,
             mixed=(_CHUNK + 1) * channels,
             decays=_CHUNK,
@@ -101,7 +106,7 @@ class GatedDeltaNet:
         )
         self._layer = Record(_Layer._make(fields))
         self._kept_alive = recurrent, conv, weights
-        self._team, self._batches, self._kernel = team, batches, _gdn.address
+        self._workers, self._batches, self._kernel = workers, batches, _gdn.address
         self._in_width, self._out_width = heads * head_width, heads * group * value_dim
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
@@ -109,13 +114,13 @@ class GatedDeltaNet:
         fields, layer = self._batches.address(batch, tokens), self._layer.address
         out = projected.new_empty(tokens, self._out_width)
         job = layer, projected.data_ptr(), out.data_ptr(), tokens, fields
-        self._team.run(self._kernel, *job, error_message=_MISFIT)
+        self._workers.run(self._kernel, *job, error_message=_MISFIT)
         return out
 
 
 @Kernel
 def _gdn(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     c, batch = read_record(_Layer, call.constants), read_record(BatchFields, call.extra)
     if not _fits(c, batch, call.rows):
         return 1

@@ -17,7 +17,7 @@ from runtime.devices.compiler import compile_cached
 from runtime.devices.tape import CALL_SIGNATURE, recording
 from runtime.kernels.cpu import target
 from runtime.kernels.cpu.simd.primitive import primitive
-from runtime.kernels.interface import MOST_TENTATIVE
+from runtime.kernels.interface import MAX_TENTATIVE
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -42,7 +42,7 @@ def keep_apart(b: ir.IRBuilder) -> None:
 
 
 class Kernel:
-    """Decorates a function for a `Team` to run, which is compiled when it is first needed."""
+    """Decorates a function for a `ThreadPool` to run, which is compiled when it is first needed."""
 
     defined: ClassVar[list["Kernel"]] = []  # grows only at import
 
@@ -84,7 +84,7 @@ def _cached(function: Any, variant: str, compiler: Any, signature: Any, **option
 def _build_id() -> str:
     cpu = numba.config.CPU_NAME or binding.get_host_cpu_name()
     digest = hashlib.sha256(f"{numba.__version__} {cpu} {target.FEATURES}".encode())
-    digest.update(f"{CALL_SIGNATURE} {MOST_TENTATIVE}".encode())  # compiled in from other folders
+    digest.update(f"{CALL_SIGNATURE} {MAX_TENTATIVE}".encode())  # compiled in from other folders
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

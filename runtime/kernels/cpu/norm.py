@@ -10,8 +10,8 @@ from runtime.kernels.cpu import simd
 from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import PANEL
-from runtime.kernels.cpu.team import Job, Team, claim
 from runtime.kernels.cpu.tensors import address_of, count_rows
+from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 
 _ITEM_ROWS = 8
 
@@ -23,8 +23,8 @@ class _Constants(NamedTuple):
 
 
 class AddAndNorm:
-    def __init__(self, team: Team, weight: Tensor, eps: float) -> None:
-        self._team, self._kernel = team, _add_and_norm.address
+    def __init__(self, workers: ThreadPool, weight: Tensor, eps: float) -> None:
+        self._workers, self._kernel = workers, _add_and_norm.address
         self._weight, self._width = weight.float().contiguous(), weight.numel()
         self._constants = Record(_Constants(self._weight.data_ptr(), self._width, eps))
 
@@ -32,7 +32,7 @@ class AddAndNorm:
         rows = count_rows(residual, self._width)
         added = 0 if update is None else address_of(update, torch.float32, rows, self._width)
         out = torch.empty_like(residual)
-        self._team.run(
+        self._workers.run(
             self._kernel, self._constants.address, residual.data_ptr(), out.data_ptr(), rows, added
         )
         return out
@@ -40,7 +40,7 @@ class AddAndNorm:
 
 @Kernel
 def _add_and_norm(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     c = read_record(_Constants, call.constants)
     first = claim(job) * _ITEM_ROWS
     while first < call.rows:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from runtime.kernels.cpu import simd, tiles
 from runtime.kernels.cpu.target import LANES, PANEL, WIDE
-from runtime.kernels.cpu.team import round_up
+from runtime.kernels.cpu.thread_pool import round_up
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import Matrix, common_format
 
-_MOST_WIDENED = 256 << 10  # bytes of a float32 panel that stays in a core's own cache
+_MAX_WIDENED = 256 << 10  # bytes of a float32 panel that stays in a core's own cache
 
 
 class Packed(NamedTuple):
@@ -55,7 +55,7 @@ class Packer:
         self.fields = Packed(
             multiply,
             widen,
-            multiply_widened if 4 * PANEL * depth <= _MOST_WIDENED else 0,
+            multiply_widened if 4 * PANEL * depth <= _MAX_WIDENED else 0,
             self._bias.data_ptr(),
             panels,
             depth,

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from runtime.kernels.cpu import simd
 from runtime.kernels.cpu.jit import Kernel, Record, read_record
-from runtime.kernels.cpu.team import Job, Team, claim
 from runtime.kernels.cpu.tensors import address_of
+from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 
 _ITEM_BYTES = 1 << 16
 
@@ -21,7 +21,9 @@ class _Copy(NamedTuple):
     target_stride: int
 
 
-def copy_rows(team: Team, source: Tensor, rows: Tensor, out: Tensor, *, scatter: bool) -> None:
+def copy_rows(
+    workers: ThreadPool, source: Tensor, rows: Tensor, out: Tensor, *, scatter: bool
+) -> None:
     (count, width), indexed = (source.shape, out) if scatter else (out.shape, source)
     for side in source, out:
         if side.dtype is not torch.uint8 or side.shape[1] != width or side.stride(1) != 1:
@@ -32,12 +34,14 @@ def copy_rows(team: Team, source: Tensor, rows: Tensor, out: Tensor, *, scatter:
     limit = indexed.shape[0]
     record = Record(_Copy(scatter, limit, width, source.stride(0), out.stride(0)))
     job = record.address, source.data_ptr(), out.data_ptr(), count, indices
-    team.run(_copy_rows.address, *job, error_message=f"a row index lies outside the {limit} rows")
+    workers.run(
+        _copy_rows.address, *job, error_message=f"a row index lies outside the {limit} rows"
+    )
 
 
 @Kernel
 def _copy_rows(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     c = read_record(_Copy, call.constants)
     source, target = simd.pointer(call.source, "uint8"), simd.pointer(call.target, "uint8")
     indices = simd.pointer(call.extra, "int64")

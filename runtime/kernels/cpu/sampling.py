@@ -11,8 +11,8 @@ from runtime.kernels.cpu import simd
 from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import PANEL
-from runtime.kernels.cpu.team import Job, Team, claim
 from runtime.kernels.cpu.tensors import address_of, count_rows
+from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 
 _SCORE, _TOKEN, _LOGIT, _MASS, _FIELDS = range(5)  # of a candidate
 
@@ -22,26 +22,30 @@ class _Part(NamedTuple):
     width: int
 
 
-def add_noise(team: Team, scores: Tensor, keys: Tensor, weights: Tensor, first: int) -> None:
+def add_noise(
+    workers: ThreadPool, scores: Tensor, keys: Tensor, weights: Tensor, first: int
+) -> None:
     width, keys, weights = scores.shape[1], keys.contiguous(), weights.contiguous()
     rows, part = count_rows(scores, width), _part(first, width)
     source, extra = address_of(keys, torch.int32, 2, rows), address_of(weights, torch.float32, rows)
-    team.run(_add_noise.address, part.address, source, scores.data_ptr(), rows, extra)
+    workers.run(_add_noise.address, part.address, source, scores.data_ptr(), rows, extra)
 
 
-def nominate(team: Team, logits: Tensor, scores: Tensor, first: int) -> Tensor:
+def local_argmax(workers: ThreadPool, logits: Tensor, scores: Tensor, first: int) -> Tensor:
     width = logits.shape[1]
     rows, part = count_rows(logits, width), _part(first, width)
     ranked, out = address_of(scores, torch.float32, rows, width), logits.new_empty(rows, _FIELDS)
-    team.run(_nominate.address, part.address, logits.data_ptr(), out.data_ptr(), rows, ranked)
+    workers.run(
+        _local_argmax.address, part.address, logits.data_ptr(), out.data_ptr(), rows, ranked
+    )
     return out
 
 
-def elect(team: Team, candidates: Tensor) -> Tensor:
+def merge_argmax(workers: ThreadPool, candidates: Tensor) -> Tensor:
     members, rows, _ = candidates.shape
     source = address_of(candidates, torch.float32, members, rows, _FIELDS)
     out = candidates.new_empty(rows, 2)
-    team.run(_elect.address, 0, source, out.data_ptr(), rows, members)
+    workers.run(_merge_argmax.address, 0, source, out.data_ptr(), rows, members)
     return out
 
 
@@ -52,7 +56,7 @@ def _part(first: int, width: int) -> Record:
 
 @Kernel
 def _add_noise(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     first, width = read_record(_Part, call.constants)
     keys, row = simd.pointer(call.source, "int32"), claim(job)
     while row < call.rows:
@@ -66,8 +70,8 @@ def _add_noise(job: int, scratch: int) -> int:
 
 
 @Kernel
-def _nominate(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+def _local_argmax(job: int, scratch: int) -> int:
+    call = read_record(KernelArgs, job)
     first, width = read_record(_Part, call.constants)
     row = claim(job)
     while row < call.rows:
@@ -111,8 +115,8 @@ def _log_sum_exp(x: Pointer, count: int, peak: float) -> float:
 
 
 @Kernel
-def _elect(job: int, scratch: int) -> int:
-    call = read_record(Job, job)
+def _merge_argmax(job: int, scratch: int) -> int:
+    call = read_record(KernelArgs, job)
     members, stride = call.extra, call.rows * _FIELDS
     row = claim(job)
     while row < call.rows:

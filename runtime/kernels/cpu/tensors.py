@@ -38,7 +38,7 @@ def _describe(x: Tensor) -> str:
 
 class BatchFields(NamedTuple):
     sequences: int
-    most_pages: int
+    max_pages: int
     rotary_half: int
     starts: int
     past: int
@@ -64,16 +64,16 @@ class BatchBinder:
 
 
 def _bind(batch: Batch, tokens: int) -> Record:
-    sequences, most_pages = batch.pages.shape
+    sequences, max_pages = batch.pages.shape
     half, tentative = batch.cos.shape[-1], batch.tentative
     return Record(
         BatchFields(
             sequences,
-            most_pages,
+            max_pages,
             half,
             starts=address_of(batch.starts, torch.int32, sequences + 1),
             past=address_of(batch.past, torch.int32, sequences),
-            pages=address_of(batch.pages, torch.int32, sequences, most_pages),
+            pages=address_of(batch.pages, torch.int32, sequences, max_pages),
             slots=address_of(batch.slots, torch.int32, sequences),
             captures=address_of(batch.captures, torch.int32, tokens),
             cos=address_of(batch.cos, torch.float32, tokens, half),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.cpu.target import CACHE_LINE
-from runtime.kernels.cpu.team import round_up
+from runtime.kernels.cpu.thread_pool import round_up
 
 _HUGE_PAGE = 2 << 20
 _REGION = 256 << 20

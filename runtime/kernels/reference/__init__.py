@@ -13,15 +13,15 @@ from runtime.kernels.interface import (
     Allocate,
     AttentionParams,
     ExpertParams,
-    Experts,
+    ExpertsOp,
     GdnParams,
-    Linear,
+    LinearOp,
     Matrix,
-    Mixer,
-    Norm,
-    Transform,
+    MixerOp,
+    NormOp,
+    UnaryOp,
 )
-from runtime.kernels.reference import attention, ends, experts, gdn
+from runtime.kernels.reference import attention, experts, gdn, sampling
 
 T = TypeVar("T", Matrix, AttentionParams, GdnParams)
 
@@ -31,28 +31,28 @@ class _Linear:
     matrix: Matrix
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.matrix.widened(), self.matrix.bias)
+        return F.linear(x, self.matrix.dequantize(), self.matrix.bias)
 
     def rows(self, indices: Tensor) -> Tensor:
         inside = indices.clamp(0, self.matrix.shape[0] - 1)
-        return torch.where((inside == indices)[:, None], self.matrix.take(inside).widened(), 0.0)
+        return torch.where((inside == indices)[:, None], self.matrix.take(inside).dequantize(), 0.0)
 
 
 class ReferenceKernels:
     name = "reference"
     activations = torch.float32
-    rotations = staticmethod(ends.rotations)
-    add_noise = staticmethod(ends.add_noise)
-    nominate = staticmethod(ends.nominate)
-    elect = staticmethod(ends.elect)
+    rotations = staticmethod(sampling.rotations)
+    add_noise = staticmethod(sampling.add_noise)
+    local_argmax = staticmethod(sampling.local_argmax)
+    merge_argmax = staticmethod(sampling.merge_argmax)
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self._device = device
 
-    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> Linear:
+    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> LinearOp:
         return _Linear(*self._store([matrix], allocate))
 
-    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> Transform:
+    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> UnaryOp:
         gates, ups = map(_Linear, self._store([gate, up], allocate))
         return lambda x: F.silu(gates(x)) * ups(x)
 
@@ -66,7 +66,7 @@ class ReferenceKernels:
         up: Matrix,
         down: Matrix,
         allocate: Allocate | None = None,
-    ) -> Experts:
+    ) -> ExpertsOp:
         params.sizes(gate, up, down)
         gate, up, down = self._store([gate, up, down], allocate)
         return partial(experts.mix, params, gate, up, down)
@@ -74,7 +74,7 @@ class ReferenceKernels:
     def expert_bytes(self, experts: int, columns: int, hidden: int, format: Format) -> int:
         return experts * (format.nbytes(2 * columns, hidden) + format.nbytes(hidden, columns))
 
-    def norm(self, weight: Tensor, eps: float) -> Norm:
+    def norm(self, weight: Tensor, eps: float) -> NormOp:
         weight = weight.to(self._device)
 
         def add_and_norm(residual: Tensor, update: Tensor | None) -> Tensor:
@@ -91,7 +91,7 @@ class ReferenceKernels:
         values: Tensor,
         key_scales: Tensor | None = None,
         value_scales: Tensor | None = None,
-    ) -> Mixer:
+    ) -> MixerOp:
         return partial(
             attention.attend,
             self._place(params),
@@ -101,7 +101,7 @@ class ReferenceKernels:
             value_scales=value_scales,
         )
 
-    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> Mixer:
+    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> MixerOp:
         return partial(gdn.scan, self._place(params), recurrent, conv)
 
     def gather_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:

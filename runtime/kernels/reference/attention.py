@@ -7,7 +7,7 @@ from torch import Tensor
 from runtime.kernels.interface import CACHE_OVERFLOW, AttentionParams, Batch
 from runtime.kernels.reference.ragged import sequences
 
-_MOST_SCORES = 1 << 24  # at a time; a whole chunk's over a long context would take gigabytes
+_MAX_SCORES = 1 << 24  # at a time; a whole chunk's over a long context would take gigabytes
 
 
 def attend(
@@ -37,7 +37,7 @@ def attend(
         _write(values, value_scales, page[past:], offset[past:], v[tokens])
         seen_keys = _read(keys, key_scales, page, offset)
         seen_values = _read(values, value_scales, page, offset)
-        block = max(1, _MOST_SCORES // (heads * params.group * len(rows)))
+        block = max(1, _MAX_SCORES // (heads * params.group * len(rows)))
         for queries, positions, result in zip(
             q[tokens].split(block), rows[past:].split(block), out[tokens].split(block), strict=True
         ):
@@ -49,7 +49,7 @@ def attend(
     return out.flatten(1).contiguous()
 
 
-def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Float32 [..., dim] as int8, and a scale for each row, which is NaN for a row of NaN."""
     scales = rows.abs().amax(-1) / 127
     levels = (rows / scales[..., None]).nan_to_num(0, 0, 0).round().clamp(-127, 127)
@@ -60,7 +60,7 @@ def _write(pool: Tensor, scales: Tensor | None, page: Tensor, offset: Tensor, ro
     if scales is None:
         pool[page, :, offset] = rows.to(pool.dtype)
     else:
-        pool[page, :, offset], scales[page, :, offset] = quantise(rows)
+        pool[page, :, offset], scales[page, :, offset] = quantize(rows)
 
 
 def _read(pool: Tensor, scales: Tensor | None, page: Tensor, offset: Tensor) -> Tensor:

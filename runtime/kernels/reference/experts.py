@@ -6,7 +6,7 @@ from torch import Tensor
 
 from runtime.kernels.interface import ExpertParams, Matrix
 
-_MOST_GATHERED = 1 << 24  # weights that are widened at once
+_MAX_GATHERED = 1 << 24  # weights that are widened at once
 
 
 def route(params: ExpertParams, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,10 +29,10 @@ def mix(
         """experts [tokens, top_k] and inputs [tokens, top_k or 1, in] -> [tokens, top_k, out]"""
         height = matrix.shape[0] // own
         rows = experts[..., None] * height + torch.arange(height, device=x.device)
-        weights = matrix.take(rows.flatten()).widened().view(*rows.shape, -1)
+        weights = matrix.take(rows.flatten()).dequantize().view(*rows.shape, -1)
         return (weights @ inputs[..., None])[..., 0]
 
-    block = max(1, _MOST_GATHERED * own // (params.top_k * gate.shape[0] * gate.shape[1]))
+    block = max(1, _MAX_GATHERED * own // (params.top_k * gate.shape[0] * gate.shape[1]))
     parts = []
     for experts, inputs in zip(inside.split(block), x[:, None].split(block), strict=True):
         inner = F.silu(product(gate, experts, inputs)) * product(up, experts, inputs)

@@ -15,19 +15,19 @@ from runtime.kernels.interface import (
     Allocate,
     AttentionParams,
     ExpertParams,
-    Experts,
+    ExpertsOp,
     GdnParams,
-    Linear,
+    LinearOp,
     Matrix,
-    Mixer,
-    Norm,
-    Transform,
+    MixerOp,
+    NormOp,
+    UnaryOp,
 )
-from runtime.kernels.reference import ends
+from runtime.kernels.reference import sampling
 from runtime.kernels.triton.attention import PagedAttention
 from runtime.kernels.triton.experts import GroupedExperts
 from runtime.kernels.triton.gdn import GatedDeltaNet
-from runtime.kernels.triton.linear import SwiGlu, product
+from runtime.kernels.triton.linear import SwiGlu, stacked_linear
 from runtime.kernels.triton.norm import AddAndNorm
 from runtime.kernels.triton.rows import copy_rows
 from runtime.kernels.triton.weights import stored_bytes
@@ -35,10 +35,10 @@ from runtime.kernels.triton.weights import stored_bytes
 
 class TritonKernels:
     name = "triton"
-    rotations = staticmethod(ends.rotations)
-    add_noise = staticmethod(ends.add_noise)
-    nominate = staticmethod(ends.nominate)
-    elect = staticmethod(ends.elect)
+    rotations = staticmethod(sampling.rotations)
+    add_noise = staticmethod(sampling.add_noise)
+    local_argmax = staticmethod(sampling.local_argmax)
+    merge_argmax = staticmethod(sampling.merge_argmax)
 
     def __init__(self, device: torch.device, activations: torch.dtype) -> None:
         interpreted = triton.knobs.runtime.interpret
@@ -54,11 +54,11 @@ class TritonKernels:
         self.activations = activations
         self._device = device
 
-    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> Linear:
-        return product([matrix], allocate or self._allocate, self.activations)
+    def linear(self, matrix: Matrix, allocate: Allocate | None = None) -> LinearOp:
+        return stacked_linear([matrix], allocate or self._allocate, self.activations)
 
-    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> Transform:
-        return SwiGlu(product([gate, up], allocate or self._allocate, self.activations))
+    def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> UnaryOp:
+        return SwiGlu(stacked_linear([gate, up], allocate or self._allocate, self.activations))
 
     def matrix_bytes(self, rows: int, columns: int, format: Format) -> int:
         return stored_bytes(rows, columns, format, self.activations)
@@ -70,14 +70,14 @@ class TritonKernels:
         up: Matrix,
         down: Matrix,
         allocate: Allocate | None = None,
-    ) -> Experts:
+    ) -> ExpertsOp:
         return GroupedExperts(params, gate, up, down, allocate or self._allocate, self.activations)
 
     def expert_bytes(self, experts: int, columns: int, hidden: int, format: Format) -> int:
         gate_and_up = self.matrix_bytes(2 * experts * columns, hidden, format)
         return gate_and_up + self.matrix_bytes(experts * hidden, columns, format)
 
-    def norm(self, weight: Tensor, eps: float) -> Norm:
+    def norm(self, weight: Tensor, eps: float) -> NormOp:
         return AddAndNorm(weight, eps, self._device, self.activations)
 
     def attention(
@@ -87,10 +87,10 @@ class TritonKernels:
         values: Tensor,
         key_scales: Tensor | None = None,
         value_scales: Tensor | None = None,
-    ) -> Mixer:
+    ) -> MixerOp:
         return PagedAttention(params, keys, values, key_scales, value_scales)
 
-    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> Mixer:
+    def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> MixerOp:
         return GatedDeltaNet(params, recurrent, conv)
 
     def gather_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:

@@ -6,15 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import Allocate, Linear, Matrix
-from runtime.kernels.triton.quantised import QuantisedProduct
+from runtime.kernels.interface import Allocate, LinearOp, Matrix
+from runtime.kernels.triton.quantised import QuantisedLinear
 from runtime.kernels.triton.tiles import cdiv, padded, upload
 from runtime.kernels.triton.weights import Weights
 
 _TILE = 2048
 
 
-def product(matrices: list[Matrix], allocate: Allocate, dtype: torch.dtype) -> Linear:
+def stacked_linear(matrices: list[Matrix], allocate: Allocate, dtype: torch.dtype) -> LinearOp:
     """Several matrices stacked by rows, so that one product serves them all."""
     weights = Weights(matrices, allocate(Weights.size(matrices, dtype)), dtype)
     bias = None
@@ -22,11 +22,11 @@ def product(matrices: list[Matrix], allocate: Allocate, dtype: torch.dtype) -> L
         biases = [torch.zeros(len(m.weight)) if m.bias is None else m.bias for m in matrices]
         bias = upload(torch.cat(biases), weights.values.device)
     if weights.format.quantised:
-        return QuantisedProduct(weights, bias)
-    return PlainProduct(weights.values, bias)
+        return QuantisedLinear(weights, bias)
+    return DenseLinear(weights.values, bias)
 
 
-class PlainProduct:
+class DenseLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight = weight
         self._bias = None if bias is None else bias.to(weight.dtype)
@@ -41,11 +41,11 @@ class PlainProduct:
 
 
 class SwiGlu:
-    def __init__(self, gate_and_up: Linear) -> None:
-        self._product = gate_and_up
+    def __init__(self, gate_and_up: LinearOp) -> None:
+        self._gate_and_up = gate_and_up
 
     def __call__(self, x: Tensor) -> Tensor:
-        return gated_activation(self._product(x))
+        return gated_activation(self._gate_and_up(x))
 
 
 def gated_activation(both: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ _SHORTEST_SPLIT = 512  # columns
 _LOOKED_UP = 8, 128  # tokens and columns of one program
 
 
-class QuantisedProduct:
+class QuantisedLinear:
     def __init__(self, weights: Weights, bias: Tensor | None) -> None:
         self._weights = weights
         self._bias = bias
@@ -28,7 +28,7 @@ class QuantisedProduct:
         splits = max(1, most) if tile.split else 1
         dtype = x.dtype if splits == 1 else torch.float32
         out = x.new_empty(len(x), splits, weights.rows, dtype=dtype)
-        _quantised_product[cdiv(len(x), tile.tokens), row_tiles, splits](
+        _quantised_matmul[cdiv(len(x), tile.tokens), row_tiles, splits](
             *weights.arguments,
             self._bias,
             x,
@@ -57,7 +57,7 @@ class QuantisedProduct:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _quantised_product(
+def _quantised_matmul(
     values: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,

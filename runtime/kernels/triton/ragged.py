@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.interface import MOST_TENTATIVE, Batch
+from runtime.kernels.interface import MAX_TENTATIVE, Batch
 
 
 def tile_count(batch: Batch, tile: int, rows_per_token: int = 1) -> int:
@@ -24,11 +24,11 @@ def longest_short(batch: Batch) -> int:
     """The most tokens that a short sequence may bring, or 0 if there is none. A short sequence is
     a decode or a draft to verify, or no longer than one."""
     tokens, others = len(batch.captures), len(batch.past) - 1
-    if batch.longest <= MOST_TENTATIVE:
+    if batch.longest <= MAX_TENTATIVE:
         return batch.longest
-    if tokens - others * batch.longest > MOST_TENTATIVE:
+    if tokens - others * batch.longest > MAX_TENTATIVE:
         return 0
-    return min(MOST_TENTATIVE, tokens - batch.longest - (others - 1))
+    return min(MAX_TENTATIVE, tokens - batch.longest - (others - 1))
 
 
 def tentative_flags(batch: Batch) -> tuple[Tensor, int]:

@@ -13,15 +13,15 @@ from typing import Self, cast
 from runtime.errors import BootError
 from runtime.kernels.formats import Element, Format
 from runtime.models.checkpoint.headers import Shape, StoredTensor, files_by_tensor
-from runtime.models.checkpoint.scheme import Encoding, Scheme, read_scheme, unsupported
-from runtime.models.checkpoint.source import CONFIG, Source
+from runtime.models.checkpoint.scheme import Encoding, QuantScheme, read_scheme, unsupported
+from runtime.models.checkpoint.source import CONFIG, CheckpointSource
 from runtime.models.checkpoint.stored import (
     FLOATS,
     ITEM_BYTES,
     OFFSETS,
     PACKED,
     SCALES,
-    Inventory,
+    TensorInventory,
     described_parts,
 )
 from runtime.models.config import read_spec
@@ -59,18 +59,21 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str, draft_head: bool = False) -> Self:
         """`model` is a folder, which touches no network, or a hub name."""
-        source = Source.find(model)
+        source = CheckpointSource.find(model)
         checkpoint = cls.inspect(source, draft_head)
         source.fetch(checkpoint.files)
         return checkpoint
 
     @classmethod
     def inspect(
-        cls, source: Source, draft_head: bool = False, inventory: Inventory | None = None
+        cls,
+        source: CheckpointSource,
+        draft_head: bool = False,
+        inventory: TensorInventory | None = None,
     ) -> Self:
         """Check the config against the headers, or against `inventory`. It fetches no weights."""
         spec, scheme = read_spec(source.folder / CONFIG), read_scheme(source.folder / CONFIG)
-        inventory = inventory or Inventory(source, files_by_tensor(source))
+        inventory = inventory or TensorInventory(source, files_by_tensor(source))
         if draft_head:
             _check_draft_head(spec, inventory.files)
             spec = spec.with_draft_head()
@@ -124,7 +127,7 @@ class Checkpoint:
         spec: ModelSpec,
         tensors: Mapping[str, StoredTensor],
         encodings: Mapping[str, Encoding],
-        scheme: Scheme | None,
+        scheme: QuantScheme | None,
     ) -> Self:
         cut = ".mlp.down_proj.weight", ".shared_expert.down_proj.weight"
         groups = {each.group or 1 for key, each in encodings.items() if key.endswith(cut)}
@@ -223,7 +226,7 @@ def _is_matrix(key: str, shape: tuple[int, ...]) -> bool:
 
 
 def _as_targeted(spec: ModelSpec, name: str) -> tuple[list[str], str]:
-    """A weight's module as a `Scheme` takes it. Its config may use any of the family's prefixes."""
+    """A weight's module as a `QuantScheme` takes it. Its config may use any of the family's prefixes."""
     module, prefixes = name.removesuffix(".weight"), FAMILIES[spec.architecture].prefixes
     own = max((each for each in prefixes if module.startswith(each)), key=len, default=None)
     names = [each + module.removeprefix(own) for each in prefixes] if own else [module]
@@ -231,7 +234,7 @@ def _as_targeted(spec: ModelSpec, name: str) -> tuple[list[str], str]:
 
 
 def _quantised(
-    inventory: Inventory, scheme: Scheme, spec: ModelSpec, name: str, shape: Shape
+    inventory: TensorInventory, scheme: QuantScheme, spec: ModelSpec, name: str, shape: Shape
 ) -> tuple[Encoding, dict[str, StoredTensor]]:
     """The encoding and the tensors of a weight that is stored with scales.
 

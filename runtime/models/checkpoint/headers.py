@@ -14,8 +14,8 @@ from runtime.models.checkpoint.source import (
     FETCH_AGAIN,
     INDEX,
     SINGLE_FILE,
+    CheckpointSource,
     MissingFileError,
-    Source,
 )
 from runtime.models.tensors import DRAFT_HEAD
 
@@ -35,7 +35,7 @@ class StoredTensor:
 Header = dict[str, StoredTensor]
 
 
-def files_by_tensor(source: Source) -> dict[str, str]:
+def files_by_tensor(source: CheckpointSource) -> dict[str, str]:
     """Which file holds each tensor.
 
     An index counts beside a single file if it names that file, or only adds a draft head. Any
@@ -61,7 +61,7 @@ def files_by_tensor(source: Source) -> dict[str, str]:
     }
 
 
-def read_index(source: Source) -> dict[str, str]:
+def read_index(source: CheckpointSource) -> dict[str, str]:
     index = source.folder / INDEX
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
@@ -69,14 +69,14 @@ def read_index(source: Source) -> dict[str, str]:
     return files
 
 
-def read_headers(source: Source, files: Collection[str]) -> dict[str, Header]:
+def read_headers(source: CheckpointSource, files: Collection[str]) -> dict[str, Header]:
     if not source.unfetched(files):  # a rank that is yet to fork starts no threads
         return {file: _read_header(source, file) for file in files}
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         return dict(zip(files, pool.map(lambda it: _read_header(source, it), files), strict=True))
 
 
-def _read_header(source: Source, file: str) -> Header:
+def _read_header(source: CheckpointSource, file: str) -> Header:
     path = source.folder / file
     if not source.has(file):
         raise source.lacks(f"shard {file}", FETCH_AGAIN)

@@ -20,7 +20,7 @@ from runtime.models.checkpoint.stored import OFFSETS, SCALES
 _WIDENED_AT_ONCE = 1 << 22  # values; an output head in float32 would take gigabytes
 
 
-class Reader:
+class MatrixReader:
     """A module is a weight's key without `.weight`. Fused experts count as [experts * out, in].
 
     Matrices are contiguous and in memory of their own. Those left unquantised come in `dtype`.

@@ -55,7 +55,7 @@ _MODELOPT = {  # by quant_algo
 }
 
 
-class Targets:
+class TargetMatcher:
     """Names, `re:` patterns and classes. A config may list a hundred thousand modules by name."""
 
     def __init__(self, targets: Iterable[str]) -> None:
@@ -70,7 +70,7 @@ class Targets:
         return next(chain(named, patterns, {kind} & self._plain), None)
 
 
-class Scheme:
+class QuantScheme:
     """A module is given as all the names that it may go by, and as its class in transformers."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Scheme:
     ) -> None:
         self.method = method
         self._encodings = encodings  # by target
-        self._targets, self._ignore = Targets(encodings), Targets(ignore)
+        self._targets, self._ignore = TargetMatcher(encodings), TargetMatcher(ignore)
 
     @property
     def encodings(self) -> list[Encoding]:
@@ -102,7 +102,7 @@ def unsupported(what: str) -> BootError:
     return BootError(f"{what} is not supported; {_REMEDY}")
 
 
-def read_scheme(config: Path) -> Scheme | None:
+def read_scheme(config: Path) -> QuantScheme | None:
     """From a config file, and from the file that NVIDIA's ModelOpt writes beside config.json."""
     content, beside = read_json(config), config.with_name(MODELOPT_CONFIG)
     section = _section(content)
@@ -115,7 +115,7 @@ def read_scheme(config: Path) -> Scheme | None:
         raise BootError(f"{beside}: {error}") from None
 
 
-def parse_scheme(config: Mapping[str, Any]) -> Scheme | None:
+def parse_scheme(config: Mapping[str, Any]) -> QuantScheme | None:
     section, mlx = _section(config), config.get("quantization")
     if isinstance(mlx, dict) and "bits" in mlx and "quant_method" not in section:
         raise unsupported("MLX's quantization")
@@ -149,7 +149,7 @@ def _is_modelopt(section: Mapping[str, Any]) -> bool:
     return "quant_algo" in section if method is None else str(method).startswith("modelopt")
 
 
-def _modelopt(section: Mapping[str, Any]) -> Scheme | None:
+def _modelopt(section: Mapping[str, Any]) -> QuantScheme | None:
     def encoding(entry: Mapping[str, Any]) -> Encoding:
         if (algorithm := _typed(entry, "quant_algo", str, "").upper()) not in _MODELOPT:
             raise unsupported(f"ModelOpt's quant_algo {algorithm!r}")
@@ -170,10 +170,10 @@ def _modelopt(section: Mapping[str, Any]) -> Scheme | None:
     else:
         targets, spared = {"Linear": encoding(section)}, [*spared, "lm_head"]
     ignore = [f"re:{fnmatch.translate(name)}" if "*" in name else name for name in spared]
-    return Scheme("fp8", targets, ignore)
+    return QuantScheme("fp8", targets, ignore)
 
 
-def _fp8(section: Mapping[str, Any]) -> Scheme:
+def _fp8(section: Mapping[str, Any]) -> QuantScheme:
     for name, usual in ("fmt", "e4m3"), ("scale_fmt", "float"):
         if (value := _typed(section, name, str, usual)) != usual:
             raise unsupported(f"FP8 with {name} {value!r}")
@@ -184,10 +184,10 @@ def _fp8(section: Mapping[str, Any]) -> Scheme:
         "lm_head",
     ]
     ignore = [name if re.fullmatch(r"[\w.]*", name) else f"re:(?:{name})$" for name in spared]
-    return Scheme("fp8", {"Linear": Encoding("fp8", rows, group)}, ignore)
+    return QuantScheme("fp8", {"Linear": Encoding("fp8", rows, group)}, ignore)
 
 
-def _compressed_tensors(section: Mapping[str, Any]) -> Scheme:
+def _compressed_tensors(section: Mapping[str, Any]) -> QuantScheme:
     sparsity = _typed(section, "sparsity_config", dict, {}).get("format", "dense")
     if sparsity != "dense":  # dense stores its zeros, and so is an ordinary checkpoint
         raise unsupported(f"sparsity_config with format {sparsity!r}")
@@ -202,7 +202,7 @@ def _compressed_tensors(section: Mapping[str, Any]) -> Scheme:
         if weights := _typed(group, "weights", dict, {}):
             encoding = _encoding(weights, group.get("format") or section.get("format"))
         targets |= dict.fromkeys(_names(group, "targets"), encoding)
-    return Scheme("compressed-tensors", targets, _names(section, "ignore"))
+    return QuantScheme("compressed-tensors", targets, _names(section, "ignore"))
 
 
 def _encoding(weights: Mapping[str, Any], container: object) -> Encoding:

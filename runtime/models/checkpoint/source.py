@@ -39,7 +39,7 @@ class MissingFileError(BootError):
 
 
 @dataclass(frozen=True)
-class Source:
+class CheckpointSource:
     """A checkpoint's folder, and the files that the hub can add to it."""
 
     folder: Path  # from the hub, a snapshot, which is named for its commit
@@ -47,7 +47,7 @@ class Source:
     on_hub: frozenset[str] = frozenset()  # that commit's files; none if the hub is out of reach
 
     @classmethod
-    def find(cls, model: str, tokenizer: bool = True) -> "Source":
+    def find(cls, model: str, tokenizer: bool = True) -> "CheckpointSource":
         """Fetch all but the weights, so that a model we cannot serve is refused before them."""
         path = Path(os.path.expanduser(model))
         if model and path.is_dir():
@@ -70,7 +70,7 @@ class Source:
         return source
 
     @classmethod
-    def _from_hub(cls, repository: str, patterns: Collection[str]) -> "Source":
+    def _from_hub(cls, repository: str, patterns: Collection[str]) -> "CheckpointSource":
         try:
             commit, files = hub.list_newest(repository)
         except BootError:

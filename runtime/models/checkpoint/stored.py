@@ -11,7 +11,7 @@ from runtime.errors import BootError
 from runtime.kernels.formats import GROUP_MULTIPLE
 from runtime.models.checkpoint.headers import Header, Shape, StoredTensor, read_headers
 from runtime.models.checkpoint.scheme import Encoding, unsupported
-from runtime.models.checkpoint.source import CONFIG, FETCH_AGAIN, Source
+from runtime.models.checkpoint.source import CONFIG, FETCH_AGAIN, CheckpointSource
 
 # safetensors' name for a dtype: torch's name
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -37,10 +37,10 @@ _HARMLESS = (
 )
 
 
-class Inventory:
+class TensorInventory:
     """The tensors of a checkpoint's files, checked against the headers."""
 
-    def __init__(self, source: Source, files: Mapping[str, str]) -> None:
+    def __init__(self, source: CheckpointSource, files: Mapping[str, str]) -> None:
         self.source = source
         self.files = files  # by tensor
         self._headers: dict[str, Header] = {}
@@ -180,10 +180,10 @@ class Inventory:
         return tensor
 
 
-class IndexInventory(Inventory):
+class IndexInventory(TensorInventory):
     """The tensors that an index names, taken to have the shapes that the config implies."""
 
-    def __init__(self, source: Source, files: Mapping[str, str], dtype: str) -> None:
+    def __init__(self, source: CheckpointSource, files: Mapping[str, str], dtype: str) -> None:
         """`dtype` is that of the unquantised ones, as safetensors spells it."""
         super().__init__(source, files)
         self._dtype = dtype
@@ -207,7 +207,7 @@ class IndexInventory(Inventory):
 def described_parts(
     file: Path, key: str, shape: Shape, encoding: Encoding, dtype: str
 ) -> dict[str, StoredTensor]:
-    """Like `Inventory.quantised`, in size at least, where there are no files to look at."""
+    """Like `TensorInventory.quantised`, in size at least, where there are no files to look at."""
     *experts, rows, columns = shape
     blocks = (*experts, _blocks(rows, encoding.rows), _blocks(columns, encoding.group))
     width = _blocks(columns, 2) if encoding.element == "int4" else columns

@@ -30,9 +30,9 @@ KNOCK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv
 BABBLE = """
 import sys, zmq
 from launcher.placement.nodes.messages import read_keys
-from runtime.distributed.control.curve import Secured
+from runtime.distributed.control.curve import SecureAddress
 with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-    Secured(sys.argv[1], read_keys()).connect(socket)
+    SecureAddress(sys.argv[1], read_keys()).connect(socket)
     socket.linger = -1
     socket.send(b"no message of ours")
 """

@@ -21,7 +21,6 @@ from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
 from runtime.kernels.cpu.norm import scale
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL, WIDE
-from runtime.kernels.cpu.team import Job, Team, claim, round_up
 from runtime.kernels.cpu.tensors import (
     BatchBinder,
     BatchFields,
@@ -29,7 +28,8 @@ from runtime.kernels.cpu.tensors import (
     count_rows,
     pool_strides,
 )
-from runtime.kernels.interface import CACHE_OVERFLOW, MOST_TENTATIVE, AttentionParams, Batch
+from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim, round_up
+from runtime.kernels.interface import CACHE_OVERFLOW, MAX_TENTATIVE, AttentionParams, Batch
 
 _ITEM_QUERIES = 128  # queries that share one pass over the cache
 _WRITE_TOKENS = 16
@@ -40,7 +40,7 @@ _MISFIT = "the batch's tokens, pages or rotary width do not fit this KV cache"
 class PagedAttention:
     def __init__(
         self,
-        team: Team,
+        workers: ThreadPool,
         batches: BatchBinder,
         params: AttentionParams,
         keys: Tensor,
@@ -59,14 +59,14 @@ class PagedAttention:
         stride = round_up(dim, WIDE) + 16
         block_keys = 96 if dim <= 128 else 48  # multiples of TILE_ROWS
         item_tokens = max(1, _ITEM_QUERIES // group)
-        lanes = round_up(max(item_tokens, MOST_TENTATIVE) * group, PANEL)
+        lanes = round_up(max(item_tokens, MAX_TENTATIVE) * group, PANEL)
         runs_ahead = -(-_AHEAD_BYTES // (RUN * dim * keys.itemsize))
-        scratch = team.reserve(
+        scratch = workers.reserve(
             queries=lanes * stride,
             outputs=lanes * stride,
             peaks=lanes + PANEL,
             totals=lanes + PANEL,
-            scores=max(block_keys * PANEL, MOST_TENTATIVE * group // QUERIES * TILE_SCORES),
+            scores=max(block_keys * PANEL, MAX_TENTATIVE * group // QUERIES * TILE_SCORES),
             runs=2 * RUN_WORDS * (2 * SPAN + runs_ahead * RUN),  # int64; a page may be one row
             key_block=block_keys * stride,
             value_block=block_keys * stride,
@@ -93,7 +93,7 @@ class PagedAttention:
             )
         )
         self._kept_alive = keys, values, key_scales, value_scales, norms, pools
-        self._team, self._batches = team, batches
+        self._workers, self._batches = workers, batches
         self._write, self._attend = _write.address, _attend.address
         self._in_width, self._out_width = heads * head_width, heads * group * dim
         self._tally_width = heads * tally_floats(group)
@@ -104,8 +104,8 @@ class PagedAttention:
         width = self._out_width
         out = projected.new_empty(tokens * (width + self._tally_width) + 1)  # see `_tally`
         job = layer, projected.data_ptr(), out.data_ptr(), tokens, fields
-        self._team.run(self._write, *job, error_message=_MISFIT)
-        self._team.run(self._attend, *job)
+        self._workers.run(self._write, *job, error_message=_MISFIT)
+        self._workers.run(self._attend, *job)
         return out.as_strided((tokens, width), (width, 1))
 
 
@@ -128,7 +128,7 @@ def _pool(view: Tensor, scales: Tensor | None, like: Tensor) -> Record:
 @Kernel
 def _write(job: int, scratch: int) -> int:
     """Leaves the queries in place, normed, rotated and scaled for the softmax."""
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     c, batch = read_record(Layer, call.constants), read_record(BatchFields, call.extra)
     if not _fits(c, batch, call.rows):
         return 1
@@ -138,7 +138,7 @@ def _write(job: int, scratch: int) -> int:
         for token in range(first, min(first + _WRITE_TOKENS, call.rows)):
             while token >= starts[sequence + 1]:
                 sequence += 1
-            pages = simd.pointer(batch.pages, "int32") + sequence * batch.most_pages
+            pages = simd.pointer(batch.pages, "int32") + sequence * batch.max_pages
             row = simd.pointer(batch.past, "int32")[sequence] + token - starts[sequence]
             for head in range(c.heads):
                 simd.pointer(_tally(c, call, token * c.heads + head), "int64")[0] = 0
@@ -163,9 +163,9 @@ def _fits(c: Layer, batch: BatchFields, tokens: int) -> bool:
     for sequence in range(batch.sequences):
         count = starts[sequence + 1] - starts[sequence]
         used = -(-(past[sequence] + count) // read_record(Pool, c.keys).page_size)
-        if count < 0 or past[sequence] < 0 or used > batch.most_pages:
+        if count < 0 or past[sequence] < 0 or used > batch.max_pages:
             return False
-        pages = simd.pointer(batch.pages, "int32") + sequence * batch.most_pages
+        pages = simd.pointer(batch.pages, "int32") + sequence * batch.max_pages
         for page in range(used):
             if not 0 <= pages[page] < c.pages:
                 return False
@@ -175,15 +175,15 @@ def _fits(c: Layer, batch: BatchFields, tokens: int) -> bool:
 @Kernel
 def _attend(job: int, scratch: int) -> int:
     """An item of work is one KV head of a sequence: a span of its keys, or some of its tokens."""
-    call = read_record(Job, job)
+    call = read_record(KernelArgs, job)
     c, batch = read_record(Layer, call.constants), read_record(BatchFields, call.extra)
     starts = simd.pointer(batch.starts, "int32")
     item, passed = claim(job), 0
     for sequence in range(batch.sequences):
         start, past = starts[sequence], simd.pointer(batch.past, "int32")[sequence]
         count = starts[sequence + 1] - start
-        pages = simd.pointer(batch.pages, "int32") + sequence * batch.most_pages
-        few = 0 < count <= MOST_TENTATIVE
+        pages = simd.pointer(batch.pages, "int32") + sequence * batch.max_pages
+        few = 0 < count <= MAX_TENTATIVE
         parts = -(-(past + count) // SPAN) if few else -(-count // c.item_tokens)
         while item < passed + c.heads * parts:
             head, part = (item - passed) // parts, (item - passed) % parts
@@ -206,7 +206,7 @@ def _attend(job: int, scratch: int) -> int:
 
 
 @compiled
-def _tally(c: Layer, call: Job, index: int) -> int:
+def _tally(c: Layer, call: KernelArgs, index: int) -> int:
     """The address of a token's and head's tally. They follow the output, at a whole int64."""
     outputs = call.rows * c.heads * c.group * c.dim
     return call.target + 4 * (outputs + outputs % 2 + index * c.tally_floats)

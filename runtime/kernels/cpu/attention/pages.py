@@ -115,7 +115,7 @@ def _greatest(x: Pointer, dim: int) -> float:
 def write_row(pool: Pool, pages: Pointer, head: int, row: int, x: Pointer) -> None:
     address = row_address(pool, pages, head, row)
     if pool.element == INT8:
-        _quantise(x, pool.dim, simd.pointer(address, "int8"), scales_of(pool, pages, head, row))
+        _quantize(x, pool.dim, simd.pointer(address, "int8"), scales_of(pool, pages, head, row))
         return
     for i in range(0, pool.dim, LANES):
         left = pool.dim - i
@@ -129,8 +129,8 @@ def write_row(pool: Pool, pages: Pointer, head: int, row: int, x: Pointer) -> No
 
 
 @compiled
-def _quantise(x: Pointer, dim: int, levels: Pointer, scales: Pointer) -> None:
-    """As `reference.attention.quantise`."""
+def _quantize(x: Pointer, dim: int, levels: Pointer, scales: Pointer) -> None:
+    """As `reference.attention.quantize`."""
     scales[0] = _greatest(x, dim) / TOP_LEVEL
     divisor, whole = scales[0] if scales[0] > 0 else math.inf, dim - dim % LANES
     for i in range(0, whole, LANES):

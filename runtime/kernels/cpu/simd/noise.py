@@ -1,4 +1,4 @@
-"""Gumbel noise from a keyed hash, as `reference.ends.gumbel_noise` defines it."""
+"""Gumbel noise from a keyed hash, as `reference.sampling.gumbel_noise` defines it."""
 
 import math
 from functools import partial

@@ -16,8 +16,8 @@ from runtime.kernels.triton.ragged import longest_short
 from runtime.kernels.triton.tiles import cdiv
 
 _PROGRAMS = 1024  # several for each multiprocessor of a large card
-_FEWEST_SPLITS = 8  # so that one long sequence does not hold up a large batch
-_MOST_SPLITS = 128
+_MIN_SPLITS = 8  # so that one long sequence does not hold up a large batch
+_MAX_SPLITS = 128
 _GRANULE = 128  # splits are whole multiples of this many cache rows
 _QUERIES = 16  # the rows of one tensor-core instruction
 _MERGED_SPLITS = 16
@@ -30,8 +30,8 @@ def decode(cache: Cache, queries: Tensor, projected: Tensor, batch: Batch, out: 
     tiles = cdiv(short * cache.group, _QUERIES)
     splits = min(
         # The floor falls with the tokens, to keep the partial results as small as a decode's.
-        max(cdiv(_FEWEST_SPLITS, short), _PROGRAMS // (sequences * tiles * cache.heads)),
-        _MOST_SPLITS,
+        max(cdiv(_MIN_SPLITS, short), _PROGRAMS // (sequences * tiles * cache.heads)),
+        _MAX_SPLITS,
         cdiv(table_width * cache.page_size, _GRANULE),
     )
     query_heads = sequences * short * cache.heads * cache.group

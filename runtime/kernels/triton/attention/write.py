@@ -57,7 +57,7 @@ def rotate_and_write(
 
 
 @triton.jit
-def _quantise(x: tl.tensor) -> tuple:
+def _quantize(x: tl.tensor) -> tuple:
     """Float32 [rows, channels] as int8, and scales [rows, 1]: NaN for a row that is not finite."""
     # A GPU's maximum passes over NaN.
     greatest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)[:, None]
@@ -147,7 +147,7 @@ def _rotate_and_write(
     fits = tl.min(fits.to(tl.int32), 1)[:, None] > 0
     x = tl.where(fits, x, tl.where(role > GROUP, 0.0, float("nan")))
     if key_scales is not None:
-        x, step = _quantise(x)
+        x, step = _quantize(x)
         at = page * scale_stride + head * scale_head_stride + row % PAGE
         tl.store(key_scales + at, step, (token < tokens) & (role == GROUP))
         tl.store(value_scales + at, step, (token < tokens) & (role > GROUP))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.interface import Allocate, ExpertParams, Matrix
-from runtime.kernels.triton.experts.products import grouped_product
+from runtime.kernels.triton.experts.matmul import grouped_matmul
 from runtime.kernels.triton.experts.routing import route, sort_pairs
 from runtime.kernels.triton.sums import add_up
 from runtime.kernels.triton.weights import Weights, tiling
 
-_MOST_PER_TILE = 64  # experts are small, and taller tiles would be mostly padding
+_MAX_PER_TILE = 64  # experts are small, and taller tiles would be mostly padding
 
 
 class GroupedExperts:
@@ -37,8 +37,8 @@ class GroupedExperts:
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         params, own = self._params, len(self._params.own)
         chosen, shares = route(params, logits)
-        tile = tiling(min(chosen.numel() // params.total, _MOST_PER_TILE), x.dtype)
+        tile = tiling(min(chosen.numel() // params.total, _MAX_PER_TILE), x.dtype)
         order = sort_pairs(chosen, own, tile.tokens)
-        inner = grouped_product(self._gate_and_up, own, x, chosen, order, tile, gated=True)
-        results = grouped_product(self._down, own, inner, chosen, order, tile, gated=False)
+        inner = grouped_matmul(self._gate_and_up, own, x, chosen, order, tile, gated=True)
+        results = grouped_matmul(self._down, own, inner, chosen, order, tile, gated=False)
         return add_up(results.view(len(x), params.top_k, -1), shares, x.dtype)

@@ -17,7 +17,7 @@ from devtools.rigs.collective_checks import (
     terms,
 )
 from devtools.rigs.forks import FORK
-from runtime.distributed.cpu import host_group
+from runtime.distributed.cpu import shared_memory_group
 from runtime.distributed.cpu.exchange import PIECE_BYTES, SPLIT_BYTES, lane_bytes
 from runtime.distributed.cpu.primitives import NO_FUTEX, futex_call
 
@@ -65,7 +65,7 @@ def test_all_gather_gives_a_new_tensor_for_any_dtype_and_strides(size):
 
 @pytest.mark.parametrize(("size", "call"), [(2, futex_call()), (3, NO_FUTEX), (5, futex_call())])
 def test_thousands_of_mixed_collectives_survive_a_straggler(size, call, monkeypatch):
-    monkeypatch.setattr(host_group, "futex_call", lambda: call)
+    monkeypatch.setattr(shared_memory_group, "futex_call", lambda: call)
 
     def body(world):
         stage = range(2) if world.rank < 2 else range(2, size)

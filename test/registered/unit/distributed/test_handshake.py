@@ -53,7 +53,7 @@ def held():
 
 
 def test_silent_strangers_neither_pile_up_nor_keep_a_rank_out(held, door, monkeypatch):
-    monkeypatch.setattr(handshake, "MOST_PENDING", 3)
+    monkeypatch.setattr(handshake, "MAX_PENDING", 3)
     strangers = [held.enter_context(socket.create_connection(door, 60)) for _ in range(5)]
     for stranger in strangers[:2]:
         wait_until_dropped(stranger)

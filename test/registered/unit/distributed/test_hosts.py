@@ -20,7 +20,7 @@ from devtools.rigs.collective_checks import (
     terms,
 )
 from runtime.devices.cpu import CpuDevice
-from runtime.distributed.cpu.crossing import SPLIT_FLOATS, STEP_FLOATS, TRAY_FLOATS
+from runtime.distributed.cpu.cross_host import BUFFER_FLOATS, SPLIT_FLOATS, STEP_FLOATS
 from runtime.distributed.network import Network
 from runtime.distributed.world import World
 from runtime.errors import BootError
@@ -53,7 +53,7 @@ def check_sum(world, members, hosts, dtype, seed, count):
 def test_collectives_are_exact_on_both_sides_of_every_boundary(hosts, dtype):
     def body(world):
         everyone = range(world.size)
-        for edge in (1, SPLIT_FLOATS, STEP_FLOATS, TRAY_FLOATS):
+        for edge in (1, SPLIT_FLOATS, STEP_FLOATS, BUFFER_FLOATS):
             for count in (edge - 1, edge, edge + 1):
                 check_sum(world, everyone, hosts, dtype, count, count)
         for nbytes in (0, 1, 300_001):
@@ -139,7 +139,7 @@ def test_calls_that_disagree_are_refused():
     run_hosts(PAIR, "float32", body)
 
 
-@pytest.mark.parametrize("count", [1, 4 * TRAY_FLOATS])
+@pytest.mark.parametrize("count", [1, 4 * BUFFER_FLOATS])
 def test_a_peer_that_vanishes_is_an_error_then_and_ever_after(count):
     def body(world):
         if world.rank == 1:

@@ -9,7 +9,7 @@ import torch
 
 from devtools.rigs.collective_checks import noise, run_world
 from devtools.rigs.forks import FORK, run_processes
-from runtime.distributed.cpu import links
+from runtime.distributed.cpu import gloo_p2p
 from runtime.distributed.world import World
 
 
@@ -56,7 +56,7 @@ def test_a_pipeline_with_a_slow_last_stage_holds_a_bounded_number_of_sends():
 
 
 def test_close_ends_even_if_a_send_is_never_received(folder, monkeypatch):
-    monkeypatch.setattr(links, "_CLOSING_GRACE", timedelta(seconds=0.05))
+    monkeypatch.setattr(gloo_p2p, "_CLOSING_GRACE", timedelta(seconds=0.05))
     closed = FORK.Event()
 
     def body(rank):

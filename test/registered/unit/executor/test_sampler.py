@@ -4,7 +4,7 @@ import torch
 from runtime.distributed.group import SoloGroup
 from runtime.executor.sampling.sampler import Draws, Sampler, draw_table
 from runtime.kernels.cpu import CpuKernels
-from runtime.kernels.reference.ends import gumbel_noise
+from runtime.kernels.reference.sampling import gumbel_noise
 from runtime.protocol.plan import Sampling
 
 LOGITS = torch.tensor([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, -0.5])

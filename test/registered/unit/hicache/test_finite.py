@@ -7,7 +7,7 @@ import torch
 
 from runtime.hicache.format import EntryBuilder, EntryCondition, EntryShape, decode, examine
 from runtime.hicache.work import EntryLabel
-from runtime.kernels.reference.attention import quantise
+from runtime.kernels.reference.attention import quantize
 from runtime.layout import Axis
 from runtime.mem_cache.pool import TORCH_DTYPES
 from runtime.mem_cache.shapes import Component, PoolShape
@@ -40,7 +40,7 @@ def random_parts(components, scale):
     for component in components:
         x = scale * torch.randn(CELLS, *component.shape)
         x[..., 1] *= 20
-        parts.append(quantise(x)[0] if component.dtype == "int8" else x)
+        parts.append(quantize(x)[0] if component.dtype == "int8" else x)
     return [x.to(TORCH_DTYPES[each.dtype]) for x, each in zip(parts, components, strict=True)]
 
 

@@ -169,9 +169,9 @@ def test_threads_that_share_a_long_context_change_no_bit(make_batch):
     pool, pages = paged_cache(counts, past, 1, 16, 64, torch.bfloat16)
     params, batch = replace(PLAIN, group=3, gated=True), make_batch(counts, past, pages=pages)
     projected = torch.randn(5, 8 * 64)
-    alone, team = (CpuKernels(threads).attention(params, *views(pool)) for threads in (1, 4))
+    alone, threaded = (CpuKernels(threads).attention(params, *views(pool)) for threads in (1, 4))
     expected = alone(projected.clone(), batch)
-    assert all(torch.equal(team(projected.clone(), batch), expected) for _ in range(50))
+    assert all(torch.equal(threaded(projected.clone(), batch), expected) for _ in range(50))
 
 
 def test_garbage_in_one_sequence_leaves_the_others_alone(cpu, make_batch):

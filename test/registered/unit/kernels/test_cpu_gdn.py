@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from runtime.kernels.interface import MOST_TENTATIVE, GdnParams
+from runtime.kernels.interface import MAX_TENTATIVE, GdnParams
 
 SLOTS = 9
 
@@ -59,8 +59,8 @@ def test_a_ragged_batch_with_captures_matches_the_reference(cpu, reference, make
 
 
 def test_a_tentative_sequence_gets_its_output_and_leaves_its_slot(cpu, reference, make_batch):
-    layer, batch = Layer(2, 2, 8, 40, 4), make_batch([MOST_TENTATIVE, 3], [5, 2], slots=[4, 1])
-    projected, before = torch.randn(MOST_TENTATIVE + 3, layer.width), layer.pool.clone()
+    layer, batch = Layer(2, 2, 8, 40, 4), make_batch([MAX_TENTATIVE, 3], [5, 2], slots=[4, 1])
+    projected, before = torch.randn(MAX_TENTATIVE + 3, layer.width), layer.pool.clone()
     expected = layer.bind(reference, layer.pool)(projected.clone(), batch)
     layer.pool[4] = before[4]
     batch = replace(batch, tentative=torch.tensor([1, 0], dtype=torch.int32))

@@ -31,7 +31,7 @@ def test_a_matrix_stands_for_its_values_less_the_offsets_times_the_scales():
     stored = torch.tensor([[0xF0] * 8 + [0x8B] * 8], dtype=torch.uint8)
     matrix = Matrix(stored, None, torch.tensor([[2.0, 0.5]]), torch.tensor([[0.0, 1.0]]))
     assert (matrix.shape, matrix.format) == ((1, 32), Format("int4", 16, offsets=True))
-    assert matrix.widened().tolist() == [[-16, 14] * 8 + [1, -0.5] * 8]
+    assert matrix.dequantize().tolist() == [[-16, 14] * 8 + [1, -0.5] * 8]
     assert matrix.format.nbytes(1, 32) == 16 + 4 * 4
 
 

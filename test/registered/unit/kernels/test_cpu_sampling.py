@@ -5,12 +5,12 @@ from torch.testing import assert_close
 
 def choose(kernels, logits, scores, edges):
     parts = [
-        kernels.nominate(own := logits[:, a:b].contiguous(), own, a)
+        kernels.local_argmax(own := logits[:, a:b].contiguous(), own, a)
         if scores is logits
-        else kernels.nominate(logits[:, a:b].contiguous(), scores[:, a:b].contiguous(), a)
+        else kernels.local_argmax(logits[:, a:b].contiguous(), scores[:, a:b].contiguous(), a)
         for a, b in zip([0, *edges], [*edges, logits.shape[1]], strict=True)
     ]
-    return kernels.elect(torch.stack(parts))
+    return kernels.merge_argmax(torch.stack(parts))
 
 
 @pytest.mark.parametrize("edges", [[], [1, 8], [37, 20_000]], ids=str)

@@ -13,9 +13,9 @@ import zmq
 from devtools.rigs.server import free_port
 from runtime.distributed.control import channels
 from runtime.distributed.control.channels import Receiver, Sender
-from runtime.distributed.control.curve import Keys, Secured
+from runtime.distributed.control.curve import ClusterKeys, SecureAddress
 
-KEYS, OTHER_KEYS = Keys(b"ours"), Keys(b"theirs")
+KEYS, OTHER_KEYS = ClusterKeys(b"ours"), ClusterKeys(b"theirs")
 
 
 def eventually(condition):
@@ -39,7 +39,7 @@ def port():
 
 @pytest.fixture
 def address(port):
-    return Secured(f"tcp://127.0.0.1:{port}", KEYS)
+    return SecureAddress(f"tcp://127.0.0.1:{port}", KEYS)
 
 
 @pytest.fixture
@@ -52,11 +52,14 @@ def receiver(context, address):
 @pytest.mark.parametrize("size", [(32 << 20) - 21, 65 << 20])  # the first fills one piece exactly
 def test_a_message_may_be_larger_than_a_frame(context, address, receiver, size):
     sender, text = Sender(context, address), "x" * size
-    sender.send(text, [zmq.Frame(b"cargo")])
+    sender.send(text, [zmq.Frame(b"payload")])
     sender.send("next")
     arrived = []
-    eventually(lambda: arrived.extend(receiver.drain_cargo()) or len(arrived) == 2)
-    assert [(len(each), *map(bytes, cargo)) for each, cargo in arrived] == [(size, b"cargo"), (4,)]
+    eventually(lambda: arrived.extend(receiver.drain_with_payload()) or len(arrived) == 2)
+    assert [(len(each), *map(bytes, payload)) for each, payload in arrived] == [
+        (size, b"payload"),
+        (4,),
+    ]
 
 
 def test_messages_sent_before_anyone_listens_arrive_in_order(context, address):
@@ -97,7 +100,7 @@ def test_a_peer_that_leaves_is_no_stranger_but_one_that_is_not_zmq_is(address, p
 
 
 def test_nothing_is_sent_to_a_listener_with_other_keys(context, address):
-    impostor = Receiver(context, Secured(address.url, OTHER_KEYS), str)
+    impostor = Receiver(context, SecureAddress(address.url, OTHER_KEYS), str)
     sender = Sender(context, address)
     sender.send("a prompt")
     eventually(lambda: impostor.dropped)
@@ -139,7 +142,9 @@ def relayed(listener, port):
 @pytest.mark.parametrize("swallowed", [False, True])
 def test_a_reconnect_is_harmless_unless_it_lost_a_message(swallowed, context, port, receiver):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        sender = Sender(context, Secured(f"tcp://127.0.0.1:{listener.getsockname()[1]}", KEYS))
+        sender = Sender(
+            context, SecureAddress(f"tcp://127.0.0.1:{listener.getsockname()[1]}", KEYS)
+        )
         with relayed(listener, port) as relay:
             sender.send("a secret prompt")
             assert relay.carry(receiver) == ["a secret prompt"]
@@ -181,7 +186,9 @@ def test_a_connection_that_breaks_after_that_is_a_loss(context, address, port, m
         closing(Receiver(context, replace(address, peers=1), str)) as receiver,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        sender = Sender(context, Secured(f"tcp://127.0.0.1:{listener.getsockname()[1]}", KEYS))
+        sender = Sender(
+            context, SecureAddress(f"tcp://127.0.0.1:{listener.getsockname()[1]}", KEYS)
+        )
         with relayed(listener, port) as relay:
             sender.send("ours")
             assert (relay.carry(receiver), receiver.loss) == (["ours"], None)

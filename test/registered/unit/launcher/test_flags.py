@@ -14,7 +14,7 @@ from launcher.job.job import Job
 from launcher.job.unused_flags import idle_flags
 from launcher.worker.cores import share_cores
 from runtime.api.chat import dialect
-from runtime.kernels.interface import MOST_TENTATIVE
+from runtime.kernels.interface import MAX_TENTATIVE
 
 
 def refusal(capsys, *arguments):
@@ -111,6 +111,6 @@ def test_ranks_get_equal_and_separate_cores_or_share_them_all():
 
 def test_the_limits_that_the_flags_repeat_are_the_runtimes():
     flags = {each.name: each.metadata["flag"] for each in fields(ServerConfig)}
-    assert flags["speculative_num_draft_tokens"].most == MOST_TENTATIVE
+    assert flags["speculative_num_draft_tokens"].most == MAX_TENTATIVE
     assert {*flags["tool_call_parser"].choices} == {"auto", *dialect._CALL_FORMS}
     assert {*flags["reasoning_parser"].choices} == {"auto", *dialect._THINKING}

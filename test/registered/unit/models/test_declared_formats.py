@@ -13,7 +13,7 @@ from launcher.tools.plan.model import describe_checkpoint
 from runtime.errors import BootError
 from runtime.kernels.formats import Format
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.checkpoint.reader import Reader
+from runtime.models.checkpoint.reader import MatrixReader
 
 OUT, SIDE_FILE = "layers.0.self_attn.o_proj", "hf_quant_config.json"
 INT8, INT4 = {"strategy": "channel"}, {"num_bits": 4, "group_size": 16}
@@ -21,12 +21,12 @@ INT8, INT4 = {"strategy": "channel"}, {"num_bits": 4, "group_size": 16}
 
 def assert_read_as_widened(pair, modules, draft_head=False):
     ours, theirs = (
-        Reader(Checkpoint.open(str(folder), draft_head), torch.float32)
+        MatrixReader(Checkpoint.open(str(folder), draft_head), torch.float32)
         for folder in (pair.quantised, pair.widened)
     )
     for module in modules:
         assert ours.format(module).quantised
-        assert torch.equal(ours.rows(module).widened(), theirs.rows(module).weight)
+        assert torch.equal(ours.rows(module).dequantize(), theirs.rows(module).weight)
 
 
 def assert_planned_alike(folder, left, draft_head=False):
@@ -143,7 +143,7 @@ def test_8_bit_values_that_the_config_calls_4_bit_are_refused(tmp_path):
     config["quantization_config"]["config_groups"]["group_0"]["targets"].append("Embedding")
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(BootError, match=r"embed_tokens.* beyond 4 bits"):
-        Reader(Checkpoint.open(str(folder)), torch.float32).rows("embed_tokens")
+        MatrixReader(Checkpoint.open(str(folder)), torch.float32).rows("embed_tokens")
 
 
 def test_undeclared_blocks_are_not_guessed(tmp_path):

@@ -79,7 +79,7 @@ def test_experts_are_held_in_the_finest_group_that_any_of_their_matrices_needs(t
     matrices = weights.gate, weights.up, weights.down
     for module, matrix in zip(expert_modules(1, 1), matrices, strict=True):
         assert matrix.format == Format("fp8", 16)
-        assert torch.equal(matrix.widened(), exact[f"{module}.weight"])
+        assert torch.equal(matrix.dequantize(), exact[f"{module}.weight"])
 
 
 def test_transposed_fused_experts_are_refused(tmp_path):

@@ -19,7 +19,7 @@ from runtime.errors import BootError
 from runtime.kernels.formats import Format
 from runtime.models.checkpoint import reader as reading
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.checkpoint.reader import Reader, concatenate
+from runtime.models.checkpoint.reader import MatrixReader, concatenate
 from runtime.models.checkpoint.scheme import parse_scheme
 
 Q, OUT, DOWN = "layers.0.self_attn.q_proj", "layers.0.self_attn.o_proj", "layers.0.mlp.down_proj"
@@ -88,7 +88,7 @@ def altered(made, tmp_path):
 
 
 def reader_of(folder, flag=None, dtype=torch.bfloat16):
-    return Reader(Checkpoint.open(str(folder)).quantised(flag), dtype)
+    return MatrixReader(Checkpoint.open(str(folder)).quantised(flag), dtype)
 
 
 def refusal(folder):
@@ -110,14 +110,14 @@ def test_every_cut_holds_the_library_s_numbers_in_the_format_that_was_promised(m
         for rows in None, range(3, 70):
             found, expected = ours.rows(module, rows), theirs.rows(module, rows)
             assert found.format == ours.format(module)
-            assert torch.equal(found.widened(), expected.weight)
+            assert torch.equal(found.dequantize(), expected.weight)
             assert found.bias is expected.bias is None or torch.equal(found.bias, expected.bias)
     # Whole groups; parts of several; part of one; off the kernels' grid; inside a byte.
     for cut in (0, 160), (32, 128), (64, 160), (84, 94), (8, 120), (3, 6):
         found, expected = ours.columns(OUT, range(*cut)), theirs.columns(OUT, range(*cut))
         assert found.format == ours.format(OUT, range(*cut))
         assert found.format.quantised or cut in [(8, 120), (3, 6)]
-        assert torch.equal(found.widened(), expected.weight)
+        assert torch.equal(found.dequantize(), expected.weight)
         assert (found.bias is None) == (cut[0] > 0)
 
 
@@ -180,7 +180,7 @@ def test_fused_experts_read_like_separate_ones(made, altered):
     blocks = [separate.rows(f"{module}.{at}.{it}_proj") for at in (2, 3) for it in ("gate", "up")]
     found = fused.rows(f"{module}.gate_up_proj", range(2 * 96 + 5, 4 * 96))
     assert found.format == Format("fp8", 16)
-    assert torch.equal(found.widened(), concatenate(blocks).widened()[5:])
+    assert torch.equal(found.dequantize(), concatenate(blocks).dequantize()[5:])
 
 
 def test_experts_that_the_library_stacked_read_like_separate_ones(made, tmp_path):
@@ -191,26 +191,26 @@ def test_experts_that_the_library_stacked_read_like_separate_ones(made, tmp_path
         blocks = [separate.rows(f"{module}.{at}.{it}_proj") for at in (0, 1) for it in parts]
         found = stacked.rows(f"{module}.{fused}_proj")
         assert found.format == Format("int4", 16, offsets=True)
-        assert torch.equal(found.widened(), concatenate(blocks).widened())
+        assert torch.equal(found.dequantize(), concatenate(blocks).dequantize())
 
 
 def test_int8_at_load_is_the_nearest_model_and_the_same_in_every_cut(monkeypatch):
     monkeypatch.setattr(reading, "_WIDENED_AT_ONCE", 1000)
     model = cached_model("tiny-llama")
     ours, plain = reader_of(model, "int8"), reader_of(model)
-    whole, exact = ours.rows(OUT), plain.rows(OUT).widened()
+    whole, exact = ours.rows(OUT), plain.rows(OUT).dequantize()
     assert whole.format == Format("int8")
     assert (whole.weight.abs().amax(1) == 127).all()
-    assert ((whole.widened() - exact).abs() <= 0.5001 * whole.scales).all()
-    cuts = [ours.columns(OUT, range(*cut)).widened() for cut in [(0, 33), (33, 160)]]
-    assert torch.equal(torch.cat(cuts, 1), whole.widened())
+    assert ((whole.dequantize() - exact).abs() <= 0.5001 * whole.scales).all()
+    cuts = [ours.columns(OUT, range(*cut)).dequantize() for cut in [(0, 33), (33, 160)]]
+    assert torch.equal(torch.cat(cuts, 1), whole.dequantize())
 
 
 def test_int8_at_load_keeps_a_row_of_zeros(tmp_path):
     folder = shutil.copytree(cached_model("tiny-llama"), tmp_path / "model")
     tensors = load_file(cached_model("tiny-llama") / "model.safetensors")
     save_file(tensors | {STORED: torch.zeros_like(tensors[STORED])}, folder / "model.safetensors")
-    assert not reader_of(folder, "int8").rows(OUT).widened().any()
+    assert not reader_of(folder, "int8").rows(OUT).dequantize().any()
 
 
 def test_int8_at_load_takes_the_head_but_no_router_decay_or_lone_embedding():

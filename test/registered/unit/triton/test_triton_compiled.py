@@ -12,17 +12,17 @@ VARIANTS = {
     # The norm with and without an update; the row copy in each direction.
     "dense": ATTENTION | GDN | {"_gated_activation": 1, "_add_and_norm": 2, "_copy_rows": 2},
     "int8-cache": ATTENTION,
-    "sample": ROUTING | {"_quantised_product": 1, "_look_up": 1, "_grouped_product": 2},
+    "sample": ROUTING | {"_quantised_matmul": 1, "_look_up": 1, "_grouped_matmul": 2},
     # Five formats in three tilings. Experts add 16 bits, and have two products in two tilings.
-    "formats": ROUTING | {"_quantised_product": 5 * 3, "_look_up": 5, "_grouped_product": 6 * 4},
+    "formats": ROUTING | {"_quantised_matmul": 5 * 3, "_look_up": 5, "_grouped_matmul": 6 * 4},
 }
 ON_TENSOR_CORES = {
     "_prefill",
     "_decode_split",
     "_solve",
     "_scan",
-    "_quantised_product",
-    "_grouped_product",
+    "_quantised_matmul",
+    "_grouped_matmul",
 }
 
 # Every card compiles the 27B model in bfloat16. The one with the least to spare compiles the rest.

@@ -13,7 +13,7 @@ from runtime.distributed.cpu.checks import check_counts, check_on_cpu, check_sum
 from runtime.distributed.cpu.primitives import futex_call
 
 
-class HostGroup:
+class SharedMemoryGroup:
     """Two or more processes, which find each other at `address`.
 
     The compiled code takes bare addresses, so whatever could send it out of bounds is checked

@@ -18,7 +18,7 @@ Post = tuple[int, int, int, int]
 """(address of the head's trays, host, number of hosts, bytes of a float on the wire)."""
 
 # Each host has a tray for this many floats in their wire form. Longer sums go in several trays.
-TRAY_FLOATS = 1 << 20
+BUFFER_FLOATS = 1 << 20
 # A tray is filled and summed in steps, so that the link is busy while the cores are.
 STEP_FLOATS = exchange.PIECE_BYTES // 4
 # From here on, three or more hosts each sum a share: a second trip, but fewer bytes.
@@ -28,7 +28,7 @@ SPLIT_FLOATS = 8 << 10
 @compiled
 def _tray(post: Post, host: int, offset: int) -> int:
     trays, _, _, width = post
-    return trays + (host * TRAY_FLOATS + offset) * width
+    return trays + (host * BUFFER_FLOATS + offset) * width
 
 
 @compiled
@@ -137,8 +137,8 @@ def _sum_in_shares(post: Post, streams: Streams, address: int, count: int) -> No
 
 @compiled
 def all_reduce(seat: Seat, post: Post, streams: Streams, address: int, floats: int) -> None:
-    for done in range(0, floats, TRAY_FLOATS):
-        at, count = address + 4 * done, min(TRAY_FLOATS, floats - done)
+    for done in range(0, floats, BUFFER_FLOATS):
+        at, count = address + 4 * done, min(BUFFER_FLOATS, floats - done)
         if post[2] == 2 or count < SPLIT_FLOATS:
             _sum_whole(seat, post, streams, at, count)
             continue

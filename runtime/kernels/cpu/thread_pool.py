@@ -30,8 +30,8 @@ from runtime.kernels.cpu.simd.system import (
 from runtime.kernels.cpu.target import CACHE_LINE
 
 
-class Job(NamedTuple):
-    """The first words of a team's control block. What an operation does not need is 0."""
+class KernelArgs(NamedTuple):
+    """The first words of a thread pool's control block. What an operation does not need is 0."""
 
     constants: int  # address of the operation's record
     source: int
@@ -53,7 +53,7 @@ _STOPPED = -2
 _POLLS = 2000  # about a millisecond: longer than the gaps within a step
 
 
-class Team:
+class ThreadPool:
     """Takes calls from one thread at a time."""
 
     def __init__(self, threads: int) -> None:
@@ -76,7 +76,7 @@ class Team:
         weakref.finalize(self, _dismiss, self._control, workers, pipes)
 
     def run(self, kernel: int, *job: int, error_message: str = "") -> None:
-        """`job` is a `Job` without its threads. A kernel that refuses it raises the complaint."""
+        """`job` is a `KernelArgs` without its threads. A kernel that refuses it raises the complaint."""
         if self._launch.ctypes(self._job, kernel, *job):
             raise IndexError(error_message)
         if (tape := recording()) is not None:

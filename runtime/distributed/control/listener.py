@@ -12,8 +12,8 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from runtime.distributed.control.curve import Secured
-from runtime.distributed.listeners import borrow_socket, stop_listening
+from runtime.distributed.control.curve import SecureAddress
+from runtime.distributed.ports import borrow_socket, stop_listening
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +35,13 @@ _EVENTS = (
 )
 
 
-class Gate:
+class CurveListener:
     """A listening socket that lets in one key, and counts the connections that lack it.
 
     ZMQ asks a thread of the socket's context about each peer's key, so a gate has both of its own.
     """
 
-    def __init__(self, kind: int, address: Secured, options: dict[int, int]) -> None:
+    def __init__(self, kind: int, address: SecureAddress, options: dict[int, int]) -> None:
         self.strangers = 0
         self.broken_at: float | None = None  # when a peer left after the port had closed
         self._address = address
@@ -49,7 +49,7 @@ class Gate:
         self._welcome = z85.decode(address.keys.pair("connects")[0])
         self._open = self._admitted = 0  # connections, and those of them that had the key
         self._newest: list[int] = []  # the descriptors of the last `MAX_PENDING` that are open
-        self._listener: int | None = None  # ZMQ's descriptor, while the port is open
+        self._descriptor: int | None = None  # ZMQ's descriptor, while the port is open
         self._closing = threading.Lock()
         self.socket = self._context.socket(kind)
         address.prepare(self.socket)
@@ -98,7 +98,7 @@ class Gate:
 
     def _handle(self, event: int, descriptor: int) -> None:
         if event == zmq.EVENT_LISTENING:
-            self._listener = descriptor
+            self._descriptor = descriptor
         elif event == zmq.EVENT_ACCEPTED:
             self._open += 1
             self._newest.append(descriptor)
@@ -115,11 +115,11 @@ class Gate:
 
     def _close_port(self) -> None:
         # Not waiting for `close`, which may be waiting for this thread to read an event.
-        if self._listener is not None and self._closing.acquire(blocking=False):
+        if self._descriptor is not None and self._closing.acquire(blocking=False):
             try:
                 if not self.socket.closed:
-                    stop_listening(self._listener)
-                self._listener = None
+                    stop_listening(self._descriptor)
+                self._descriptor = None
             finally:
                 self._closing.release()
 
@@ -144,7 +144,7 @@ class Gate:
         self._open -= 1
         if self._admitted > self._open:
             self._admitted -= 1
-            if self._listener is None and self.broken_at is None:
+            if self._descriptor is None and self.broken_at is None:
                 self.broken_at = time.monotonic()
             return
         self.strangers += 1

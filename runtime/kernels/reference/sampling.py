@@ -28,13 +28,13 @@ def gumbel_noise(keys: Tensor, ids: Tensor) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def nominate(logits: Tensor, scores: Tensor, first: int) -> Tensor:
+def local_argmax(logits: Tensor, scores: Tensor, first: int) -> Tensor:
     best, index = scores.max(-1, keepdim=True)
     token = (index + first).float()
     return torch.cat([best, token, logits.gather(1, index), logits.logsumexp(-1, True)], dim=1)
 
 
-def elect(candidates: Tensor) -> Tensor:
+def merge_argmax(candidates: Tensor) -> Tensor:
     scores, token, logit, masses = candidates.unbind(-1)  # [members, draws]
     best, winner = scores.max(0, keepdim=True)
     total = masses.logsumexp(0, keepdim=True)

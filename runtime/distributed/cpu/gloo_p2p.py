@@ -19,7 +19,7 @@ _CLOSING_GRACE = timedelta(seconds=2)
 _LENGTH_TAG, _BODY_TAG = range(2)
 
 
-class GlooLinks:
+class GlooP2P:
     """A connection between every two ranks. gloo listens on `address` only while they are made.
 
     Each message follows its length, because gloo itself accepts a message that is too short and

@@ -8,7 +8,7 @@ from runtime.kernels.triton.tiles import cdiv
 from runtime.kernels.triton.weights import Tiling, Weights, multiply
 
 
-def grouped_product(
+def grouped_matmul(
     weights: Weights,
     experts: int,
     x: Tensor,
@@ -26,7 +26,7 @@ def grouped_product(
     height = weights.rows // experts
     out = x.new_empty(chosen.numel(), height // 2 if gated else height)
     row_tiles = cdiv(height, tile.rows)
-    _grouped_product[(len(order) * row_tiles,)](
+    _grouped_matmul[(len(order) * row_tiles,)](
         *weights.arguments,
         x,
         chosen,
@@ -46,7 +46,7 @@ def grouped_product(
 
 
 @triton.jit(do_not_specialize=["row_tiles"])
-def _grouped_product(
+def _grouped_matmul(
     values: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from runtime.devices.tape import run_and_note
-from runtime.distributed.cpu import crossing
+from runtime.distributed.cpu import cross_host
 from runtime.distributed.cpu.checks import check_counts, check_on_cpu, check_summable
 from runtime.distributed.cpu.exchange import Seat
-from runtime.distributed.cpu.host_group import HostGroup
 from runtime.distributed.cpu.rendezvous import hang_up
+from runtime.distributed.cpu.shared_memory_group import SharedMemoryGroup
 from runtime.distributed.cpu.streams import (
     IN_AT,
     IN_LEFT,
@@ -26,14 +26,14 @@ from runtime.distributed.cpu.streams import (
 _ALONE = (0, 0, 1, 0)  # the seat of a host's only member
 
 
-class SpanningGroup:
+class MultiHostGroup:
     """Groups share their sockets, as any two ranks make their common calls in the same order."""
 
     def __init__(
         self,
         rank: int,
         parts: list[range],
-        local: HostGroup | None,
+        local: SharedMemoryGroup | None,
         remote: Mapping[int, socket.socket],
         narrow: bool,
     ) -> None:
@@ -49,7 +49,7 @@ class SpanningGroup:
         self._everyone = new_streams([remote.get(peer) for peer in members])
         width = 2 if narrow else 4
         is_head = rank == parts[self._host].start
-        self._trays = np.empty(len(parts) * crossing.TRAY_FLOATS * width * is_head, np.uint8)
+        self._trays = np.empty(len(parts) * cross_host.BUFFER_FLOATS * width * is_head, np.uint8)
         self._post = (self._trays.ctypes.data, self._host, len(parts), width)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -99,13 +99,13 @@ class SpanningGroup:
 
     def _sum(self, address: int, count: int) -> None:
         try:
-            crossing.all_reduce(self._seat, self._post, self._heads, address, count)
+            cross_host.all_reduce(self._seat, self._post, self._heads, address, count)
         except ConnectionError:
             raise self._lost() from None
 
     def _gather(self, target: int, source: int, nbytes: int) -> None:
         try:
-            crossing.all_gather(
+            cross_host.all_gather(
                 self._seat, self._host, self._heads, self._edges, target, source, nbytes
             )
         except ConnectionError:
