@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import Field, fields
 from pathlib import Path
 
-from launcher.cli import placeholder, shown_default
 from launcher.config.foreign_flags import FOREIGN
+from launcher.config.parser import placeholder, shown_default
 from launcher.config.server_config import ServerConfig, flag_name
 
 PATH = Path(__file__).parent.parent / "docs" / "flags.md"

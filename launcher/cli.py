@@ -1,18 +1,11 @@
 """The `flipserve` and `launch_server` commands. Nothing heavy is imported until flags are good."""
 
-import argparse
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import Field, fields
 from importlib import import_module
 from importlib.metadata import version
-from math import inf
-from typing import Any, NoReturn
 
-from launcher.config.arguments import FLAG_NAME, bind_keys, problems, stray_value
-from launcher.config.loading import CONFIG, FIELDS, config_from, spelling, value_type
-from launcher.config.server_config import ServerConfig, flag_name
+from launcher.config.parser import Parser, parse_config
 from launcher.gc_freeze import lasting_objects
 from launcher.logs import redact_hub_logs
 from runtime.errors import BootError
@@ -27,90 +20,6 @@ _TOOLS = {
     ),
     "store": ("launcher.tools.store", "look after a page store"),
 }
-
-
-class Parser(argparse.ArgumentParser):
-    """The parser of every command. Its errors are one line, and never quote a key."""
-
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        words, known = bind_keys(arguments), self._option_string_actions
-        if {"-h", "--help"} & {*words}:
-            self.parse_args(["--help"])
-        # Flags are looked up here, because argparse would take -p for -pp and stop at the first.
-        for problem in problems(words, known):
-            self.error(problem)
-        values, strays = self.parse_known_args(words)
-        if strays:
-            last = max(at for at, word in enumerate(words) if word == strays[0])
-            self.error(stray_value(words, last, known))
-        return values
-
-    def error(self, message: str) -> NoReturn:
-        raise BootError(f"{message}; see {self.prog} --help")
-
-
-def positive(kind: type[int] | type[float], bound: float = inf) -> Callable[[str], float]:
-    """The type of a tool's flag that lies between 1 / `bound` and `bound`."""
-
-    def convert(text: str) -> float:
-        with suppress(ValueError):
-            if 1 / bound < (value := kind(text)) < bound:
-                return value
-        whole = "whole " if kind is int else ""
-        within = "above 0" if bound == inf else f"between {1 / bound:g} and {bound:g}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {whole}number {within}")
-
-    return convert
-
-
-def parse_config(arguments: Sequence[str], program: str = "launch_server") -> ServerConfig:
-    parser = _server_parser(program)
-    if arguments and not arguments[0].startswith("-"):  # as in `vllm serve MODEL`
-        arguments = ["--model", *arguments]
-    spelled = []
-    for argument in bind_keys(arguments):
-        name, equals, value = argument.partition("=")
-        if FLAG_NAME.fullmatch(name) and spelling(name) in (*FIELDS, CONFIG):
-            name = spelling(name)
-        spelled.append(name + equals + value)
-    return config_from(vars(parser.parse(spelled)))
-
-
-def placeholder(field: Field) -> str:
-    """What stands for a flag's value in the help. A switch has none."""
-    shown = {bool: "", str: "TEXT", int: "N", float: "N", tuple[str, ...]: "TEXT,TEXT"}
-    return "|".join(field.metadata["flag"].choices) or shown.get(value_type(field), "N,N")
-
-
-def shown_default(field: Field) -> str:
-    """Empty for a switch, and where the help says what happens without the flag."""
-    if field.default in (None, "") or value_type(field) is bool:
-        return ""
-    return f"{field.default:g}" if isinstance(field.default, float) else str(field.default)
-
-
-def _server_parser(program: str) -> Parser:
-    parser = Parser(
-        program,
-        usage="%(prog)s --model MODEL [flags]",
-        description="Serve a model, prefilling as a pipeline and decoding as a tensor group.",
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-    )
-    parser.add_argument("--version", action="version", version=version("flipserve"))
-    parser.add_argument(CONFIG, metavar="FILE", help="flags in YAML; the command line wins")
-    groups: dict[str, Any] = {}
-    for each in fields(ServerConfig):
-        flag = each.metadata["flag"]
-        if flag.group not in groups:
-            groups[flag.group] = parser.add_argument_group(flag.group)
-        text = flag.help.replace("%", "%%")
-        if default := shown_default(each):
-            text = f"{text} (default: {default})".lstrip()
-        takes = {"metavar": shown} if (shown := placeholder(each)) else {"action": "store_true"}
-        names = flag_name(each.name), *flag.aliases
-        groups[flag.group].add_argument(*names, dest=each.name, help=text, **takes)
-    return parser
 
 
 def _serve(arguments: Sequence[str], program: str) -> int:

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from launcher.config.loading import config_from, spelling
 from launcher.logs import configure_logging
-from launcher.serve.engine_thread import Background
+from launcher.serve.engine_thread import EngineThread
 from runtime.api.body import BodyBuffer, parse
 from runtime.api.budget import NoClaim
 from runtime.api.errors import ApiError
@@ -60,7 +60,7 @@ class Engine:
             configure_logging(config.log_level)
         else:
             config = replace(config, log_level="warning")
-        self._background = Background(config)
+        self._thread = EngineThread(config)
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +70,7 @@ class Engine:
 
     def shutdown(self) -> None:
         """Write out the page store, end what is open, and stop the ranks."""
-        self._background.close()
+        self._thread.close()
 
     def generate(
         self,
@@ -119,16 +119,16 @@ class Engine:
 
     def flush_cache(self) -> None:
         """Empty the device tier, as `POST /flush_cache` does."""
-        self._background.call(self._frontend.scheduler.command(FlushCache()))
+        self._thread.call(self._frontend.scheduler.command(FlushCache()))
 
     @property
     def _frontend(self) -> Frontend:
-        return self._background.frontend
+        return self._thread.frontend
 
     def _one(self, kind: CallType, body: dict[str, Any], stream: bool) -> Any:
         data = _encode({**body, "stream": stream})
         if not stream:
-            return self._background.call(self._whole(kind, data))
+            return self._thread.call(self._whole(kind, data))
         self._check(kind, data, set())
         return self._stream(kind, data)
 
@@ -143,24 +143,24 @@ class Engine:
             with _naming(at):
                 self._check(kind, data, tried)
         with tqdm(total=len(encoded), unit="prompt", disable=not progress) as bar:
-            return self._background.call(self._batch(kind, encoded, bar.update))
+            return self._thread.call(self._batch(kind, encoded, bar.update))
 
     def _check(self, kind: CallType, data: bytes, tried: set[str]) -> None:
         """`tried` are the grammars that have passed, as a batch tends to share one."""
         requests = kind.to_call(parse(data, kind.body)).requests(self._frontend)
         self._frontend.prepare(requests)
         if grammars := {each.grammar for each in requests if each.grammar} - tried:
-            self._background.call(_patiently(partial(self._frontend.check_grammars, requests)))
+            self._thread.call(_patiently(partial(self._frontend.check_grammars, requests)))
             tried |= grammars
 
     def _stream(self, kind: CallType, data: bytes) -> Iterator[Any]:
-        admitted = self._background.call(self._begin(kind, data))
+        admitted = self._thread.call(self._begin(kind, data))
         try:
             rounds = admitted.events(_PATIENCE_SECONDS)
-            while (batch := self._background.call(anext(rounds, None))) is not None:
+            while (batch := self._thread.call(anext(rounds, None))) is not None:
                 yield from (_received(event.data) for event in batch[0])
         finally:
-            self._background.soon(admitted.abort)
+            self._thread.soon(admitted.abort)
 
     async def _batch(self, kind: CallType, encoded: list[bytes], done: Callable[[], Any]) -> Any:
         answers: list[Any] = [None] * len(encoded)

@@ -18,7 +18,7 @@ def cache_folder(kind: str) -> Path:
     return root / "flipserve" / kind
 
 
-def remember(path: Path, data: bytes, most_files: int, source: str = "") -> None:
+def write_cached(path: Path, data: bytes, max_files: int, source: str = "") -> None:
     """Write a file of the cache, if that can be done, and keep only the newest in its folder.
     `source` describes what the data was made from. A reader finds the old file or the new one."""
     with suppress(OSError):
@@ -26,11 +26,11 @@ def remember(path: Path, data: bytes, most_files: int, source: str = "") -> None
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(_seal(source, data) + data)
         os.replace(file.name, path)
-        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-most_files]:
+        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-max_files]:
             old.unlink()
 
 
-def recall(path: Path, source: str = "") -> bytes | None:
+def read_cached(path: Path, source: str = "") -> bytes | None:
     """None if the file is missing or damaged, or was made from another `source`."""
     with suppress(OSError):
         sealed = path.read_bytes()

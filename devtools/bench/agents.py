@@ -8,11 +8,11 @@ from statistics import fmean
 
 from devtools.simulator.timed import TOKEN, Stream, TimedServer
 from launcher.config.server_config import ServerConfig
-from launcher.tools.plan.choices import layout_flags
-from launcher.tools.plan.cluster import CARDS, ETHERNET, PCIE, Cluster
-from launcher.tools.plan.model import planned_job
-from launcher.tools.plan.predict import Workload
-from launcher.tools.plan.ranking import Prediction, predict
+from launcher.job.planner.choices import layout_flags
+from launcher.job.planner.cluster import CARDS, ETHERNET, PCIE, ClusterSpec
+from launcher.job.planner.model import planned_job
+from launcher.job.planner.predict import Workload
+from launcher.job.planner.ranking import Prediction, predict
 from runtime.errors import BootError
 
 MODEL = str(Path(__file__).parents[1] / "configs" / "qwen3.5-27b")
@@ -91,7 +91,7 @@ def _moved_bytes(server: TimedServer) -> int:
     return sum(sum(pools.values()) for pools in server.leader.stats().moved_bytes.values())
 
 
-def table(cluster: Cluster, pp: int, agents: Agents) -> Iterator[str]:
+def table(cluster: ClusterSpec, pp: int, agents: Agents) -> Iterator[str]:
     ranks = len(cluster.devices)
     flipping = ServerConfig(MODEL, pp=pp, tp=ranks // pp)
     configs = (
@@ -124,7 +124,7 @@ def report() -> None:
         "Gaps and flips are of the whole run, the rest of a mean turn."
     )
     for name, (pp, tp, per_node) in _CLUSTERS.items():
-        cluster = Cluster((CARDS["rtx3090"],) * (pp * tp), per_node, True, PCIE, ETHERNET)
+        cluster = ClusterSpec((CARDS["rtx3090"],) * (pp * tp), per_node, True, PCIE, ETHERNET)
         print(f"\n{name}", *table(cluster, pp, agents), sep="\n")
 
 

@@ -97,7 +97,7 @@ def _run_node() -> NoReturn:
 if __name__ == "__main__":
     if not sys.argv[1:]:
         _run_node()
-    from launcher.cli import parse_config
+    from launcher.config.parser import parse_config
     from launcher.serve.server import serve
 
     serve(parse_config(sys.argv[1:]), "devtools.bench.budget_server")

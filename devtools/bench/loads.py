@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from devtools.model_maker import cached_model
 from devtools.rigs.server import SMOLLM
-from launcher.tools.bench.client import Client
-from launcher.tools.bench.driver import Run, drive
+from launcher.tools.bench.client import BenchClient
+from launcher.tools.bench.driver import BenchRun, drive
 from runtime.models.checkpoint.checkpoint import Checkpoint
 
 MODELS = ["smollm2-135m", "hybrid-0.8b"]
@@ -60,9 +60,9 @@ class Load:
         first = min(reply.arrivals[0] for reply in run.replies)
         return Timing(first - began, max(reply.ended for reply in run.replies) - began)
 
-    async def _send(self, url: str, prompts: list[list[int]]) -> Run:
+    async def _send(self, url: str, prompts: list[list[int]]) -> BenchRun:
         fields = {"max_tokens": self.tokens_out, "temperature": 0, "ignore_eos": True}
-        async with Client(url, fields) as client:
+        async with BenchClient(url, fields) as client:
             return await drive(client, [[{"prompt": each}] for each in prompts], self.clients)
 
 

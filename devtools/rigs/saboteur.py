@@ -145,7 +145,7 @@ def _be_node() -> NoReturn:
 
 def _be_launcher() -> None:
     with lasting_objects():
-        from launcher.cli import parse_config
+        from launcher.config.parser import parse_config
         from launcher.serve.server import serve
 
     serve(parse_config(sys.argv[1:]), _MODULE)

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.placement.nodes.follower import follow
 from launcher.serve.server import serve

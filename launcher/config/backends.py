@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Backend:
+class KernelBackend:
     needs: str | None = None  # a package that may be missing
     cpu_only: bool = False
     own_threads: bool = False  # which torch's would get in the way of
@@ -15,8 +15,8 @@ class Backend:
 
 # `Hardware.kernels` makes each of them.
 BACKENDS = {
-    "reference": Backend(),
-    "cpu": Backend(cpu_only=True, own_threads=True, graphs=True, tapes=True),
-    "triton": Backend(needs="triton", computes_in_dtype=True, graphs=True),
+    "reference": KernelBackend(),
+    "cpu": KernelBackend(cpu_only=True, own_threads=True, graphs=True, tapes=True),
+    "triton": KernelBackend(needs="triton", computes_in_dtype=True, graphs=True),
 }
 TUNED = {False: "cpu", True: "triton"}  # what "auto" means on a CPU, and on a GPU

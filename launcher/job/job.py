@@ -40,7 +40,7 @@ def check_context(config: ServerConfig, spec: ModelSpec) -> None:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Topology:
     """Where the ranks of one generation are in a cluster. Every node is told the same."""
 
     hosts: tuple[int, ...]  # of each rank; a host's ranks are consecutive
@@ -58,9 +58,9 @@ class Job:
     config: ServerConfig
     model_folder: str
     run_folder: str  # private to the user; holds the sockets
-    wiring: Wiring | None = None  # None on one host
+    topology: Topology | None = None  # None on one host
     only: tuple[int, ...] = ()  # in a cluster, the ranks to start; they are of one host
-    skimmer_folder: str | None = None  # of sparse prefill's draft model
+    scorer_folder: str | None = None  # of sparse prefill's draft model
     headless: bool = False  # the job of such a model, which gives no logits
     kept_context: int = 0  # in a restart, the context length that requests were admitted under
 
@@ -80,13 +80,13 @@ class Job:
         return stored.quantised(self.config.quantization)
 
     @cached_property
-    def skimmer(self) -> "Job | None":
+    def scorer_job(self) -> "Job | None":
         """Sparse prefill's model on the same ranks. Its one layout has the prefill layout's shape,
         which suits the links, and its activations are the served model's."""
-        if self.skimmer_folder is None:
+        if self.scorer_folder is None:
             return None
         config = ServerConfig(
-            model=self.skimmer_folder,
+            model=self.scorer_folder,
             dtype=self.config.cache_dtype(self.checkpoint.dtype),
             kernel_backend=self.config.kernel_backend,
             pp=self.config.pp,
@@ -94,14 +94,14 @@ class Job:
             rank_weights=self.config.rank_weights,
             flip_policy="off",
         )
-        return Job(config, self.skimmer_folder, self.run_folder, headless=True)
+        return Job(config, self.scorer_folder, self.run_folder, headless=True)
 
     @property
-    def most_skimmed(self) -> int:
+    def max_scored_tokens(self) -> int:
         """The longest prompt that the skimmer scores."""
-        assert self.skimmer is not None
+        assert self.scorer_job is not None
         pooled = self.config.max_total_tokens or self.context_length
-        own = self.skimmer.checkpoint.spec.window or self.skimmer.context_length
+        own = self.scorer_job.checkpoint.spec.window or self.scorer_job.context_length
         return min(own, self.context_length, pooled)
 
     @cached_property
@@ -141,12 +141,12 @@ class Job:
 
     @property
     def endpoints(self) -> Endpoints:
-        if self.wiring is None:
+        if self.topology is None:
             return Endpoints(Path(self.run_folder))
-        keys, config = ClusterKeys(self.wiring.secret), self.config
+        keys, config = ClusterKeys(self.topology.secret), self.config
         secured = {
             name: SecureAddress(url, keys, senders_to_rank(name, config.ranks, config.has_store))
-            for name, url in self.wiring.urls.items()
+            for name, url in self.topology.urls.items()
         }
         return Endpoints(Path(self.run_folder), secured)
 
@@ -155,14 +155,14 @@ class Job:
         return self.only or tuple(range(self.config.ranks))
 
     def network(self, rank: int) -> Network | None:
-        if (wiring := self.wiring) is None or len(wiring.names) == 1:
+        if (topology := self.topology) is None or len(topology.names) == 1:
             return None
         return Network(
-            wiring.hosts,
-            wiring.addresses[wiring.hosts[rank]],
-            wiring.addresses[0],
-            wiring.store_port,
+            topology.hosts,
+            topology.addresses[topology.hosts[rank]],
+            topology.addresses[0],
+            topology.store_port,
             self.config.cache_dtype(self.checkpoint.dtype),
             # The transport's peers show this to each other, so it must not lead to the keys.
-            ClusterKeys(wiring.secret).derive("tensors").hex(),
+            ClusterKeys(topology.secret).derive("tensors").hex(),
         )

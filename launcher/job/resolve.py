@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job, check_context
 from launcher.job.layouts import choose_layouts
-from launcher.job.token_scorer import find_skimmer
+from launcher.job.token_scorer import find_token_scorer
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.source import CONFIG, CheckpointSource
 from runtime.models.config import read_spec
@@ -35,10 +35,10 @@ def find_job(config: ServerConfig) -> Job:
     choose_layouts(config, checkpoint.spec.geometry)
     if source.unfetched(checkpoint.files):  # otherwise these load while the ranks boot
         _check_text_files(source.folder, config.chat_template)
-    skimmer_folder = find_skimmer(config, source.folder)
+    scorer_folder = find_token_scorer(config, source.folder)
     source.fetch(checkpoint.files)
     folder = str(source.folder.resolve())
-    return Job(config, folder, name_run_folder(), skimmer_folder=skimmer_folder)
+    return Job(config, folder, name_run_folder(), scorer_folder=scorer_folder)
 
 
 def _check_text_files(folder: Path, template: str | None) -> None:

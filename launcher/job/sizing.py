@@ -51,7 +51,7 @@ def swapped_share(job: Job, memory: DeviceMemory) -> float:
         return 0.0
     spare = memory.free - (_GPU_MARGIN + _GPU_WORKSPACE) * len(memory.ranks)
     budget = min(int(memory.total * config.mem_fraction_static), spare)
-    wanted = weight_bytes(job, memory.ranks, gpu=memory.gpu) + skimmer_bytes(job, memory)
+    wanted = weight_bytes(job, memory.ranks, gpu=memory.gpu) + scorer_bytes(job, memory)
     wanted += sum(_reserved_bytes(job, memory).values())
     return min(1.0, max(0.0, (wanted - budget) / swappable))
 
@@ -63,11 +63,11 @@ def weight_bytes(job: Job, ranks: Sequence[int], swapped: float = 0.0, gpu: bool
     return both - ceil(swapped * _swappable_bytes(job, ranks, gpu))
 
 
-def skimmer_bytes(job: Job, memory: DeviceMemory) -> int:
+def scorer_bytes(job: Job, memory: DeviceMemory) -> int:
     """Sparse prefill's model: its weights, and the pages and the slot of one prompt."""
-    if (skimmer := job.skimmer) is None:
+    if (skimmer := job.scorer_job) is None:
         return 0
-    pages = -(-job.most_skimmed // skimmer.config.page_size)
+    pages = -(-job.max_scored_tokens // skimmer.config.page_size)
     blocks = _block_bytes(skimmer, memory)
     pools = sum(each * (pages if pool == "kv" else 1) for pool, each in blocks.items())
     return weight_bytes(skimmer, memory.ranks, gpu=memory.gpu) + pools
@@ -113,9 +113,9 @@ def make_settings(job: Job, memories: Sequence[DeviceMemory]) -> Settings:
     if config.speculative_algorithm:
         most = config.speculative_num_draft_tokens - 1
         speculation = SpeculationSettings(config.speculative_algorithm, most, _BALANCE[gpu])
-    if job.skimmer is not None:
+    if job.scorer_job is not None:
         keep, threshold = config.sparse_prefill_keep, config.sparse_prefill_threshold
-        sparse = SparseSettings(keep, threshold, job.most_skimmed)
+        sparse = SparseSettings(keep, threshold, job.max_scored_tokens)
     return Settings(
         layouts=job.layouts,
         shapes=job.shapes,
@@ -190,7 +190,7 @@ def _held_bytes(job: Job, memory: DeviceMemory) -> int:
     """On a CPU, the copies that refill the arena are in the same memory."""
     copies = 0 if memory.gpu else pinned_bytes(job, memory.ranks, memory.swapped)
     own = weight_bytes(job, memory.ranks, memory.swapped, memory.gpu)
-    return own + copies + skimmer_bytes(job, memory)
+    return own + copies + scorer_bytes(job, memory)
 
 
 def _block_bytes(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
@@ -243,7 +243,7 @@ def _too_large(job: Job, memory: DeviceMemory, pools: int, budget: int) -> BootE
     remedies = ["raise it", "use more ranks"]
     if pools:
         remedies.append("lower --max-total-tokens or --max-mamba-cache-size")
-    if job.skimmer:
+    if job.scorer_job:
         remedies.append("lower --context-length, which sizes the pool of --sparse-prefill-draft")
     if job.checkpoint.quantisation is None:
         remedies.append("use --quantization int8")

@@ -32,12 +32,12 @@ def boot_summary(job: Job, ready: Ready) -> Iterator[str]:
         yield f"{role} ({phase}): {layout.pp} stage(s) of {layout.tp} rank(s): {stages}"
     if quantisation := job.checkpoint.quantisation:
         yield f"the weights are quantised: {quantisation}"
-    if job.skimmer is not None:
+    if job.scorer_job is not None:
         config = job.config
         yield (
             f"sparse prefill keeps {config.sparse_prefill_keep:g} from "
             f"{config.sparse_prefill_threshold:,} uncached tokens on; its draft model "
-            f"{config.sparse_prefill_draft} scores up to {job.most_skimmed:,}"
+            f"{config.sparse_prefill_draft} scores up to {job.max_scored_tokens:,}"
         )
     for rank in ready.ranks:
         yield (

@@ -12,7 +12,7 @@ from runtime.models.sizes import check_formats
 from runtime.tokenizer_export import export_tokenizer
 
 
-def find_skimmer(config: ServerConfig, served: Path) -> str | None:
+def find_token_scorer(config: ServerConfig, served: Path) -> str | None:
     """Its folder, if the flags name one. It is checked before its weights are fetched."""
     if (name := config.sparse_prefill_draft) is None:
         return None

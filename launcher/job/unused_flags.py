@@ -10,7 +10,7 @@ from launcher.config.server_config import ServerConfig, flag_name
 from launcher.job.job import Job
 
 
-def idle_flags(job: Job) -> Iterator[str]:
+def unused_flags(job: Job) -> Iterator[str]:
     config, causes = job.config, {}
     if config.nnodes == 1:
         causes["dist_init_addr"] = "--nnodes is 1, so all ranks run on this host"

@@ -30,7 +30,7 @@ def identify(job: Job) -> Identity:
         **job.config.shared_flags(),
         **_model("model", job.checkpoint),
         "the digest of tokenizer.json": _tokenizer_digest(job.checkpoint),
-        **(_model("draft model", job.skimmer.checkpoint) if job.skimmer else {}),
+        **(_model("draft model", job.scorer_job.checkpoint) if job.scorer_job else {}),
     }
 
 

@@ -13,7 +13,7 @@ import zmq
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
 from launcher.job.resolve import find_job, name_run_folder
-from launcher.placement.leader_sockets import LeaderChannels, LeaderSockets
+from launcher.placement.interface import LeaderChannels, LeaderSockets
 from launcher.placement.local_ranks import LocalRanks
 from launcher.placement.nodes.placement import open_nodes
 from runtime.distributed.control.channels import Endpoints

@@ -22,7 +22,7 @@ T = TypeVar("T")
 _SHUT_DOWN = "the engine has been shut down; make a new one"
 
 
-class Background:
+class EngineThread:
     """Returns when the ranks are ready, or raises why they are not.
 
     Its thread keeps it alive, and with it the placement, which the garbage collector would else

@@ -12,7 +12,7 @@ from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
 from launcher.job.layouts import choose_layouts
 from launcher.job.summary import boot_summary, describe_layout
-from launcher.job.unused_flags import idle_flags
+from launcher.job.unused_flags import unused_flags
 from launcher.serve.supervisor import Supervisor
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.client.scheduler_client import SchedulerClient
@@ -25,7 +25,7 @@ async def when_ready(
     job: Job, supervisor: Supervisor, scheduler: SchedulerClient
 ) -> tuple[Tokenizer, ServerFacts]:
     config, checkpoint = job.config, job.checkpoint
-    for warning in idle_flags(job):
+    for warning in unused_flags(job):
         logger.warning("%s", warning)
     tokenizer = await asyncio.to_thread(Tokenizer.load, checkpoint.path, config.chat_template)
     await supervisor.booted.wait()

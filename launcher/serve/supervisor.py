@@ -23,7 +23,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 # More than the four crashes without progress that it takes to find a request guilty of them.
-MOST_FRUITLESS_RESTARTS = 5
+MAX_FRUITLESS_RESTARTS = 5
 # A boot reports no progress, so it gets the watchdog's time beyond this many first boots.
 _BOOT_SLACK = 3
 _LOOKS_PER_TIMEOUT = 20
@@ -68,7 +68,7 @@ class Supervisor:
             cause = reason.partition(";")[0]  # the remedy that follows is under way
             if self._scheduler.detach(cause):
                 fruitless = 0
-            if fruitless == MOST_FRUITLESS_RESTARTS:
+            if fruitless == MAX_FRUITLESS_RESTARTS:
                 raise BootError(f"{fruitless} restarts in a row made no progress: {reason}")
             fruitless += 1
             self._scheduler.restarts += 1

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from launcher.cli import Parser
+from launcher.config.parser import Parser
 from launcher.logs import format_bytes
 from runtime.errors import BootError
 from runtime.hicache.format import EntryCondition, examine, kind_of

@@ -22,7 +22,7 @@ from launcher.logs import format_bytes
 from launcher.worker.cores import share_cores, usable_cores
 from launcher.worker.fingerprint import hardware_fingerprint
 from launcher.worker.hardware import Hardware
-from launcher.worker.scorer_assembly import SkimmerAssembly
+from launcher.worker.scorer_assembly import TokenScorerAssembly
 from launcher.worker.warm_up import largest_batches, prefill
 from runtime.devices.cpu import CpuDevice
 from runtime.distributed.gpu.nccl import NcclTransport
@@ -119,9 +119,9 @@ class _Assembly:
 
         self.arena, self.shards = self._load(self._checked_loader(job))
         self.skimming = None
-        if job.skimmer is not None:
-            loader = self._checked_loader(job.skimmer)
-            self.skimming = SkimmerAssembly(
+        if job.scorer_job is not None:
+            loader = self._checked_loader(job.scorer_job)
+            self.skimming = TokenScorerAssembly(
                 job, loader, self.kernels, self.device, self.transport, self.gpu
             )
         refilled = format_bytes(self.arena.swapped_bytes)
@@ -170,7 +170,7 @@ class _Assembly:
         connector = None
         if config.has_store:
             # Every rank has its weights by now, and those of one host read the same files.
-            hosts = job.wiring.hosts if job.wiring else (0,) * config.ranks
+            hosts = job.topology.hosts if job.topology else (0,) * config.ranks
             model = job.store_identity() if hosts.index(hosts[self.rank]) == self.rank else None
             connector = StoreConnector(
                 job.endpoints, self.rank, model, job.layouts, pools, self.kernels, self.device
@@ -188,7 +188,7 @@ class _Assembly:
             canary,
             self.largest,
             connector,
-            skimming.skimmer if skimming else None,
+            skimming.scorer if skimming else None,
         )
         gc.freeze()  # what exists now lives for ever, so no collection need walk it in a step
         info = RankInfo(

@@ -86,7 +86,7 @@ class Hardware:
             logger.info(
                 "preparing the CPU kernels; the first boot compiles them, which takes a while"
             )
-            for model in filter(None, (job, job.skimmer)):
+            for model in filter(None, (job, job.scorer_job)):
                 checkpoint = model.checkpoint
                 dtype = model.config.weight_dtype(checkpoint.dtype)
                 experts = checkpoint.formats(dtype, experts=True)

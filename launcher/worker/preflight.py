@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from launcher.job.job import Job, Wiring
+from launcher.job.job import Job, Topology
 from launcher.job.sizing import DeviceMemory, check_weights_fit
 from launcher.worker.hardware import Hardware
 from runtime.devices.cpu import CpuDevice
@@ -22,42 +22,42 @@ def preflight(
 ) -> World:
     """A fault of one host is raised only there, so its launcher can name it. That goes for its
     shared memory too, which `join` reserves. Only the leader keeps time."""
-    wiring = job.wiring
-    assert wiring is not None
+    topology = job.topology
+    assert topology is not None
     if not hardware.gpus:
-        host = wiring.hosts[job.own_ranks[0]]
-        neighbours = [rank for rank, each in enumerate(wiring.hosts) if each == host]
+        host = topology.hosts[job.own_ranks[0]]
+        neighbours = [rank for rank, each in enumerate(topology.hosts) if each == host]
         free, total = CpuDevice().memory()
         check_weights_fit(job, [DeviceMemory(neighbours, False, total, free)])
     if isinstance(loop, FollowerLoop):
         loop.answer_roll()
-        return _compare(wiring, hardware, join())
+        return _compare(topology, hardware, join())
 
     if absent := loop.call_roll(_ROLL_SECONDS):
         raise BootError(
-            f"{_nodes(wiring, absent)} did not answer the leader in {_ROLL_SECONDS} s; "
+            f"{_nodes(topology, absent)} did not answer the leader in {_ROLL_SECONDS} s; "
             f"{_OPEN_PORTS}"
         )
     overdue = (
-        f"a small collective among {_nodes(wiring, range(job.config.ranks))} did not end in "
+        f"a small collective among {_nodes(topology, range(job.config.ranks))} did not end in "
         f"{_COLLECTIVE_SECONDS} s; {_OPEN_PORTS}"
     )
     return call_with_timeout(
-        _COLLECTIVE_SECONDS, lambda: _compare(wiring, hardware, join()), overdue
+        _COLLECTIVE_SECONDS, lambda: _compare(topology, hardware, join()), overdue
     )
 
 
-def _compare(wiring: Wiring, hardware: Hardware, world: World) -> World:
+def _compare(topology: Topology, hardware: Hardware, world: World) -> World:
     """The small collective. `auto` flags are equal on all nodes, but what they find may not be."""
     own = f"{hardware.backend} kernels on {'a GPU' if hardware.gpus else 'the CPU'}"
     for rank, found in enumerate(all_gather_object(world.group(range(world.size)), own, str)):
         if world.rank == 0 and found != own:
             raise BootError(
-                f"{_nodes(wiring, [rank])} would run {found} but the leader {own}; check its "
+                f"{_nodes(topology, [rank])} would run {found} but the leader {own}; check its "
                 "GPUs, or give --device"
             )
     return world
 
 
-def _nodes(wiring: Wiring, ranks: Iterable[int]) -> str:
-    return ", ".join(wiring.names[host] for host in sorted({wiring.hosts[r] for r in ranks}))
+def _nodes(topology: Topology, ranks: Iterable[int]) -> str:
+    return ", ".join(topology.names[host] for host in sorted({topology.hosts[r] for r in ranks}))

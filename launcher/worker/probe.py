@@ -18,7 +18,7 @@ from runtime.distributed.group import Group, all_gather_object
 from runtime.distributed.world import World
 from runtime.executor.executor import Executor
 from runtime.executor.integrity.plan_checker import PlanChecker
-from runtime.files import cache_folder, recall, remember
+from runtime.files import cache_folder, read_cached, write_cached
 from runtime.mem_cache.shapes import ITEM_BYTES
 from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
@@ -67,7 +67,7 @@ def measure_costs(
         if costs is None or not _same_link(costs.seconds_per_byte, seconds_per_byte):
             costs, steady = probe.steps(seconds_per_byte)
             if steady and world.rank == 0:
-                remember(path, msgspec.json.encode(costs), _MOST_REMEMBERED)
+                write_cached(path, msgspec.json.encode(costs), _MOST_REMEMBERED)
         probe.run([Flip(settings.first_phase)])
     return msgspec.structs.replace(costs, seconds_per_byte=seconds_per_byte)
 
@@ -212,7 +212,10 @@ def _cache_file(job: Job, ranks: list[RankInfo]) -> Path:
 
 def _read(path: Path) -> Costs | None:
     try:
-        if time.time() - path.stat().st_mtime > _CACHE_SECONDS or (data := recall(path)) is None:
+        if (
+            time.time() - path.stat().st_mtime > _CACHE_SECONDS
+            or (data := read_cached(path)) is None
+        ):
             return None
         return msgspec.json.decode(data, type=Costs)
     except (OSError, msgspec.DecodeError):

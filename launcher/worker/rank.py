@@ -9,7 +9,7 @@ from typing import NoReturn
 import zmq
 
 from launcher.job.job import Job
-from launcher.tools.plan.warning import layout_warning
+from launcher.job.planner.warning import layout_warning
 from launcher.worker.assembly import boot_rank
 from launcher.worker.balance import default_rank_weights
 from launcher.worker.hardware import Hardware
@@ -35,7 +35,7 @@ _CPU_FLOPS, _GPU_FLOPS = 5e10, 2e13
 def precompile(job: Job, hardware: Hardware) -> None:
     """Done once, before the ranks are forked."""
     if job.config.ranks > 1:
-        precompile_collectives(across_hosts=job.wiring is not None)
+        precompile_collectives(across_hosts=job.topology is not None)
     hardware.precompile(job)
 
 
@@ -51,7 +51,7 @@ def run_rank(job: Job, hardware: Hardware, rank: int) -> NoReturn:
         else LeaderLoop(context, job.endpoints, job.config.ranks)
     )
     join = partial(join_world, job, rank)
-    world = join() if job.wiring is None else preflight(job, hardware, loop, join)
+    world = join() if job.topology is None else preflight(job, hardware, loop, join)
     if world.size > 1 and job.config.rank_weights is None:
         job = job.weighted(default_rank_weights(job, hardware, world))
     # Before the boot pins this process to its share of the cores.

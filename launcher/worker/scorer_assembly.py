@@ -18,7 +18,7 @@ from runtime.phase_flip.arena import Arena
 from runtime.protocol.plan import Skim
 
 
-class SkimmerAssembly:
+class TokenScorerAssembly:
     def __init__(
         self,
         job: Job,
@@ -29,8 +29,8 @@ class SkimmerAssembly:
         gpu: bool,
     ) -> None:
         """`job` is the served model's, and `loader` reads its skimmer's checkpoint."""
-        assert job.skimmer is not None
-        model, rank = job.skimmer, transport.rank
+        assert job.scorer_job is not None
+        model, rank = job.scorer_job, transport.rank
         spec, ((phase, layout),) = model.checkpoint.spec, model.layouts.items()
         shards = ShardLoader(spec, loader, kernels, rank)
         arena = Arena(device, {phase: shards.sizes(layout)}, swapped=0)
@@ -39,14 +39,14 @@ class SkimmerAssembly:
         fingerprint = hardware_fingerprint(target)
         shard = route_locally_if_alike(shard, group, spec.hidden, target, fingerprint)
         # A pool has one block more than its capacity, and nothing here needs that for padding.
-        last_page = (job.most_skimmed - 1) // model.config.page_size
+        last_page = (job.max_scored_tokens - 1) // model.config.page_size
         pools = {
             pool: BytePool(shape, [layout], rank, last_page if pool == "kv" else 0, device)
             for pool, shape in model.shapes.items()
         }
         self.weight_bytes = arena.memory.nbytes
         self.pool_bytes = sum(pool.memory.nbytes for pool in pools.values())
-        self.skimmer = TokenScorer(
+        self.scorer = TokenScorer(
             spec,
             layout,
             shard,
@@ -54,14 +54,14 @@ class SkimmerAssembly:
             kernels,
             device,
             transport,
-            job.most_skimmed,
+            job.max_scored_tokens,
             MIN_CHUNK[gpu],
         )
         # On a GPU the longest prompt, so that the memory that it needs is counted.
-        self._rehearsed = job.most_skimmed if gpu else min(2, job.most_skimmed)
+        self._rehearsed = job.max_scored_tokens if gpu else min(2, job.max_scored_tokens)
         self._piece = min(job.chunk_size, self._rehearsed)
 
     def warm_up(self) -> None:
         """Its first piece and its last. What lies between them is still zeros."""
         for start in sorted({0, self._rehearsed - self._piece}):
-            self.skimmer.run(Skim(start, [0] * self._piece, self._rehearsed))
+            self.scorer.run(Skim(start, [0] * self._piece, self._rehearsed))

@@ -12,7 +12,7 @@ from pathlib import Path
 from zlib import crc32
 
 from runtime.errors import BootError
-from runtime.files import cache_folder, recall, remember
+from runtime.files import cache_folder, read_cached, write_cached
 from runtime.models.checkpoint.headers import StoredTensor
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def _file_hashes(file: Path, names: set[str]) -> dict[str, str]:
         with file.open("rb") as opened:
             descriptor = opened.fileno()
             state, memo = _state(descriptor), _memo_path(file)
-            if names <= (known := json.loads(recall(memo, state) or "{}")).keys():
+            if names <= (known := json.loads(read_cached(memo, state) or "{}")).keys():
                 return known
             settled = abs(time.time() - os.fstat(descriptor).st_ctime) >= _SETTLED_SECONDS
             logger.info("hashing %s; later boots skip this", file)
@@ -50,7 +50,7 @@ def _file_hashes(file: Path, names: set[str]) -> dict[str, str]:
     except OSError as error:
         raise BootError(f"cannot read {file} ({error}); check its permissions") from None
     if settled:  # without the memo, the next boot only hashes again
-        remember(memo, json.dumps(hashes).encode(), _MOST_MEMOS, state)
+        write_cached(memo, json.dumps(hashes).encode(), _MOST_MEMOS, state)
     return hashes
 
 

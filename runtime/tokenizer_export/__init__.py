@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from runtime.files import cache_folder, recall, remember
+from runtime.files import cache_folder, read_cached, write_cached
 
 _PROGRAM = Path(__file__).with_name("program.py")
 _MOST_REMEMBERED = 32
@@ -27,10 +27,10 @@ class Exported(msgspec.Struct, frozen=True):
 def export_tokenizer(folder: Path) -> Exported:
     """The first time, it takes some seconds in another process. Raises ValueError with a cause."""
     key = _fingerprint(folder)
-    if key is None or (text := recall(_path(key), key)) is None:
+    if key is None or (text := read_cached(_path(key), key)) is None:
         text = _run_program(folder)
         if key is not None and _fingerprint(folder) == key:
-            remember(_path(key), text, _MOST_REMEMBERED, key)
+            write_cached(_path(key), text, _MOST_REMEMBERED, key)
     return msgspec.json.decode(text, type=Exported)
 
 

@@ -27,8 +27,8 @@ from devtools.models.recipes import RECIPES
 from devtools.rigs.cluster import two_nodes
 from devtools.rigs.network import Hosts, two_hosts
 from devtools.rigs.server import Server
-from launcher.tools.plan.cluster import CARDS
-from launcher.tools.plan.model import describe_checkpoint
+from launcher.job.planner.cluster import CARDS
+from launcher.job.planner.model import describe_checkpoint
 from launcher.worker.cores import processor_name
 from runtime.errors import BootError
 

@@ -8,9 +8,9 @@ from itertools import cycle
 
 from devtools.bench.flip.results import SERVERS, Cell
 from devtools.rigs.server import Server
-from launcher.tools.bench.client import Client
-from launcher.tools.bench.driver import Run, converse, drive
-from launcher.tools.bench.loads import Body, Conversation, chat_turn, completion
+from launcher.tools.bench.client import BenchClient
+from launcher.tools.bench.driver import BenchRun, converse, drive
+from launcher.tools.bench.loads import Body, Turns, chat_turn, completion
 from launcher.tools.bench.summary import summarize
 from runtime.errors import BootError
 
@@ -32,7 +32,7 @@ class Load:
         lengths = [(max(1, round(a * scale)), max(2, round(b * scale))) for a, b in self.lengths]
         return replace(self, lengths=tuple(lengths), rounds=self.rounds * repeat)
 
-    def conversations(self, rng: random.Random) -> list[Conversation]:
+    def conversations(self, rng: random.Random) -> list[Turns]:
         # With logprobs every token is an event, also one that a random model leaves without text.
         def turn(lengths: tuple[int, int]) -> Body:
             if self.chat:
@@ -69,11 +69,11 @@ async def compare(
     rng = random.Random(seed)
     rounds = [load.conversations(rng) for _ in range(load.rounds)]
     flips = {name: server.metric("flips_total") for name, server in servers.items()}
-    runs: dict[str, list[Run]] = {name: [] for name in servers}
+    runs: dict[str, list[BenchRun]] = {name: [] for name in servers}
     async with AsyncExitStack() as stack:
         turns = {}
         for name, server in servers.items():
-            client = await stack.enter_async_context(Client(server.url, _FIELDS))
+            client = await stack.enter_async_context(BenchClient(server.url, _FIELDS))
             turns[name] = _turns(client, rounds, load.clients)
         for _ in range(load.rounds * (len(load.lengths) if load.clients == 1 else 1)):
             for name in next(order):
@@ -87,8 +87,8 @@ async def compare(
 
 
 async def _turns(
-    client: Client, rounds: list[list[Conversation]], clients: int
-) -> AsyncIterator[Run]:
+    client: BenchClient, rounds: list[list[Turns]], clients: int
+) -> AsyncIterator[BenchRun]:
     """A turn is one request of a lone client, or one round of several."""
     for conversations in rounds:
         if clients > 1:
@@ -96,14 +96,14 @@ async def _turns(
             continue
         for conversation in conversations:
             async for reply in converse(client, conversation):
-                yield Run([reply], reply.ended - reply.sent)
+                yield BenchRun([reply], reply.ended - reply.sent)
 
 
-def _cell(runs: list[Run], flips: int) -> Cell:
+def _cell(runs: list[BenchRun], flips: int) -> Cell:
     replies = [reply for run in runs for reply in run.replies]
     seconds = [run.seconds for run in runs]
     return Cell(
-        summarize(Run(replies, sum(seconds))),
+        summarize(BenchRun(replies, sum(seconds))),
         seconds,
         prefill_seconds=sum(reply.ttft for reply in replies),
         decode_seconds=sum(reply.ended - reply.arrivals[0] for reply in replies),

@@ -6,10 +6,10 @@ from statistics import median
 
 from devtools.bench.flip.results import FLIPS, ONE_HOST, LinkResults, Setup
 from devtools.rigs.network import bits_per_second
-from launcher.tools.plan.flags import parse_question
-from launcher.tools.plan.model import planned_job
-from launcher.tools.plan.outcome import Outcome, predict_outcome
-from launcher.tools.plan.predict import predict_costs
+from launcher.job.planner.model import planned_job
+from launcher.job.planner.outcome import WorkloadTime, predict_outcome
+from launcher.job.planner.predict import predict_costs
+from launcher.tools.plan.flags import parse_query
 from runtime.protocol.plan import Phase
 
 _PHASES: tuple[Phase, ...] = ("pp", "tp")
@@ -57,9 +57,9 @@ class Predictions:
             flags += f" --devices-per-node 1 --network-gbit {bits_per_second(link) / 1e9}"
         return flags
 
-    def _outcome(self, hardware: str, prompt: int, output: int) -> Outcome:
+    def _outcome(self, hardware: str, prompt: int, output: int) -> WorkloadTime:
         flags = f"--pp {self.setup.ranks} --prompt-tokens {prompt} --output-tokens {output}"
-        question = parse_question(["--model", self.folder, *f"{flags} {hardware}".split()])
+        question = parse_query(["--model", self.folder, *f"{flags} {hardware}".split()])
         job = planned_job(question.config)
         costs = predict_costs(job, question.cluster, question.workload)
         return predict_outcome(job, costs, question.workload, question.cluster.gpu)

@@ -15,15 +15,22 @@ from launcher.config.server_config import ServerConfig, split_address
 from launcher.job.job import Job
 from launcher.job.resolve import find_job
 from launcher.logs import configure_logging
+from launcher.placement.allocation import (
+    NodeAllocation,
+    address_towards,
+    channels_of,
+    job_for_ranks,
+    resolve,
+)
 from launcher.placement.identity import difference, identify
 from launcher.placement.local_ranks import STALL_LOOK_SECONDS, TOKEN_VARIABLE
 from launcher.placement.nodes.messages import (
     Failed,
     Farewell,
     FromFollower,
-    Hello,
     Idle,
     Knock,
+    NodeHello,
     Pulse,
     Start,
     Stop,
@@ -32,7 +39,6 @@ from launcher.placement.nodes.messages import (
     ranks_of,
     read_keys,
 )
-from launcher.placement.share import Share, address_towards, channels_of, resolve, wired
 from runtime.distributed.control.channels import decode
 from runtime.distributed.control.curve import ClusterKeys, SecureAddress, tcp_url
 from runtime.errors import BootError
@@ -114,7 +120,7 @@ class _Follower:
             while (line := self._dial()) is None:
                 time.sleep(_RETRY_SECONDS)
             try:
-                line.send(Hello(self._config.node_rank, socket.gethostname(), identify(job)))
+                line.send(NodeHello(self._config.node_rank, socket.gethostname(), identify(job)))
                 while self._generation(line, job):
                     pass
                 logger.info("node 0 has shut down")
@@ -132,7 +138,7 @@ class _Follower:
                     return
                 time.sleep(_RETRY_SECONDS)
             try:
-                line.send(Hello(self._config.node_rank, socket.gethostname(), {}, str(fault)))
+                line.send(NodeHello(self._config.node_rank, socket.gethostname(), {}, str(fault)))
                 while line.receive() is None and time.monotonic() < deadline:
                     pass
             finally:
@@ -161,7 +167,7 @@ class _Follower:
 
     def _generation(self, line: _Line, job: Job) -> bool:
         """Returns whether another may follow."""
-        share, reported = Share(line.address, channels_of(self._ranks)), False
+        share, reported = NodeAllocation(line.address, channels_of(self._ranks)), False
         objection, next_pulse = None, 0.0
         try:
             line.send(Idle(share.offer))
@@ -189,7 +195,7 @@ class _Follower:
         finally:
             share.stop()
 
-    def _start(self, share: Share, job: Job, order: Start) -> str | None:
+    def _start(self, share: NodeAllocation, job: Job, order: Start) -> str | None:
         """Returns why not, if the ranks would load another model than the leader's."""
         try:
             if problem := difference(order.identity, identify(job)):
@@ -197,5 +203,5 @@ class _Follower:
         except BootError as error:
             return str(error)
         logger.info("starting rank %s", ", ".join(map(str, self._ranks)))
-        share.start(wired(job, order.wiring, self._ranks), self._node_module)
+        share.start(job_for_ranks(job, order.topology, self._ranks), self._node_module)
         return None

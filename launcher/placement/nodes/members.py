@@ -8,19 +8,19 @@ import msgspec
 import zmq
 
 from launcher.config.server_config import ServerConfig
+from launcher.placement.allocation import SILENT, STALL_SECONDS, PortOffer, silence_seconds
 from launcher.placement.identity import Identity, difference
 from launcher.placement.nodes.messages import (
     Failed,
     Farewell,
     FromFollower,
-    Hello,
     Idle,
     Knock,
+    NodeHello,
     Pulse,
     ToFollower,
     heartbeats,
 )
-from launcher.placement.share import SILENT, STALL_SECONDS, Offer, silence_seconds
 from runtime.distributed.control.channels import decode
 from runtime.distributed.control.curve import SecureAddress
 from runtime.distributed.control.listener import CurveListener
@@ -38,7 +38,7 @@ class Member:
     node_rank: int
     name: str
     since: float
-    offer: Offer | None = None  # while it is idle
+    offer: PortOffer | None = None  # while it is idle
     failure: str | None = None
     pulse: Pulse = field(default_factory=lambda: Pulse(None))  # the latest
     pulsed_at: float = field(default_factory=time.monotonic)
@@ -75,7 +75,7 @@ class Members:
             message, member = decode(self._decoder, frame), self._members.get(peer)
             if message is None:
                 self._malformed += 1
-            elif isinstance(message, Hello):
+            elif isinstance(message, NodeHello):
                 refusals += self._greet(peer, message, identity)
             elif isinstance(message, Idle) and member is not None:
                 member.offer, member.failure = message.offer, None
@@ -108,7 +108,7 @@ class Members:
             peers = [peer for peer in peers if self._send(peer, Knock())]
         self._listener.close(_FAREWELL_MS)
 
-    def _greet(self, peer: bytes, hello: Hello, identity: Identity) -> list[str]:
+    def _greet(self, peer: bytes, hello: NodeHello, identity: Identity) -> list[str]:
         member = Member(
             peer, hello.node_rank, f"node {hello.node_rank} ({hello.host})", time.monotonic()
         )

@@ -2,7 +2,7 @@
 
 A follower's session is one TCP connection, so nothing in it is lost or reordered:
 
-    Hello, Idle; then for each generation: Start <-, Failed ->, Stop <-, Idle ->; Farewell <-
+    NodeHello, Idle; then for each generation: Start <-, Failed ->, Stop <-, Idle ->; Farewell <-
 
 A Pulse -> comes every second between those.
 """
@@ -13,17 +13,17 @@ import zmq
 from msgspec import Struct
 
 from launcher.config.server_config import ServerConfig
-from launcher.job.job import Wiring
+from launcher.job.job import Topology
+from launcher.placement.allocation import PortOffer, silence_seconds
 from launcher.placement.identity import Identity
 from launcher.placement.local_ranks import TOKEN_VARIABLE
-from launcher.placement.share import Offer, silence_seconds
 from runtime.distributed.control.curve import ClusterKeys
 from runtime.errors import BootError
 
 _SHORTEST_TOKEN = 16
 
 
-class Hello(Struct, tag=True):
+class NodeHello(Struct, tag="Hello"):
     """Every version must be able to read this and `Farewell`, to say that the versions differ."""
 
     node_rank: int
@@ -35,7 +35,7 @@ class Hello(Struct, tag=True):
 class Idle(Struct, tag=True):
     """No rank runs here, and these ports are kept for the next."""
 
-    offer: Offer
+    offer: PortOffer
 
 
 class Failed(Struct, tag=True):
@@ -49,7 +49,7 @@ class Pulse(Struct, tag=True):
 
 
 class Start(Struct, tag=True):
-    wiring: Wiring
+    topology: Topology
     identity: Identity  # a model's files may have changed since the nodes met
 
 
@@ -65,7 +65,7 @@ class Farewell(Struct, tag=True):
     error: str | None = None
 
 
-FromFollower = Hello | Idle | Failed | Pulse
+FromFollower = NodeHello | Idle | Failed | Pulse
 ToFollower = Start | Stop | Knock | Farewell
 
 

@@ -14,20 +14,20 @@ import zmq
 from launcher.config.server_config import ServerConfig, split_address
 from launcher.job.job import Job
 from launcher.job.resolve import find_job
-from launcher.placement.identity import identify
-from launcher.placement.leader_sockets import LeaderChannels, LeaderSockets
-from launcher.placement.nodes.members import Member, Members
-from launcher.placement.nodes.messages import Start, Stop, hosts_of, ranks_of, read_keys
-from launcher.placement.share import (
+from launcher.placement.allocation import (
     LAUNCHER_CHANNELS,
-    Offer,
-    Share,
+    NodeAllocation,
+    PortOffer,
+    build_topology,
     channels_of,
     first_cause,
+    job_for_ranks,
     resolve,
-    wire,
-    wired,
 )
+from launcher.placement.identity import identify
+from launcher.placement.interface import LeaderChannels, LeaderSockets
+from launcher.placement.nodes.members import Member, Members
+from launcher.placement.nodes.messages import Start, Stop, hosts_of, ranks_of, read_keys
 from runtime.distributed.control.channels import Endpoints
 from runtime.distributed.control.curve import SecureAddress, tcp_url
 from runtime.errors import BootError
@@ -46,7 +46,7 @@ class NodePlacement:
         self._identity = identify(job)
         self._name = f"node 0 ({socket.gethostname()})"
         self._sockets = LeaderSockets()
-        self._share: Share | None = None
+        self._share: NodeAllocation | None = None
         self._running: list[Member] = []
         self._has_started = False
 
@@ -66,15 +66,19 @@ class NodePlacement:
         self._identity = await asyncio.to_thread(identify, self.job)  # that wait can be long
         self._has_started = True
         self._running = [self._members.by_node()[node] for node in offers]
-        self._share = Share(self._address, [*channels_of(ranks_of(config, 0)), *LAUNCHER_CHANNELS])
+        self._share = NodeAllocation(
+            self._address, [*channels_of(ranks_of(config, 0)), *LAUNCHER_CHANNELS]
+        )
         offers[0] = self._share.offer
         hosts = hosts_of(config)
         names = [self._name, *(member.name for member in self._running)]
-        wiring = wire(hosts, names, [offers[host] for host in hosts], kept_context=kept_context)
+        topology = build_topology(
+            hosts, names, [offers[host] for host in hosts], kept_context=kept_context
+        )
         for member in self._running:
             member.offer = None
-            self._members.tell(member, Start(wiring, self._identity))
-        job = wired(self.job, wiring, ranks_of(config, 0))
+            self._members.tell(member, Start(topology, self._identity))
+        job = job_for_ranks(self.job, topology, ranks_of(config, 0))
         os.mkdir(job.run_folder, 0o700)
         channels = self._sockets.connect(context, job.endpoints)
         self._share.start(job, self._node_module)
@@ -104,7 +108,7 @@ class NodePlacement:
         if share is not None:
             share.stop()
 
-    async def _gather(self) -> dict[int, Offer]:
+    async def _gather(self) -> dict[int, PortOffer]:
         others, remind_at = range(1, self.job.config.nnodes), time.monotonic() + 1
         while True:
             self._listen()

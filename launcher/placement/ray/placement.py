@@ -20,19 +20,19 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from launcher.config.server_config import ServerConfig, split_address
 from launcher.job.job import Job
 from launcher.job.resolve import find_job
-from launcher.placement.identity import difference, identify
-from launcher.placement.leader_sockets import LeaderChannels, LeaderSockets
-from launcher.placement.ray.actor import RankActor
-from launcher.placement.ray.bundles import bundle_sizes, choose_device, needs, seat, shortage
-from launcher.placement.share import (
+from launcher.placement.allocation import (
     LAUNCHER_CHANNELS,
     SILENT,
     STALL_SECONDS,
-    Share,
+    NodeAllocation,
+    build_topology,
     first_cause,
     silence_seconds,
-    wire,
 )
+from launcher.placement.identity import difference, identify
+from launcher.placement.interface import LeaderChannels, LeaderSockets
+from launcher.placement.ray.actor import RankActor
+from launcher.placement.ray.bundles import bundle_sizes, choose_device, needs, seat, shortage
 from runtime.distributed.control.channels import Endpoints
 from runtime.errors import BootError
 
@@ -57,7 +57,7 @@ class RayPlacement:
         self._node_module = node_module
         self._silence = silence_seconds(job.config.watchdog_timeout)
         self._sockets = LeaderSockets()
-        self._own: Share | None = None
+        self._own: NodeAllocation | None = None
         self._group: Any = None
         self._seats: list[_Seat] = []  # by rank
         self._has_started = False
@@ -87,10 +87,14 @@ class RayPlacement:
         )
         names = list(dict.fromkeys(each.node for each in self._seats))
         hosts = [names.index(each.node) for each in self._seats]
-        self._own = Share(await self._control(ray.util.get_node_ip_address), LAUNCHER_CHANNELS)
-        wiring = wire(hosts, names, offers, self._own.offer, kept_context)
-        channels = self._sockets.connect(context, replace(self.job, wiring=wiring).endpoints)
-        await self._answers([s.actor.start.remote(wiring, self._node_module) for s in self._seats])
+        self._own = NodeAllocation(
+            await self._control(ray.util.get_node_ip_address), LAUNCHER_CHANNELS
+        )
+        topology = build_topology(hosts, names, offers, self._own.offer, kept_context)
+        channels = self._sockets.connect(context, replace(self.job, topology=topology).endpoints)
+        await self._answers(
+            [s.actor.start.remote(topology, self._node_module) for s in self._seats]
+        )
         self._has_started = True
         return channels
 

@@ -80,7 +80,7 @@ class _Failure(Exception):
     """Of one request."""
 
 
-class Client:
+class BenchClient:
     """An async context manager. `defaults` are fields for every request that lacks them."""
 
     def __init__(

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 from tqdm import tqdm
 
-from launcher.cli import Parser, positive
-from launcher.tools.bench.client import Client, TimedReply
-from launcher.tools.bench.driver import Run, drive
-from launcher.tools.bench.loads import Conversation, chat_turn, completion, poisson_arrivals
+from launcher.config.parser import Parser, positive
+from launcher.tools.bench.client import BenchClient, TimedReply
+from launcher.tools.bench.driver import BenchRun, drive
+from launcher.tools.bench.loads import Turns, chat_turn, completion, poisson_arrivals
 from launcher.tools.bench.request_file import read_requests
 from launcher.tools.bench.summary import render, summarize
 from runtime.errors import BootError
@@ -72,7 +72,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _conversations(options: argparse.Namespace, rng: random.Random) -> list[Conversation]:
+def _conversations(options: argparse.Namespace, rng: random.Random) -> list[Turns]:
     if options.file:
         bodies = read_requests(options.file, options.output_tokens)
         if (options.requests or 0) > len(bodies):
@@ -90,12 +90,12 @@ def _conversations(options: argparse.Namespace, rng: random.Random) -> list[Conv
 
 
 async def _run(
-    options: argparse.Namespace, conversations: list[Conversation], arrivals: list[float] | None
-) -> Run:
+    options: argparse.Namespace, conversations: list[Turns], arrivals: list[float] | None
+) -> BenchRun:
     defaults = {"temperature": 0} | ({} if options.stop_at_eos else {"ignore_eos": True})
     defaults |= options.extra_body
     clients = options.clients or (len(conversations) if arrivals else 1)
-    client = Client(options.url, defaults, options.model, options.api_key, options.timeout)
+    client = BenchClient(options.url, defaults, options.model, options.api_key, options.timeout)
     async with client:
         options.model, failed = client.model, 0
         # `disable=None` draws the bar only on a terminal.

@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.tools.bench.client import Client, TimedReply
-from launcher.tools.bench.loads import Conversation
+from launcher.tools.bench.client import BenchClient, TimedReply
+from launcher.tools.bench.loads import Turns
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchRun:
     replies: Sequence[TimedReply]
     seconds: float
 
 
-async def converse(client: Client, turns: Conversation) -> AsyncIterator[TimedReply]:
+async def converse(client: BenchClient, turns: Turns) -> AsyncIterator[TimedReply]:
     """One reply for each turn. A turn is sent only when its reply is asked for."""
     history: list[Any] = []
     failed = False
@@ -34,17 +34,17 @@ async def converse(client: Client, turns: Conversation) -> AsyncIterator[TimedRe
 
 
 async def drive(
-    client: Client,
-    conversations: Sequence[Conversation],
+    client: BenchClient,
+    conversations: Sequence[Turns],
     clients: int,
     arrivals: Sequence[float] | None = None,
     on_reply: Callable[[TimedReply], object] = lambda _: None,
-) -> Run:
+) -> BenchRun:
     """Starts conversations in order, each when it has arrived and fewer than `clients` are open."""
     replies: list[TimedReply] = []
     free = asyncio.Semaphore(clients)
 
-    async def hold(turns: Conversation) -> None:
+    async def hold(turns: Turns) -> None:
         async for reply in converse(client, turns):
             replies.append(reply)
             on_reply(reply)
@@ -57,4 +57,4 @@ async def drive(
                 await asyncio.sleep(began + arrivals[number] - time.perf_counter())
             await free.acquire()
             group.create_task(hold(turns))
-    return Run(sorted(replies, key=lambda reply: reply.sent), time.perf_counter() - began)
+    return BenchRun(sorted(replies, key=lambda reply: reply.sent), time.perf_counter() - began)

@@ -8,7 +8,7 @@ from typing import Any
 Body = Mapping[str, Any]
 """Of one request, with `prompt` or `messages`. The client adds the model and asks for a stream."""
 
-Conversation = Sequence[Body]
+Turns = Sequence[Body]
 """Requests in turn. Each holds only its new messages, and is sent with all that came before."""
 
 # Every vocabulary is at least this large, and keeps its usual control tokens outside the range.

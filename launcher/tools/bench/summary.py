@@ -6,7 +6,7 @@ from statistics import fmean
 
 from msgspec import Struct, structs
 
-from launcher.tools.bench.driver import Run
+from launcher.tools.bench.driver import BenchRun
 
 _ERRORS_SHOWN = 5
 
@@ -52,7 +52,7 @@ def spread(values: Iterable[float]) -> Spread | None:
     return Spread(fmean(ordered), percentile(0.5), percentile(0.9), percentile(0.99), ordered[-1])
 
 
-def summarize(run: Run) -> Summary:
+def summarize(run: BenchRun) -> Summary:
     good = [reply for reply in run.replies if reply.error is None]
     errors = Counter(reply.error for reply in run.replies if reply.error is not None)
     prompt = sum(reply.prompt_tokens for reply in good)

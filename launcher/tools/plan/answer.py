@@ -6,27 +6,27 @@ from typing import Any
 
 from launcher.config.server_config import ServerConfig, flag_name
 from launcher.job.job import Job, longest_request
-from launcher.tools.plan.choices import layout_flags
-from launcher.tools.plan.cluster import Cluster
-from launcher.tools.plan.flags import Question
-from launcher.tools.plan.memory import predict_memory
-from launcher.tools.plan.model import planned_job
-from launcher.tools.plan.outcome import break_even
-from launcher.tools.plan.predict import Workload
-from launcher.tools.plan.ranking import Prediction, predict, rank_choices, recommend
+from launcher.job.planner.choices import layout_flags
+from launcher.job.planner.cluster import ClusterSpec
+from launcher.job.planner.memory import predict_memory
+from launcher.job.planner.model import planned_job
+from launcher.job.planner.outcome import break_even
+from launcher.job.planner.predict import Workload
+from launcher.job.planner.ranking import Prediction, predict, rank_choices, recommend
+from launcher.tools.plan.flags import PlanQuery
 from runtime.errors import BootError
 from runtime.layout import Axis, Layout
 
 _CHOSEN = "model", "pp", "tp", "decode_pp", "flip_policy"
 
 
-def answer(question: Question) -> dict[str, Any]:
-    config, cluster = question.config, question.cluster
+def answer(query: PlanQuery) -> dict[str, Any]:
+    config, cluster = query.config, query.cluster
     given = config.ranks == len(cluster.devices)
     # One tensor group suits any model, so what it refuses, such as --rank-weights, all would.
     job = planned_job(config if given else replace(config, tp=len(cluster.devices)))
-    workload = _fitted(question, longest_request(config, job.checkpoint.spec))
-    question = replace(question, workload=workload)
+    workload = _fitted(query, longest_request(config, job.checkpoint.spec))
+    query = replace(query, workload=workload)
     if workload.length > job.context_length:
         raise BootError(
             f"a request of {workload.length:,} tokens is beyond the context of "
@@ -44,7 +44,7 @@ def answer(question: Question) -> dict[str, Any]:
             "weight_bytes": job.checkpoint.weight_bytes,
         },
         "workload": asdict(workload),
-        "plan": _plan(shown or best, question),
+        "plan": _plan(shown or best, query),
         "ranking": [_summary(each) for each in ranking],
         "best": {
             "flips": best.outcome.flips,
@@ -53,13 +53,13 @@ def answer(question: Question) -> dict[str, Any]:
     }
 
 
-def _fitted(question: Question, context: int) -> Workload:
+def _fitted(query: PlanQuery, context: int) -> Workload:
     """Shorten the default lengths to fit, so that a short context alone is no refusal."""
-    workload, room = question.workload, context - question.workload.cached
-    if "output" in question.defaulted:
-        most = room // 2 if "prompt" in question.defaulted else room - workload.prompt
+    workload, room = query.workload, context - query.workload.cached
+    if "output" in query.defaulted:
+        most = room // 2 if "prompt" in query.defaulted else room - workload.prompt
         workload = replace(workload, output=max(1, min(workload.output, most)))
-    if "prompt" in question.defaulted:
+    if "prompt" in query.defaulted:
         workload = replace(workload, prompt=max(1, min(workload.prompt, room - workload.output)))
     return workload
 
@@ -75,9 +75,9 @@ def _summary(prediction: Prediction) -> dict[str, Any]:
     }
 
 
-def _plan(prediction: Prediction, question: Question) -> dict[str, Any]:
+def _plan(prediction: Prediction, query: PlanQuery) -> dict[str, Any]:
     job, footprint, outcome = prediction.job, prediction.footprint, prediction.outcome
-    cluster, flip = question.cluster, None
+    cluster, flip = query.cluster, None
     if len(job.layouts) > 1:
         refilled = footprint.refilled_bytes
         flip = {
@@ -86,7 +86,7 @@ def _plan(prediction: Prediction, question: Question) -> dict[str, Any]:
             "refilled_bytes": refilled,
             "seconds": outcome.flip_seconds,
             "return_seconds": outcome.return_seconds,
-            "break_even_tokens": break_even(job, cluster, question.workload.cached, refilled),
+            "break_even_tokens": break_even(job, cluster, query.workload.cached, refilled),
         }
     return {
         "flags": layout_flags(job.config),
@@ -122,12 +122,12 @@ def _share(layout: Layout, rank: int) -> dict[str, Any]:
     }
 
 
-def _kv_tokens_without_flips(job: Job, cluster: Cluster) -> int:
+def _kv_tokens_without_flips(job: Job, cluster: ClusterSpec) -> int:
     config = replace(job.config, flip_policy="off", decode_pp=1)
     return predict_memory(planned_job(config, job.checkpoint), cluster).kv_tokens
 
 
-def _command(config: ServerConfig, cluster: Cluster) -> str:
+def _command(config: ServerConfig, cluster: ClusterSpec) -> str:
     """With every other flag of launch_server that the planner was given."""
     words = ["launch_server", "--model", config.model.removesuffix("/config.json")]
     words += layout_flags(config).split()

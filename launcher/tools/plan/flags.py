@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from math import inf
 from typing import TypeVar
 
-from launcher.cli import Parser, parse_config, positive
 from launcher.config.arguments import bind_keys
+from launcher.config.parser import Parser, parse_config, positive
 from launcher.config.server_config import ServerConfig
-from launcher.tools.plan.cluster import (
+from launcher.job.planner.cluster import (
     CARDS,
     ETHERNET,
     HOST_RATE,
     PCIE,
-    Cluster,
-    Device,
-    Link,
+    ClusterSpec,
+    DeviceSpec,
+    LinkSpec,
     shared_memory,
 )
-from launcher.tools.plan.predict import Workload
+from launcher.job.planner.predict import Workload
 from runtime.errors import BootError
 
 _T = TypeVar("_T")
@@ -27,20 +27,24 @@ _T = TypeVar("_T")
 _PROGRAM = "flipserve plan"
 _GBIT, _MICROSECOND = 1e9 / 8, 1e-6
 _MOST_DEVICES = 256
-_DEVICE_FLAGS = {"memory_gib": 1 << 30, "bandwidth_gbs": 1e9, "tflops": 1e12}  # as Device's fields
+_DEVICE_FLAGS = {
+    "memory_gib": 1 << 30,
+    "bandwidth_gbs": 1e9,
+    "tflops": 1e12,
+}  # as DeviceSpec's fields
 _positive = positive(float, bound=1e9)  # so that no prediction overflows
 
 
 @dataclass(frozen=True)
-class Question:
+class PlanQuery:
     config: ServerConfig  # with one rank, if the layouts are left to the planner
-    cluster: Cluster
+    cluster: ClusterSpec
     workload: Workload
     defaulted: frozenset[str]  # the workload's lengths that no flag gave
     json: bool
 
 
-def parse_question(arguments: Sequence[str]) -> Question:
+def parse_query(arguments: Sequence[str]) -> PlanQuery:
     values, rest = _parser().parse_known_args(bind_keys(arguments))
     config = parse_config(rest, _PROGRAM)
     lengths = {"prompt": values.prompt_tokens, "output": values.output_tokens}
@@ -52,7 +56,7 @@ def parse_question(arguments: Sequence[str]) -> Question:
             f"{config.running_limit}; raise that too"
         )
     defaulted = frozenset(lengths.keys() - given.keys())
-    return Question(config, _cluster(values, config), workload, defaulted, values.json)
+    return PlanQuery(config, _cluster(values, config), workload, defaulted, values.json)
 
 
 def _parser() -> Parser:
@@ -112,7 +116,7 @@ def _fitted(verb: str, default: int) -> str:
     return f"to {verb} for each request (default: {default}, or what fits the context)"
 
 
-def _cluster(values: Namespace, config: ServerConfig) -> Cluster:
+def _cluster(values: Namespace, config: ServerConfig) -> ClusterSpec:
     gpu = config.device != "cpu"
     if values.card and not gpu:
         raise BootError("--card describes a GPU; leave it out, or --device cpu")
@@ -120,15 +124,15 @@ def _cluster(values: Namespace, config: ServerConfig) -> Cluster:
     per_node = values.devices_per_node or -(-len(devices) // config.nnodes)
     total = values.total_bandwidth_gbs * 1e9 if values.total_bandwidth_gbs else inf
     usual = PCIE if gpu else shared_memory(min(total / len(devices), devices[0].bandwidth))
-    link = Link(
+    link = LinkSpec(
         values.link_gbit * _GBIT if values.link_gbit else usual.rate,
         values.link_latency_us * _MICROSECOND if values.link_latency_us else usual.latency,
     )
-    network = Link(values.network_gbit * _GBIT, values.network_latency_us * _MICROSECOND)
-    return Cluster(devices, per_node, gpu, link, network, total, values.host_gbs * 1e9)
+    network = LinkSpec(values.network_gbit * _GBIT, values.network_latency_us * _MICROSECOND)
+    return ClusterSpec(devices, per_node, gpu, link, network, total, values.host_gbs * 1e9)
 
 
-def _devices(values: Namespace, config: ServerConfig) -> tuple[Device, ...]:
+def _devices(values: Namespace, config: ServerConfig) -> tuple[DeviceSpec, ...]:
     lists = {name: given for name in ("card", *_DEVICE_FLAGS) if (given := vars(values)[name])}
     count = values.devices or max([config.ranks, *map(len, lists.values())])
     if count > _MOST_DEVICES:
@@ -150,15 +154,15 @@ def _devices(values: Namespace, config: ServerConfig) -> tuple[Device, ...]:
             "--memory-gib, --bandwidth-gbs and --tflops"
         )
 
-    def device(rank: int) -> Device:
+    def device(rank: int) -> DeviceSpec:
         own = {name: given[rank % len(given)] for name, given in lists.items()}
-        card = own.get("card", Device(0, 0, 0))
+        card = own.get("card", DeviceSpec(0, 0, 0))
         usual = card.memory, card.bandwidth, card.flops
         memory, bandwidth, flops = (
             own[name] * unit if name in own else default
             for (name, unit), default in zip(_DEVICE_FLAGS.items(), usual, strict=True)
         )
-        return Device(int(memory), bandwidth, flops)
+        return DeviceSpec(int(memory), bandwidth, flops)
 
     return tuple(map(device, range(count)))
 
@@ -167,7 +171,7 @@ def _each(convert: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
     return lambda text: tuple(map(convert, text.split(",")))
 
 
-def _card(name: str) -> Device:
+def _card(name: str) -> DeviceSpec:
     if name not in CARDS:
         raise ArgumentTypeError(f"{name!r} is not one of {', '.join(CARDS)}")
     return CARDS[name]

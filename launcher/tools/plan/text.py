@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from launcher.job.planner.ranking import WORTH_FLIPPING
 from launcher.logs import format_bytes
-from launcher.tools.plan.ranking import WORTH_FLIPPING
 
 _BAR = 16  # characters for all of a model's layers
 _MOST_RANKED = 8

@@ -25,11 +25,11 @@ _T = TypeVar("_T")
 _Entry = tuple[float | None, int, str | None]  # JSON has null for a NaN
 
 
-class Denied(BootError):
+class KeyRefused(BootError):
     """The server wants another key."""
 
 
-class Info(Struct):
+class ServerInfo(Struct):
     served_model_name: str
     dtype: str
     anchor_dtype: str
@@ -52,15 +52,15 @@ class PhaseInfo(Struct):
 
 
 @dataclass(frozen=True)
-class Choice:
+class TokenChoice:
     token: int
     logprobs: dict[int, float]  # of the likeliest tokens
 
 
 @dataclass(frozen=True)
-class Answer:
+class GreedyReply:
     prompt: list[int]
-    choices: list[Choice]
+    choices: list[TokenChoice]
     cached_tokens: int
     rid: str
 
@@ -105,8 +105,8 @@ class VerifyClient:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    def info(self) -> Info:
-        return self._call("/server_info", Info)
+    def info(self) -> ServerInfo:
+        return self._call("/server_info", ServerInfo)
 
     def phase(self) -> PhaseInfo:
         return self._call("/phase", PhaseInfo)
@@ -118,7 +118,7 @@ class VerifyClient:
         body = {"prompt": text, "add_special_tokens": False}
         return self._call("/tokenize", _Tokenized, body).tokens
 
-    def generate(self, prompt: list[int], count: int, salt: str) -> Answer:
+    def generate(self, prompt: list[int], count: int, salt: str) -> GreedyReply:
         """Exactly `count` greedy tokens, whatever the checkpoint's sampling defaults are."""
         greedy = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
         body = {
@@ -134,10 +134,12 @@ class VerifyClient:
         if not len(reply.output_ids) == len(meta.output_top_logprobs) == count:
             raise BootError(f"request {meta.id} was cut short, perhaps by an abort; run it again")
         choices = [
-            Choice(token, {each: nan if logprob is None else logprob for logprob, each, _ in top})
+            TokenChoice(
+                token, {each: nan if logprob is None else logprob for logprob, each, _ in top}
+            )
             for token, top in zip(reply.output_ids, meta.output_top_logprobs, strict=True)
         ]
-        return Answer(prompt, choices, meta.cached_tokens, meta.id)
+        return GreedyReply(prompt, choices, meta.cached_tokens, meta.id)
 
     def counters(self) -> Counter[str]:
         """Each metric's sum by its name, and the computed tokens also as `<kind> <phase>`."""
@@ -171,7 +173,7 @@ class VerifyClient:
         status = response.status_code
         if status in (401, 403):
             flag = "--admin-api-key" if admin else "--api-key"
-            raise Denied(f"{route} answered {status}; give the server's key as {flag}")
+            raise KeyRefused(f"{route} answered {status}; give the server's key as {flag}")
         if status in (404, 405) or response.is_redirect:
             raise self._stranger(route, f"status {status}")
         if status != 200:

@@ -4,15 +4,15 @@ import argparse
 from collections.abc import Iterator, Sequence
 from math import inf
 
-from launcher.cli import Parser
-from launcher.tools.verify.client import Choice, Info, VerifyClient
+from launcher.config.parser import Parser
+from launcher.tools.verify.client import ServerInfo, TokenChoice, VerifyClient
 from launcher.tools.verify.compare import (
+    ColdReference,
     Comparison,
-    Reference,
     default_tolerance,
     resumed_tolerance,
 )
-from launcher.tools.verify.conversation import Conversation, Turn, phase_restored
+from launcher.tools.verify.conversation import VerifyConversation, VerifyTurn, phase_restored
 from runtime.errors import BootError
 
 PASSED, FAILED, INCOMPLETE = 0, 1, 2
@@ -36,11 +36,11 @@ def main(arguments: Sequence[str]) -> int:
         print(f"{info.served_model_name}, {policy}, dtype {info.dtype}, tolerance {allowed}\n")
 
         before = client.counters()
-        conversation = Conversation(client, info, options.input_tokens, options.output_tokens)
+        conversation = VerifyConversation(client, info, options.input_tokens, options.output_tokens)
         with phase_restored(client, found.phase):
             # All turns come first, as the references could evict what the next one is to hit.
             conversation.run(can_flip)
-            failures = list(_judge(conversation.turns, Reference(client), tolerance, resumed))
+            failures = list(_judge(conversation.turns, ColdReference(client), tolerance, resumed))
         grown = client.counters() - before
 
     for counter in "resume_refusals", "restarts":
@@ -82,7 +82,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _judge(turns: list[Turn], reference: Reference, cold: float, resumed: float) -> Iterator[str]:
+def _judge(
+    turns: list[VerifyTurn], reference: ColdReference, cold: float, resumed: float
+) -> Iterator[str]:
     """Prints a row for each turn, and yields the first divergence."""
     print(_ROW.format("answer", "prompt", "cached", "prefill", "decode", "moves", "largest error"))
     diverged = False
@@ -99,8 +101,8 @@ def _judge(turns: list[Turn], reference: Reference, cold: float, resumed: float)
             yield _divergence(turn, worst)
 
 
-def _divergence(turn: Turn, found: Comparison) -> str:
-    def likeliest(choice: Choice) -> str:
+def _divergence(turn: VerifyTurn, found: Comparison) -> str:
+    def likeliest(choice: TokenChoice) -> str:
         return ", ".join(f"{token} ({logprob:.3f})" for token, logprob in choice.logprobs.items())
 
     return (
@@ -110,7 +112,7 @@ def _divergence(turn: Turn, found: Comparison) -> str:
     )
 
 
-def _gaps(conversation: Conversation, info: Info, can_flip: bool) -> Iterator[str]:
+def _gaps(conversation: VerifyConversation, info: ServerInfo, can_flip: bool) -> Iterator[str]:
     """What this server can do, and was not seen to."""
     turns, caching = conversation.turns, not info.disable_radix_cache
     if caching and (missed := [turn.name for turn in turns[1:] if not turn.answer.cached_tokens]):

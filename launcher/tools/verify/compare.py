@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import inf, isnan
 
-from launcher.config.backends import BACKENDS, Backend
-from launcher.tools.verify.client import Answer, Choice, VerifyClient
+from launcher.config.backends import BACKENDS, KernelBackend
+from launcher.tools.verify.client import GreedyReply, TokenChoice, VerifyClient
 from launcher.tools.verify.conversation import fresh_salt
 
 # The most by which rounding may change a logprob. docs/operations.md has the measurements.
@@ -16,7 +16,7 @@ _ROUNDED_ANCHORS = {"int8": 1.0}
 
 def default_tolerance(dtype: str, kernel_backend: str) -> float:
     """Kernels that do not compute in the dtype round just the KV cache to it."""
-    backend = BACKENDS.get(kernel_backend, Backend())  # a newer server's may be unknown here
+    backend = BACKENDS.get(kernel_backend, KernelBackend())  # a newer server's may be unknown here
     rounded = _ROUNDED_ACTIVATIONS if backend.computes_in_dtype else _ROUNDED_CACHE
     return rounded.get(dtype, _FLOAT32)
 
@@ -31,20 +31,20 @@ class Comparison:
     """Of one token of a reply."""
 
     index: int
-    choice: Choice
-    reference: Choice
+    choice: TokenChoice
+    reference: TokenChoice
     error: float
 
 
-class Reference:
+class ColdReference:
     """Asks for one token after the answer's own tokens, so a near tie ends no comparison. Such a
     request is a prefill and nothing else, whatever the policy."""
 
     def __init__(self, client: VerifyClient) -> None:
         self._client = client
-        self._known: dict[tuple[int, ...], Choice] = {}
+        self._known: dict[tuple[int, ...], TokenChoice] = {}
 
-    def compare(self, answer: Answer, tolerance: float) -> Comparison:
+    def compare(self, answer: GreedyReply, tolerance: float) -> Comparison:
         """The first token beyond the tolerance, or else the one nearest to it."""
         comparisons = []
         for index, choice in enumerate(answer.choices):
@@ -54,13 +54,13 @@ class Reference:
                 break
         return max(comparisons, key=lambda each: each.error)
 
-    def _after(self, *tokens: int) -> Choice:
+    def _after(self, *tokens: int) -> TokenChoice:
         if tokens not in self._known:
             (self._known[tokens],) = self._client.generate([*tokens], 1, fresh_salt()).choices
         return self._known[tokens]
 
 
-def difference(one: Choice, two: Choice) -> float:
+def difference(one: TokenChoice, two: TokenChoice) -> float:
     """The least by which some token's logprob must differ between the two."""
     errors = []
     for mine, theirs in (one, two), (two, one):

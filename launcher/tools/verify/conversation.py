@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice, pairwise
 
-from launcher.tools.verify.client import Answer, Denied, Info, VerifyClient
+from launcher.tools.verify.client import GreedyReply, KeyRefused, ServerInfo, VerifyClient
 from runtime.errors import BootError
 from runtime.protocol.plan import Phase, other
 
@@ -26,9 +26,9 @@ _TURNS = 3
 
 
 @dataclass(frozen=True)
-class Turn:
+class VerifyTurn:
     name: str
-    answer: Answer
+    answer: GreedyReply
     prefilled: Phase | None  # None if the counters do not tell
     decoded: Phase | None
     moves: tuple[str, ...]  # such as pp_to_tp: those that its own pages are known to have made
@@ -39,12 +39,12 @@ def fresh_salt() -> str:
     return f"verify-{secrets.token_hex(16)}"
 
 
-class Conversation:
+class VerifyConversation:
     def __init__(
-        self, client: VerifyClient, info: Info, input_tokens: int, output_tokens: int
+        self, client: VerifyClient, info: ServerInfo, input_tokens: int, output_tokens: int
     ) -> None:
-        self.turns: list[Turn] = []
-        self.denial: Denied | None = None  # of a flip
+        self.turns: list[VerifyTurn] = []
+        self.denial: KeyRefused | None = None  # of a flip
         self._client = client
         self._info = info
         self._salt = fresh_salt()
@@ -85,7 +85,7 @@ class Conversation:
         try:
             if self._client.phase().phase != phase:
                 self._client.flip(phase)
-        except Denied as denial:
+        except KeyRefused as denial:
             self.denial = denial
 
     def _ask(self, name: str, prompt: list[int]) -> None:
@@ -99,7 +99,7 @@ class Conversation:
             for source, target in pairwise([lay, prefilled, decoded])
             if source and target and source != target and grown["move_bytes"]
         )
-        self.turns.append(Turn(name, answer, prefilled, decoded, moves))
+        self.turns.append(VerifyTurn(name, answer, prefilled, decoded, moves))
 
 
 @contextmanager
@@ -111,7 +111,7 @@ def phase_restored(client: VerifyClient, phase: Phase) -> Iterator[None]:
             client.flip(phase)
         raise
     if client.phase().phase != phase:
-        with suppress(Denied):  # then it was the policy that flipped
+        with suppress(KeyRefused):  # then it was the policy that flipped
             client.flip(phase)
 
 

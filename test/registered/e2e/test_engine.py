@@ -63,7 +63,7 @@ def test_a_stream_that_is_left_is_aborted(engine):
 def test_the_garbage_collector_may_end_a_stream_on_the_engines_own_thread(engine):
     stream = engine.generate("on and on", GREEDY | {"max_new_tokens": 1500}, stream=True)
     next(stream)
-    engine._background.soon(stream.close)
+    engine._thread.soon(stream.close)
     wait_until(lambda: not engine._frontend.scheduler.open_requests, "the abort")
     assert stream.gi_frame is None
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.config.server_config import ServerConfig
 
 ROOT = Path(__file__).parents[3]

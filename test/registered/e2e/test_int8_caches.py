@@ -11,7 +11,7 @@ from devtools.model_maker import cached_model
 from devtools.models.oracle import TOLERANCE
 from devtools.rigs.load import ask_together, random_prompts
 from devtools.rigs.server import Server
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.resolve import find_job
 from launcher.serve.page_store import open_store
 from runtime.protocol.store import Prefix

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.cli import main, parse_config
+from launcher.cli import main
+from launcher.config.parser import parse_config
 from runtime.observability.markers import MarkerLog
 
 # Flags, and what they set.

@@ -10,7 +10,7 @@ import pytest
 from devtools.models.oracle import TOLERANCE, Oracle
 from devtools.rigs.server import Server
 from devtools.store_fixture import stored_entries
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.resolve import find_job
 from launcher.serve.page_store import open_store
 from runtime.protocol.store import Prefix

@@ -2,7 +2,7 @@
 
 from devtools.rigs.load import ask_together, check_answers, random_prompts
 from devtools.rigs.server import Server
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from runtime.kernels.cpu.packing import packed_bytes
 from runtime.models.sizes import WeightSizes

@@ -14,7 +14,7 @@ from devtools.models.sampling_oracle import contest
 from devtools.scripted.engine import scripted, tokens
 from devtools.scripted.masks import InlineMasks
 from devtools.scripted.trace import Trace
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.worker.assembly import boot_rank
 from launcher.worker.hardware import Hardware

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from runtime.files import cache_folder, remember
+from runtime.files import cache_folder, write_cached
 from runtime.tokenizer_export import export_tokenizer
 
 
@@ -90,5 +90,5 @@ def test_a_user_without_a_home_is_served_without_the_cache(folder, program, monk
 
 def test_a_folder_of_the_cache_is_bounded(tmp_path):
     for name in "abcde":
-        remember(tmp_path / name, b"", most_files=3)
+        write_cached(tmp_path / name, b"", max_files=3)
     assert len(list(tmp_path.iterdir())) == 3

@@ -10,7 +10,7 @@ from msgspec import structs
 from devtools.rigs.server import SMOLLM
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
-from launcher.placement.local import LeaderChannels
+from launcher.placement.interface import LeaderChannels
 from launcher.serve.supervisor import Supervisor
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.client.scheduler_client import SchedulerClient

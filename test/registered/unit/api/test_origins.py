@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.serve.readiness import _allowed_hosts
 from runtime.errors import BootError
 

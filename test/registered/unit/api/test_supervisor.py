@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from launcher.serve.supervisor import MOST_FRUITLESS_RESTARTS
+from launcher.serve.supervisor import MAX_FRUITLESS_RESTARTS
 from runtime.errors import BootError
 from runtime.protocol.messages import Ping, Receipt
 
@@ -22,12 +22,12 @@ async def test_a_failure_of_the_first_boot_is_final(unbooted):
 
 
 async def test_restarts_without_progress_are_bounded_and_a_reply_renews_the_count(rig):
-    for _ in range(MOST_FRUITLESS_RESTARTS):
+    for _ in range(MAX_FRUITLESS_RESTARTS):
         await rig.crash()
         await rig.announce()
     rig.post("/v1/completions", prompt="Hi")
     rig.emit(await rig.hear(), [100], "stop")
-    for _ in range(MOST_FRUITLESS_RESTARTS):
+    for _ in range(MAX_FRUITLESS_RESTARTS):
         await rig.crash()
         await rig.announce()
     await rig.crash()
@@ -36,7 +36,7 @@ async def test_restarts_without_progress_are_bounded_and_a_reply_renews_the_coun
 
 
 async def test_the_first_token_of_a_replay_does_not_renew_the_count(rig):
-    for _ in range(MOST_FRUITLESS_RESTARTS - 1):
+    for _ in range(MAX_FRUITLESS_RESTARTS - 1):
         await rig.crash()
         await rig.announce()
     rig.post("/v1/completions", prompt="Hi")
@@ -51,7 +51,7 @@ async def test_the_first_token_of_a_replay_does_not_renew_the_count(rig):
 
 
 async def test_a_client_that_hangs_up_after_each_crash_cannot_end_the_server(rig):
-    for _ in range(2 * MOST_FRUITLESS_RESTARTS):
+    for _ in range(2 * MAX_FRUITLESS_RESTARTS):
         reply = rig.post("/generate", text="Hi", rid="poison")
         rig.tell(admitted=[await rig.hear()])
         await rig.crash()

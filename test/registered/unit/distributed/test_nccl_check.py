@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from runtime.distributed.gpu.nccl_check import check_nccl
 from runtime.errors import BootError

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from devtools.model_maker import cached_model
 from devtools.rigs.allocations import RefuseNewTensors
 from devtools.scripted.masks import InlineMasks
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.job.sizing import DeviceMemory, make_settings
 from launcher.worker.warm_up import largest_batches

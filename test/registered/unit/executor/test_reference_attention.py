@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from runtime.executor.boot_checks.self_check import check_kernels
 from runtime.kernels.cpu import CpuKernels

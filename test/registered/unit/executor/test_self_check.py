@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from devtools.emulator.device import LateDevice
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.worker.assembly import boot_rank, group_by_device
 from launcher.worker.hardware import Hardware

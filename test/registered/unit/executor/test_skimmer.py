@@ -14,9 +14,9 @@ from devtools.scripted.engine import tokens
 from launcher.config.server_config import ServerConfig
 from launcher.job import token_scorer as skimmer_model
 from launcher.job.resolve import find_job
-from launcher.job.sizing import DeviceMemory, skimmer_bytes
+from launcher.job.sizing import DeviceMemory, scorer_bytes
 from launcher.placement.identity import difference, identify
-from launcher.worker.scorer_assembly import SkimmerAssembly
+from launcher.worker.scorer_assembly import TokenScorerAssembly
 from runtime.devices.cpu import CpuDevice
 from runtime.distributed.world import World
 from runtime.errors import BootError
@@ -33,8 +33,8 @@ def job_with(model, draft, **flags):
 
 
 def assemble(job, kernels, folder):
-    loader = Loader(job.skimmer.checkpoint, torch.bfloat16)
-    draft = SkimmerAssembly(job, loader, kernels, CpuDevice(), World(0, 1, folder), gpu=False)
+    loader = Loader(job.scorer_job.checkpoint, torch.bfloat16)
+    draft = TokenScorerAssembly(job, loader, kernels, CpuDevice(), World(0, 1, folder), gpu=False)
     draft.warm_up()
     return draft
 
@@ -52,7 +52,7 @@ def skim(skimmer, prompt, piece):
 def test_relevance_is_transformers_attention_however_the_prompt_is_cut(name, hybrid, tmp_path):
     job, oracle = job_with(hybrid, cached_model(name)), DraftOracle(cached_model(name))
     for kernels in CpuKernels(1), ReferenceKernels():
-        skimmer = assemble(job, kernels, tmp_path).skimmer
+        skimmer = assemble(job, kernels, tmp_path).scorer
         for length, piece in (150, 150), (150, 13), (129, 64), (5, 1):
             skimmer.run(Skim(0, tokens(20, "abandoned"), 99))
             prompt = tokens(length, piece)
@@ -65,8 +65,8 @@ def test_a_draft_may_be_quantised_and_have_experts(hybrid, tmp_path):
     spared = "lm_head", r"re:.*\.mlp\.gate$"
     pair = quantise(cached_model("tiny-qwen3-moe"), tmp_path, [int8], spared)
     job = job_with(hybrid, pair.quantised)
-    assert job.skimmer.checkpoint.quantisation
-    relevance = skim(assemble(job, CpuKernels(1), tmp_path).skimmer, tokens(90), 40)
+    assert job.scorer_job.checkpoint.quantisation
+    relevance = skim(assemble(job, CpuKernels(1), tmp_path).scorer, tokens(90), 40)
     assert_close(relevance, DraftOracle(pair.widened).relevance(tokens(90)), rtol=2e-3, atol=1e-6)
 
 
@@ -78,7 +78,7 @@ def test_an_overflow_shows_in_the_relevance_and_spoils_no_later_prompt(hybrid, t
             mix = super().attention(*arguments)
             return lambda projected, batch: mix(projected * self.scale, batch)
 
-    skimmer = assemble(job_with(hybrid, hybrid), kernels := Overflowing(), tmp_path).skimmer
+    skimmer = assemble(job_with(hybrid, hybrid), kernels := Overflowing(), tmp_path).scorer
     sound = skim(skimmer, tokens(70), 32)
     kernels.scale = torch.inf
     assert not skim(skimmer, tokens(150), 32).isfinite().all()
@@ -89,7 +89,7 @@ def test_an_overflow_shows_in_the_relevance_and_spoils_no_later_prompt(hybrid, t
 def test_sizing_counts_what_the_draft_takes(hybrid, tmp_path):
     job = job_with(hybrid, hybrid, context_length=1000)
     draft = assemble(job, ReferenceKernels(), tmp_path)
-    counted = skimmer_bytes(job, DeviceMemory([0], gpu=False, total=0, free=0))
+    counted = scorer_bytes(job, DeviceMemory([0], gpu=False, total=0, free=0))
     assert counted == pytest.approx(draft.weight_bytes + draft.pool_bytes, rel=0.005)
 
 
@@ -129,4 +129,4 @@ def test_an_unfit_draft_is_refused_by_name(hybrid, monkeypatch):
         job_after(swap)
     with pytest.raises(BootError, match="has 255 tokens, not 256"):
         job_after(lambda definition: definition["model"]["vocab"].popitem())
-    assert job_after(lambda definition: definition["added_tokens"].pop()).skimmer is not None
+    assert job_after(lambda definition: definition["added_tokens"].pop()).scorer_job is not None

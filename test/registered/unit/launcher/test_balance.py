@@ -5,7 +5,7 @@ import torch
 
 from devtools.rigs.cluster import free_port
 from devtools.rigs.forks import run_processes
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.worker import balance
 from launcher.worker.balance import default_rank_weights, weigh

@@ -12,16 +12,17 @@ import zmq
 from safetensors.torch import load_file, save_file
 
 from devtools.rigs.server import free_port
-from launcher.cli import launch_server, parse_config
+from launcher.cli import launch_server
+from launcher.config.parser import parse_config
 from launcher.job.resolve import find_job
 from launcher.placement import local as placement
+from launcher.placement.allocation import first_cause
 from launcher.placement.identity import difference, identify
 from launcher.placement.local_ranks import TOKEN_VARIABLE
 from launcher.placement.nodes.follower import _Follower
 from launcher.placement.nodes.messages import hosts_of, read_keys
 from launcher.placement.nodes.placement import open_nodes
 from launcher.placement.ray.bundles import bundle_sizes, choose_device, seat, shortage
-from launcher.placement.share import first_cause
 
 TOKEN = "a token that is long enough"
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from devtools import flag_reference
-from launcher.cli import launch_server, parse_config
+from launcher.cli import launch_server
 from launcher.config.foreign_flags import ADVICE
 from launcher.config.loading import FIELDS, config_from
+from launcher.config.parser import parse_config
 from launcher.config.server_config import ServerConfig, flag_name
 from runtime.errors import BootError
 

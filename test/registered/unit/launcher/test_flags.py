@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from devtools.model_maker import cached_model
-from launcher.cli import launch_server, parse_config
+from launcher.cli import launch_server
+from launcher.config.parser import parse_config
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
-from launcher.job.unused_flags import idle_flags
+from launcher.job.unused_flags import unused_flags
 from launcher.worker.cores import share_cores
 from runtime.api.chat import dialect
 from runtime.kernels.interface import MAX_TENTATIVE
@@ -67,7 +68,7 @@ def test_a_bad_flag_is_named(flags, said, hybrid, capsys):
 def test_a_flag_with_nothing_to_act_on_gets_a_warning(model, flag, acts_with, idles_with):
     def warned(more):
         config = parse_config(f"--model m {flag} {more}".split())
-        return [line.split()[0] for line in idle_flags(Job(config, str(cached_model(model)), ""))]
+        return [line.split()[0] for line in unused_flags(Job(config, str(cached_model(model)), ""))]
 
     assert warned(idles_with) == flag.split()[:1]
     assert acts_with is None or warned(acts_with) == []

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.cli import parse_config
-from launcher.config.backends import BACKENDS, Backend
+from launcher.config.backends import BACKENDS, KernelBackend
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.worker.hardware import Hardware
 from runtime.devices.cpu import CpuDevice
@@ -25,7 +25,7 @@ def test_a_cuda_build_counts_its_cards_in_another_process(monkeypatch):
 
 
 def test_a_back_end_that_is_only_listed_does_not_run_as_another(monkeypatch):
-    monkeypatch.setitem(BACKENDS, "new", Backend())
+    monkeypatch.setitem(BACKENDS, "new", KernelBackend())
     given = Job(CONFIG, "", ""), CpuDevice(), torch.get_num_threads()
     assert Hardware(0, "reference").kernels(*given).name == "reference"
     with pytest.raises(NotImplementedError, match="the new kernels"):

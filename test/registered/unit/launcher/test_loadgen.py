@@ -12,7 +12,7 @@ import pytest
 
 from launcher.tools.bench.client import TimedReply
 from launcher.tools.bench.command import main
-from launcher.tools.bench.driver import Run
+from launcher.tools.bench.driver import BenchRun
 from launcher.tools.bench.loads import poisson_arrivals
 from launcher.tools.bench.request_file import read_requests
 from launcher.tools.bench.summary import Spread, spread, summarize
@@ -211,7 +211,7 @@ def test_figures_leave_out_failed_requests_and_the_wait_for_the_first_token():
         TimedReply(1, 2, [2], prompt_tokens=4, output_tokens=1),
         TimedReply(0, 10, [1, 10], error="lost"),
     ]
-    summary = summarize(Run(replies, seconds=10))
+    summary = summarize(BenchRun(replies, seconds=10))
     assert (summary.completed, summary.errors) == (2, {"lost": 1})
     assert (summary.output_tokens_per_second, summary.total_tokens_per_second) == (0.6, 2)
     assert (summary.ttft.mean, summary.longest_stall) == (3, 3)

@@ -86,7 +86,7 @@ def test_a_dropped_engine_is_not_closed_under_its_running_ranks(monkeypatch):
 
     monkeypatch.setattr(background, "open_placement", open_placement)
     monkeypatch.setattr(background, "open_store", lambda _: None)
-    monkeypatch.setattr(background.Background, "_run", run)
+    monkeypatch.setattr(background.EngineThread, "_run", run)
     Engine("model")
     gc.collect()
     assert not closed

@@ -11,28 +11,36 @@ import pytest
 from devtools.bench.agents import MODEL, Agents, simulate
 from devtools.model_maker import cached_model
 from devtools.models.recipes import RECIPES
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
+from launcher.job.planner.choices import choices
+from launcher.job.planner.cluster import (
+    CARDS,
+    ETHERNET,
+    PCIE,
+    ClusterSpec,
+    DeviceSpec,
+    LinkSpec,
+    shared_memory,
+)
+from launcher.job.planner.model import planned_job
+from launcher.job.planner.moves import moved_bytes
+from launcher.job.planner.outcome import break_even, predict_outcome
+from launcher.job.planner.predict import Workload, predict_costs
+from launcher.job.planner.ranking import predict
+from launcher.job.planner.steps import GPU, StepModel, StepShape
+from launcher.job.planner.warning import layout_warning
 from launcher.job.sizing import weight_bytes
-from launcher.tools.plan.choices import choices
-from launcher.tools.plan.cluster import CARDS, ETHERNET, PCIE, Cluster, Device, Link, shared_memory
 from launcher.tools.plan.command import main
-from launcher.tools.plan.model import planned_job
-from launcher.tools.plan.moves import moved_bytes
-from launcher.tools.plan.outcome import break_even, predict_outcome
-from launcher.tools.plan.predict import Workload, predict_costs
-from launcher.tools.plan.ranking import predict
-from launcher.tools.plan.steps import GPU, StepModel, StepShape
-from launcher.tools.plan.warning import layout_warning
 from runtime.errors import BootError
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 from runtime.scheduler.report import crossing_bytes
 
 ROOT = Path(__file__).parents[4]
 EXPERTS = ROOT / "devtools" / "configs" / "qwen3-30b-a3b"
-CORE = Device(4 << 30, 17e9, 82e9)
+CORE = DeviceSpec(4 << 30, 17e9, 82e9)
 CORES = "--device cpu --memory-gib 4 --bandwidth-gbs 17 --total-bandwidth-gbs 27.8 --tflops 0.082"
-FREE = Link(1e18, 0.0)
+FREE = LinkSpec(1e18, 0.0)
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +66,11 @@ def job_of(model, flags):
 
 
 def hosts(count, gbit):
-    return Cluster((CORE,) * count, 1, False, FREE, Link(gbit * 1e9 / 8, 30e-6))
+    return ClusterSpec((CORE,) * count, 1, False, FREE, LinkSpec(gbit * 1e9 / 8, 30e-6))
 
 
 def cards(count, link=PCIE, per_node=None):
-    return Cluster((CARDS["a100"],) * count, per_node or count, True, link, ETHERNET)
+    return ClusterSpec((CARDS["a100"],) * count, per_node or count, True, link, ETHERNET)
 
 
 def latency(job, phase, cluster, *step):
@@ -88,8 +96,8 @@ def test_a_config_alone_sizes_experts_and_a_draft_head(flags):
 
 
 def test_a_step_reads_only_the_experts_that_its_tokens_choose():
-    job, card = job_of(EXPERTS, ""), Device(1 << 40, 1e9 / GPU.reading, 1e18)
-    cluster = Cluster((card,), 1, True, FREE, ETHERNET)
+    job, card = job_of(EXPERTS, ""), DeviceSpec(1 << 40, 1e9 / GPU.reading, 1e18)
+    cluster = ClusterSpec((card,), 1, True, FREE, ETHERNET)
     one, two, many = (latency(job, "tp", cluster, tokens, 1, 0) for tokens in (1, 2, 2000))
     expert = 48 * 3 * 768 * 2048 * 2 / 1e9  # seconds, in all layers
     assert (two - one) / expert == pytest.approx(8 * (1 - 8 / 128), rel=1e-3)
@@ -98,8 +106,8 @@ def test_a_step_reads_only_the_experts_that_its_tokens_choose():
 
 def test_a_stage_waits_for_the_rank_with_the_most_chosen_experts():
     """The busiest of four ranks has 3.5 of a token's 8 experts, on average."""
-    job, card = job_of(EXPERTS, "--tp 4"), Device(1 << 40, 1e9 / GPU.reading, 1e18)
-    cluster = Cluster((card,) * 4, 4, True, FREE, ETHERNET)
+    job, card = job_of(EXPERTS, "--tp 4"), DeviceSpec(1 << 40, 1e9 / GPU.reading, 1e18)
+    cluster = ClusterSpec((card,) * 4, 4, True, FREE, ETHERNET)
     one, many = (latency(job, "tp", cluster, tokens, 1, 0) for tokens in (1, 2000))
     assert 32 - (many - one) / (48 * 3 * 768 * 2048 * 2 / 1e9) == pytest.approx(3.5, abs=0.1)
 
@@ -145,7 +153,7 @@ def test_draft_models_take_memory_and_rule_out_only_some_choices(small, plan):
 def test_predictions_match_what_two_cores_measured(small):
     """Measured on a host whose cores had the rates of CORE, and 27.8 GB/s together."""
     job, workload = job_of(small, "--pp 2"), Workload(1024, 96)
-    cluster = Cluster((CORE, CORE), 2, False, shared_memory(27.8e9 / 2), ETHERNET, 27.8e9)
+    cluster = ClusterSpec((CORE, CORE), 2, False, shared_memory(27.8e9 / 2), ETHERNET, 27.8e9)
     outcome = predict_outcome(job, predict_costs(job, cluster, workload), workload)
     pp, tp = outcome.speeds.values()
     assert tp.decode_tokens_per_second == pytest.approx(20.3, rel=0.25)

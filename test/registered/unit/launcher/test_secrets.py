@@ -11,8 +11,9 @@ import httpx
 import pytest
 
 from devtools.rigs.server import free_port
-from launcher.cli import main, parse_config
+from launcher.cli import main
 from launcher.config.loading import config_from
+from launcher.config.parser import parse_config
 from runtime.errors import BootError
 
 SECRET = "s3cret9"

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.job.sizing import (
     DeviceMemory,
@@ -161,7 +161,7 @@ def test_the_flags_of_speculation_and_sparse_prefill_reach_the_leader(job, hybri
     assert (plain.speculation, plain.sparse, plain.max_running) == (None, None, 64)
     flags = "--speculative-algorithm NGRAM --speculative-num-draft-tokens 4 --context-length 512"
     flags += " --sparse-prefill-draft d --sparse-prefill-keep 0.5 --sparse-prefill-threshold 99"
-    settings = make_settings(replace(job(flags), skimmer_folder=str(hybrid)), plenty)
+    settings = make_settings(replace(job(flags), scorer_folder=str(hybrid)), plenty)
     assert (settings.speculation.algorithm, settings.speculation.most_drafts) == ("NGRAM", 3)
     assert settings.sparse == SparseSettings(0.5, 99, 512)
-    assert not replace(job(flags), skimmer_folder=str(hybrid)).skimmer.checkpoint.output_head
+    assert not replace(job(flags), scorer_folder=str(hybrid)).scorer_job.checkpoint.output_head

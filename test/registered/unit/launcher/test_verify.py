@@ -12,30 +12,34 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.cli import main
-from launcher.tools.verify.client import Answer, Choice
+from launcher.tools.verify.client import GreedyReply, TokenChoice
 from launcher.tools.verify.command import _judge
 from launcher.tools.verify.compare import (
-    Reference,
+    ColdReference,
     default_tolerance,
     difference,
     resumed_tolerance,
 )
-from launcher.tools.verify.conversation import Turn
+from launcher.tools.verify.conversation import VerifyTurn
 
-REFERENCE = Choice(1, {1: -1.0, 2: -1.01, 3: -4.0})
+REFERENCE = TokenChoice(1, {1: -1.0, 2: -1.01, 3: -4.0})
 
 
 @pytest.mark.parametrize(
     ("choice", "expected"),
     [
         pytest.param(REFERENCE, 0, id="the same"),
-        pytest.param(Choice(2, {2: -1.0, 1: -1.01, 3: -4.0}), 0.01, id="a near tie"),
-        pytest.param(Choice(1, {1: -1.0, 2: -1.01, 4: -3.98}), 0.02, id="a tie for last place"),
-        pytest.param(Choice(1, {1: -1.0, 2: -1.01, 3: -5.0}), 1, id="the same token, less sure"),
-        pytest.param(Choice(7, {7: -1.0, 8: -1.01, 9: -4.0}), 3, id="other tokens"),
-        pytest.param(Choice(3, REFERENCE.logprobs), 3, id="not greedy"),
-        pytest.param(Choice(9, REFERENCE.logprobs), inf, id="not even likely"),
-        pytest.param(Choice(1, {1: -1.0, 2: nan, 3: -4.0}), inf, id="NaN"),
+        pytest.param(TokenChoice(2, {2: -1.0, 1: -1.01, 3: -4.0}), 0.01, id="a near tie"),
+        pytest.param(
+            TokenChoice(1, {1: -1.0, 2: -1.01, 4: -3.98}), 0.02, id="a tie for last place"
+        ),
+        pytest.param(
+            TokenChoice(1, {1: -1.0, 2: -1.01, 3: -5.0}), 1, id="the same token, less sure"
+        ),
+        pytest.param(TokenChoice(7, {7: -1.0, 8: -1.01, 9: -4.0}), 3, id="other tokens"),
+        pytest.param(TokenChoice(3, REFERENCE.logprobs), 3, id="not greedy"),
+        pytest.param(TokenChoice(9, REFERENCE.logprobs), inf, id="not even likely"),
+        pytest.param(TokenChoice(1, {1: -1.0, 2: nan, 3: -4.0}), inf, id="NaN"),
     ],
 )
 def test_a_difference_is_in_logprobs_and_not_in_tokens(choice, expected):
@@ -53,9 +57,11 @@ def test_only_16_bit_activations_get_a_wide_tolerance():
     [("int8", 16, 0.34, 0), ("int8", 16, 2.3, 1), ("int8", 0, 0.34, 1), ("float32", 16, 0.34, 1)],
 )
 def test_int8_anchors_excuse_only_small_errors_after_a_hit(anchors, cached, off_by, diverges):
-    choice = Choice(1, REFERENCE.logprobs | {3: -4.0 - off_by})
-    turn = Turn("turn", Answer([5] * 20, [choice], cached, "r"), "pp", "tp", ())
-    reference = Reference(SimpleNamespace(generate=lambda *_: Answer([], [REFERENCE], 0, "")))
+    choice = TokenChoice(1, REFERENCE.logprobs | {3: -4.0 - off_by})
+    turn = VerifyTurn("turn", GreedyReply([5] * 20, [choice], cached, "r"), "pp", "tp", ())
+    reference = ColdReference(
+        SimpleNamespace(generate=lambda *_: GreedyReply([], [REFERENCE], 0, ""))
+    )
     cold = default_tolerance("float32", "cpu")
     assert len(list(_judge([turn], reference, cold, resumed_tolerance(cold, anchors)))) == diverges
 

@@ -9,7 +9,7 @@ import torch
 
 import devtools
 from devtools.emulator.device import LateDevice
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
 from launcher.job.job import Job
 from launcher.job.sizing import DeviceMemory, make_settings
 from launcher.worker.assembly import boot_rank

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from devtools.model_maker import cached_model
 from devtools.models.quantiser import declare_only, group, modelopt_fp8, quantise
-from launcher.tools.plan.model import describe_checkpoint
+from launcher.job.planner.model import describe_checkpoint
 from runtime.errors import BootError
 from runtime.kernels.formats import Format
 from runtime.models.checkpoint.checkpoint import Checkpoint

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from devtools.model_maker import cached_model
 from devtools.models.quantiser import group, quantise
 from devtools.rigs.mock_hub import REPOSITORY
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
+from launcher.job.planner.model import planned_job
 from launcher.job.resolve import find_job
-from launcher.tools.plan.model import planned_job
 from runtime.errors import BootError
 
 SINGLE, INDEX, HEAD = "model.safetensors", "model.safetensors.index.json", "model_mtp.safetensors"
@@ -187,7 +187,7 @@ def plan_it(hub, folder):
 def plan_it_as_a_draft_model(hub, folder):
     newest = hub.publish(folder)
     flags = ["--model", str(folder), "--sparse-prefill-draft", REPOSITORY]
-    assert planned_job(parse_config(flags)).skimmer.checkpoint.path.name == newest
+    assert planned_job(parse_config(flags)).scorer_job.checkpoint.path.name == newest
 
 
 def refuse_it(hub, folder):

@@ -8,10 +8,10 @@ from devtools.model_maker import cached_model
 from devtools.models.oracle import Oracle
 from devtools.rigs.load import ask_together, check_answers, random_prompts
 from devtools.rigs.server import Server
-from launcher.cli import parse_config
+from launcher.config.parser import parse_config
+from launcher.job.planner.model import planned_job
 from launcher.job.resolve import find_job
 from launcher.tools.plan.command import main
-from launcher.tools.plan.model import planned_job
 from runtime.errors import BootError
 
 ON = {"use_sliding_window": True, "sliding_window": 64}
@@ -52,7 +52,7 @@ def test_a_window_that_is_on_has_transformers_default_width(model_with):
 def test_a_draft_model_skims_no_prompt_beyond_its_window(model_with, find):
     draft = model_with("tiny-llama", sliding_window=64)
     job = find(config_of(cached_model("tiny-llama"), f"--sparse-prefill-draft {draft}"))
-    assert job.most_skimmed == 64
+    assert job.max_scored_tokens == 64
 
 
 @pytest.mark.parametrize(

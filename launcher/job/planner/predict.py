@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from launcher.job.job import Job
-from launcher.tools.plan.cluster import Cluster
-from launcher.tools.plan.moves import predict_move
-from launcher.tools.plan.steps import StepModel, StepShape, cluster_efficiency
+from launcher.job.planner.cluster import ClusterSpec
+from launcher.job.planner.moves import predict_move
+from launcher.job.planner.steps import StepModel, StepShape, cluster_efficiency
 from runtime.layout import Layout
 from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
 
@@ -25,7 +25,9 @@ class Workload:
         return self.cached + self.prompt + self.output
 
 
-def predict_costs(job: Job, cluster: Cluster, workload: Workload, refilled_bytes: int = 0) -> Costs:
+def predict_costs(
+    job: Job, cluster: ClusterSpec, workload: Workload, refilled_bytes: int = 0
+) -> Costs:
     """For each of the job's layouts, with attention over the workload's mean context.
 
     A curve knows a step only by its tokens. Up to `workload.streams` of them are taken as one
@@ -41,7 +43,9 @@ def predict_costs(job: Job, cluster: Cluster, workload: Workload, refilled_bytes
     )
 
 
-def _layout_costs(job: Job, layout: Layout, cluster: Cluster, workload: Workload) -> LayoutCosts:
+def _layout_costs(
+    job: Job, layout: Layout, cluster: ClusterSpec, workload: Workload
+) -> LayoutCosts:
     model, streams = StepModel(job, layout, cluster), workload.streams
     most = max(job.chunk_size, 2 * streams)
     sizes = sorted({*(1 << power for power in range(most.bit_length())), streams, most})

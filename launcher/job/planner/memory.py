@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from launcher.job.job import Job
+from launcher.job.planner.cluster import ClusterSpec
 from launcher.job.sizing import (
     DeviceMemory,
     make_settings,
     pinned_bytes,
-    skimmer_bytes,
+    scorer_bytes,
     swapped_share,
     weight_bytes,
 )
-from launcher.tools.plan.cluster import Cluster
 from runtime.layout import max_cells
 from runtime.scheduler.settings import Settings
 
@@ -50,7 +50,7 @@ class Footprint:
         for memory in self.memories:
             for rank in memory.ranks:
                 weights = weight_bytes(job, [rank], memory.swapped, memory.gpu)
-                weights += skimmer_bytes(job, replace(memory, ranks=[rank]))
+                weights += scorer_bytes(job, replace(memory, ranks=[rank]))
                 pools = sum(
                     (self.settings.capacities[pool] + 1)  # one more is the scratch
                     * shape.cell_bytes
@@ -61,13 +61,13 @@ class Footprint:
                 yield RankMemory(weights, pools, host if memory.gpu else host + weights + pools)
 
 
-def predict_memory(job: Job, cluster: Cluster) -> Footprint:
+def predict_memory(job: Job, cluster: ClusterSpec) -> Footprint:
     """Raises the BootError that the server would, if the job does not fit."""
     loaded = tuple(_load(job, memory) for memory in _memories(cluster))
     return Footprint(job, loaded, make_settings(job, loaded))
 
 
-def _memories(cluster: Cluster) -> list[DeviceMemory]:
+def _memories(cluster: ClusterSpec) -> list[DeviceMemory]:
     """Each GPU, or each host, as its ranks find it when they start."""
     ranks, size = range(len(cluster.devices)), 1 if cluster.gpu else cluster.per_node
     memories = []
@@ -82,6 +82,6 @@ def _memories(cluster: Cluster) -> list[DeviceMemory]:
 def _load(job: Job, memory: DeviceMemory) -> DeviceMemory:
     """As they find it with the weights loaded, after the warm-up."""
     swapped = swapped_share(job, memory)
-    taken = weight_bytes(job, memory.ranks, swapped, memory.gpu) + skimmer_bytes(job, memory)
+    taken = weight_bytes(job, memory.ranks, swapped, memory.gpu) + scorer_bytes(job, memory)
     taken += _GPU_WORKING_BYTES if memory.gpu else pinned_bytes(job, memory.ranks, swapped)
     return replace(memory, free=memory.free - taken, swapped=swapped)

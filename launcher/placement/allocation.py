@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from launcher.job.job import Job, Wiring
+from launcher.job.job import Job, Topology
 from launcher.job.resolve import name_run_folder
 from launcher.placement.local_ranks import LocalRanks
 from runtime.distributed.control.curve import tcp_url
@@ -23,19 +23,19 @@ LAUNCHER_CHANNELS = (
 
 
 @dataclass(frozen=True)
-class Offer:
+class PortOffer:
     address: str
     folder: str
     ports: dict[str, int]  # by channel, and "store"
 
 
-class Share:
+class NodeAllocation:
     """Lasts for one generation."""
 
     def __init__(self, address: str, channels: Iterable[str]) -> None:
         self._holders = {name: _hold_port(address) for name in channels}
         ports = {name: holder.getsockname()[1] for name, holder in self._holders.items()}
-        self.offer = Offer(address, name_run_folder(), ports)
+        self.offer = PortOffer(address, name_run_folder(), ports)
         self._ranks: LocalRanks | None = None
         self._failure: str | None = None
 
@@ -67,17 +67,17 @@ def channels_of(ranks: Iterable[int]) -> list[str]:
     return names
 
 
-def wire(
+def build_topology(
     hosts: Sequence[int],
     names: Sequence[str],
-    offers: Sequence[Offer],
-    front_end: Offer | None = None,
+    offers: Sequence[PortOffer],
+    front_end: PortOffer | None = None,
     kept_context: int = 0,
-) -> Wiring:
+) -> Topology:
     """`offers` are by rank. `front_end` is given if it cannot use rank 0's folder, and otherwise
     its ports are in rank 0's offer."""
 
-    def url(offer: Offer, channel: str) -> dict[str, str]:
+    def url(offer: PortOffer, channel: str) -> dict[str, str]:
         return {channel: tcp_url(offer.address, offer.ports[channel])}
 
     urls: dict[str, str] = {}
@@ -91,7 +91,7 @@ def wire(
             url(offers[0], "requests") | url(front_end, "updates") | url(front_end, "store_server")
         )
     firsts = [offers[hosts.index(host)] for host in range(len(names))]
-    return Wiring(
+    return Topology(
         hosts=tuple(hosts),
         names=tuple(names),
         addresses=tuple(offer.address for offer in firsts),
@@ -103,10 +103,10 @@ def wire(
     )
 
 
-def wired(job: Job, wiring: Wiring, ranks: Sequence[int]) -> Job:
-    folder = wiring.folders[wiring.hosts[ranks[0]]]
-    job = replace(job, kept_context=wiring.kept_context)
-    return replace(job, run_folder=folder, wiring=wiring, only=tuple(ranks))
+def job_for_ranks(job: Job, topology: Topology, ranks: Sequence[int]) -> Job:
+    folder = topology.folders[topology.hosts[ranks[0]]]
+    job = replace(job, kept_context=topology.kept_context)
+    return replace(job, run_folder=folder, topology=topology, only=tuple(ranks))
 
 
 def first_cause(failures: Iterable[tuple[str, str]]) -> str:

@@ -9,7 +9,7 @@ _PAYLOAD = 0.95  # of a link's rate; the rest carries headers and acknowledgemen
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceSpec:
     """A GPU, or the cores and the share of a host's memory that one rank gets."""
 
     memory: int
@@ -18,7 +18,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkSpec:
     rate: float  # in each direction at once
     latency: float  # of one small message, software included
 
@@ -32,31 +32,31 @@ class Link:
 
 
 # The makers' peak figures.
-CARDS: Mapping[str, Device] = {
-    "rtx3090": Device(24 << 30, 936e9, 71e12),
-    "rtx4090": Device(24 << 30, 1008e9, 165e12),
-    "l4": Device(24 * 10**9, 300e9, 121e12),
-    "a100": Device(80 << 30, 2000e9, 312e12),
-    "h100": Device(80 * 10**9, 3350e9, 989e12),
+CARDS: Mapping[str, DeviceSpec] = {
+    "rtx3090": DeviceSpec(24 << 30, 936e9, 71e12),
+    "rtx4090": DeviceSpec(24 << 30, 1008e9, 165e12),
+    "l4": DeviceSpec(24 * 10**9, 300e9, 121e12),
+    "a100": DeviceSpec(80 << 30, 2000e9, 312e12),
+    "h100": DeviceSpec(80 * 10**9, 3350e9, 989e12),
 }
 # Consumer cards reach each other through host memory, at about half of PCIe 4.0 x16's 25 GB/s.
-PCIE = Link(12.5e9, 10e-6)
-ETHERNET = Link(25e9 / 8, 30e-6)
+PCIE = LinkSpec(12.5e9, 10e-6)
+ETHERNET = LinkSpec(25e9 / 8, 30e-6)
 HOST_RATE = 25e9
 
 
-def shared_memory(bandwidth: float) -> Link:
+def shared_memory(bandwidth: float) -> LinkSpec:
     """A message is copied in and copied out, and each copy both reads and writes."""
-    return Link(bandwidth / 4, 5e-6)
+    return LinkSpec(bandwidth / 4, 5e-6)
 
 
 @dataclass(frozen=True)
-class Cluster:
-    devices: tuple[Device, ...]  # by rank
+class ClusterSpec:
+    devices: tuple[DeviceSpec, ...]  # by rank
     per_node: int
     gpu: bool
-    link: Link  # of each device, to the others of its node
-    network: Link  # of each node, shared by its devices
+    link: LinkSpec  # of each device, to the others of its node
+    network: LinkSpec  # of each node, shared by its devices
     total_bandwidth: float = inf  # of all devices together, where they read the same memory
     host_rate: float = HOST_RATE  # from pinned host memory to each GPU
 
@@ -67,5 +67,5 @@ class Cluster:
         """How many of these ranks each node has."""
         return Counter(map(self.node, ranks))
 
-    def bandwidth(self, device: Device, readers: int) -> float:
+    def bandwidth(self, device: DeviceSpec, readers: int) -> float:
         return min(device.bandwidth, self.total_bandwidth / readers)

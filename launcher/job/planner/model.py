@@ -29,10 +29,10 @@ class PlannedJob(Job):
         return self.described
 
     @cached_property
-    def skimmer(self) -> Job | None:
-        if (skimmer := super().skimmer) is None:
+    def scorer_job(self) -> Job | None:
+        if (skimmer := super().scorer_job) is None:
             return None
-        described = _describe_skimmer(skimmer.config.model)
+        described = _describe_scorer(skimmer.config.model)
         # It skims no prompt that is longer than its window.
         return planned_job(replace(skimmer.config, context_length=described.spec.window), described)
 
@@ -46,7 +46,7 @@ def planned_job(config: ServerConfig, checkpoint: Checkpoint | None = None) -> J
         config,
         str(checkpoint.path),
         "",
-        skimmer_folder=config.sparse_prefill_draft,
+        scorer_folder=config.sparse_prefill_draft,
         described=checkpoint,
     )
     job.check()
@@ -92,5 +92,5 @@ def _stored_dtype(path: Path) -> str:
 
 
 @lru_cache(maxsize=1)  # every choice of layouts asks
-def _describe_skimmer(model: str) -> Checkpoint:
+def _describe_scorer(model: str) -> Checkpoint:
     return describe_checkpoint(model).headless()

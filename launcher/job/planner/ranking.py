@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from launcher.job.job import Job
-from launcher.tools.plan.choices import choices
-from launcher.tools.plan.cluster import Cluster
-from launcher.tools.plan.memory import Footprint, predict_memory
-from launcher.tools.plan.model import planned_job
-from launcher.tools.plan.outcome import Outcome, predict_outcome
-from launcher.tools.plan.predict import Workload, predict_costs
+from launcher.job.planner.choices import choices
+from launcher.job.planner.cluster import ClusterSpec
+from launcher.job.planner.memory import Footprint, predict_memory
+from launcher.job.planner.model import planned_job
+from launcher.job.planner.outcome import WorkloadTime, predict_outcome
+from launcher.job.planner.predict import Workload, predict_costs
 from runtime.errors import BootError
 from runtime.phase_flip.costs import Costs
 
@@ -22,10 +22,10 @@ class Prediction:
     job: Job
     footprint: Footprint
     costs: Costs
-    outcome: Outcome
+    outcome: WorkloadTime
 
 
-def predict(job: Job, cluster: Cluster, workload: Workload) -> Prediction:
+def predict(job: Job, cluster: ClusterSpec, workload: Workload) -> Prediction:
     """Raises BootError if the model, or the workload beside it, does not fit."""
     footprint = predict_memory(job, cluster)
     slots = footprint.settings.capacities.get("state", workload.streams)
@@ -40,7 +40,7 @@ def predict(job: Job, cluster: Cluster, workload: Workload) -> Prediction:
     return Prediction(job, footprint, costs, predict_outcome(job, costs, workload, cluster.gpu))
 
 
-def rank_choices(job: Job, cluster: Cluster, workload: Workload) -> list[Prediction]:
+def rank_choices(job: Job, cluster: ClusterSpec, workload: Workload) -> list[Prediction]:
     """Those that fit, fastest first. A pair of layouts that would never flip is left out."""
     found, refusals = [], []
     for choice in choices(job, len(cluster.devices)):
@@ -62,7 +62,7 @@ def recommend(ranking: Sequence[Prediction]) -> Prediction:
     )
 
 
-def _predict_with_room(job: Job, cluster: Cluster, workload: Workload) -> Prediction:
+def _predict_with_room(job: Job, cluster: ClusterSpec, workload: Workload) -> Prediction:
     """A server that is asked for a larger KV pool keeps fewer weights twice, to make room."""
     try:
         return predict(job, cluster, workload)

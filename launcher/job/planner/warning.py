@@ -4,12 +4,12 @@ from dataclasses import replace
 from math import prod, sqrt
 
 from launcher.job.job import Job
-from launcher.tools.plan.choices import choices, layout_flags
-from launcher.tools.plan.cluster import PCIE, Cluster, Device, Link, shared_memory
-from launcher.tools.plan.model import planned_job
-from launcher.tools.plan.outcome import predict_outcome
-from launcher.tools.plan.predict import Workload, predict_costs
-from launcher.tools.plan.steps import StepModel, StepShape
+from launcher.job.planner.choices import choices, layout_flags
+from launcher.job.planner.cluster import PCIE, ClusterSpec, DeviceSpec, LinkSpec, shared_memory
+from launcher.job.planner.model import planned_job
+from launcher.job.planner.outcome import predict_outcome
+from launcher.job.planner.predict import Workload, predict_costs
+from launcher.job.planner.steps import StepModel, StepShape
 from runtime.phase_flip.costs import Costs
 from runtime.protocol.plan import Phase
 
@@ -65,21 +65,21 @@ def layout_warning(job: Job, costs: Costs, gpu: bool = False) -> str | None:
     )
 
 
-def _infer_cluster(job: Job, costs: Costs, gpu: bool) -> Cluster | None:
+def _infer_cluster(job: Job, costs: Costs, gpu: bool) -> ClusterSpec | None:
     """Equal devices on equal links. The layout with the most stages says most about the devices,
     and the other one about the links."""
     wide, deep = sorted(costs.layouts, key=lambda phase: costs.layouts[phase].stages)
     # The links to infer are those between nodes; on one node, those between its ranks.
-    ranks, nodes = job.config.ranks, len(job.wiring.names) if job.wiring else job.config.nnodes
+    ranks, nodes = job.config.ranks, len(job.topology.names) if job.topology else job.config.nnodes
     per_node = -(-ranks // nodes) if nodes > 1 else 1
     many = costs.layouts[deep].latency.tokens[-1]
     rates = dict.fromkeys(("flops", "bandwidth", "link", "messages"), _INFINITE)
 
-    def cluster() -> Cluster:
-        link = Link(rates["link"], 1 / rates["messages"])
-        device = Device(0, rates["bandwidth"], rates["flops"])
+    def cluster() -> ClusterSpec:
+        link = LinkSpec(rates["link"], 1 / rates["messages"])
+        device = DeviceSpec(0, rates["bandwidth"], rates["flops"])
         local = PCIE if gpu else shared_memory(device.bandwidth)
-        return Cluster((device,) * ranks, per_node, gpu, local, link)
+        return ClusterSpec((device,) * ranks, per_node, gpu, local, link)
 
     def ratio(phase: Phase, tokens: int) -> float:
         """Predicted time over measured time."""

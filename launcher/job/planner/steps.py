@@ -9,7 +9,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from launcher.job.job import Job
-from launcher.tools.plan.cluster import Cluster
+from launcher.job.planner.cluster import ClusterSpec
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.shapes import ITEM_BYTES
 from runtime.models.checkpoint.checkpoint import Checkpoint
@@ -50,7 +50,7 @@ GPU = Efficiency(
 _GDN_FLOPS = 7
 
 
-def cluster_efficiency(cluster: Cluster) -> Efficiency:
+def cluster_efficiency(cluster: ClusterSpec) -> Efficiency:
     return GPU if cluster.gpu else CPU
 
 
@@ -81,7 +81,7 @@ _Block = tuple[_Part, ...]
 
 
 class StepModel:
-    def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
+    def __init__(self, job: Job, layout: Layout, cluster: ClusterSpec) -> None:
         config, stored = job.config, job.checkpoint.dtype
         self._spec = job.checkpoint.spec
         self._layout = layout

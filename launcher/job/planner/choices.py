@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
-from launcher.tools.plan.model import planned_job
+from launcher.job.planner.model import planned_job
 from runtime.errors import BootError
 
 

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from launcher.job.job import Job
+from launcher.job.planner.cluster import ClusterSpec
+from launcher.job.planner.moves import moved_bytes
+from launcher.job.planner.predict import Workload, predict_costs
 from launcher.job.sizing import MIN_CHUNK
-from launcher.tools.plan.cluster import Cluster
-from launcher.tools.plan.moves import moved_bytes
-from launcher.tools.plan.predict import Workload, predict_costs
 from runtime.phase_flip.costs import Costs, chunk_tokens
 from runtime.protocol.plan import Phase
 
@@ -25,7 +25,7 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class WorkloadTime:
     speeds: dict[Phase, Speed]  # of the whole workload in one layout
     flip_bytes: int  # sent by the flip to the decode layout
     flip_seconds: float
@@ -34,7 +34,7 @@ class Outcome:
     flips: bool  # whether that policy flips for this workload
 
 
-def predict_outcome(job: Job, costs: Costs, workload: Workload, gpu: bool = False) -> Outcome:
+def predict_outcome(job: Job, costs: Costs, workload: Workload, gpu: bool = False) -> WorkloadTime:
     """`costs` may be measured ones. `gpu` selects the smallest chunk that the leader cuts."""
     tokens, streams, speeds = workload.streams * workload.prompt, workload.streams, {}
     for phase, layout in costs.layouts.items():
@@ -42,7 +42,7 @@ def predict_outcome(job: Job, costs: Costs, workload: Workload, gpu: bool = Fals
         prefill, step = layout.prefill_seconds(tokens, chunk), layout.decode_seconds(streams)
         speeds[phase] = Speed(prefill, step * workload.output, tokens / prefill, streams / step)
     if len(speeds) == 1:
-        return Outcome(speeds, 0, 0.0, 0.0, next(iter(speeds.values())).seconds, False)
+        return WorkloadTime(speeds, 0, 0.0, 0.0, next(iter(speeds.values())).seconds, False)
 
     sent = streams * moved_bytes(job, workload.cached + workload.prompt)
     returned = streams * moved_bytes(job, workload.cached) if workload.cached else 0
@@ -54,10 +54,10 @@ def predict_outcome(job: Job, costs: Costs, workload: Workload, gpu: bool = Fals
         seconds = speeds["pp"].seconds
     else:
         seconds = min(flipping, *(speed.seconds for speed in speeds.values()))
-    return Outcome(speeds, sent, there, back, seconds, seconds == flipping)
+    return WorkloadTime(speeds, sent, there, back, seconds, seconds == flipping)
 
 
-def break_even(job: Job, cluster: Cluster, cached: int, refilled_bytes: int) -> int | None:
+def break_even(job: Job, cluster: ClusterSpec, cached: int, refilled_bytes: int) -> int | None:
     """The shortest lone prompt whose faster prefill repays the flips there and back, if any."""
 
     def pays(prompt: int) -> bool:

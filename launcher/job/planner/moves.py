@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from launcher.job.job import Job
-from launcher.tools.plan.cluster import Cluster
-from launcher.tools.plan.steps import cluster_efficiency
+from launcher.job.planner.cluster import ClusterSpec
+from launcher.job.planner.steps import cluster_efficiency
 from runtime.layout import Axis, Cell, Layout
 
 # A cell is gathered into staging and scattered from it, and each copy both reads and writes.
@@ -23,7 +23,7 @@ def moved_bytes(job: Job, tokens: int) -> int:
     return sum(size for (a, b), size in _traffic(job, tokens).items() if a != b)
 
 
-def predict_move(job: Job, cluster: Cluster, tokens: int) -> MoveCost:
+def predict_move(job: Job, cluster: ClusterSpec, tokens: int) -> MoveCost:
     """Of one sequence. Links work at the same time, so the busiest one sets the pace."""
     staged: Counter[int] = Counter()
     local: Counter[tuple[int, str]] = Counter()  # by rank and direction
