@@ -17,7 +17,7 @@ Kind = Literal[
 ]
 
 # One flip may find its work aborted, or without memory. So many in a row, one way, are a livelock.
-MOST_IDLE_FLIPS = 2
+MAX_IDLE_FLIPS = 2
 _FLIPS_WITHOUT_WORK = ("requested", "resting")
 
 _COLOUR = re.compile(r"(?:\x1b|\\u001b)\[[\d;]*m")
@@ -73,7 +73,7 @@ class _Boot:
     canonical: set[tuple[int, str]] = field(default_factory=set)
 
 
-class Checker:
+class LogChecker:
     """Takes a log line by line. It holds one record per slot, however long the log is."""
 
     def __init__(self) -> None:
@@ -166,7 +166,7 @@ class Checker:
             self._idle_flips[way] = 0
         elif found["reason"] not in _FLIPS_WITHOUT_WORK:
             self._idle_flips[way] += 1
-            if (times := self._idle_flips[way]) == MOST_IDLE_FLIPS + 1:
+            if (times := self._idle_flips[way]) == MAX_IDLE_FLIPS + 1:
                 text = f"the policy flipped {way} {times} times in a row and ran nothing"
                 yield Finding("no progress", place, text)
 
@@ -201,11 +201,11 @@ class Checker:
 
 
 def check_log(log: str) -> list[Finding]:
-    checker = Checker()
+    checker = LogChecker()
     return [*checker.read(log.splitlines(keepends=True), "log"), *checker.finish()]
 
 
-def _read_file(checker: Checker, name: str) -> Iterator[Finding]:
+def _read_file(checker: LogChecker, name: str) -> Iterator[Finding]:
     try:
         source = sys.stdin.fileno() if name == "-" else name
         with open(source, encoding="utf-8-sig", errors="replace", closefd=name != "-") as file:
@@ -217,7 +217,7 @@ def _read_file(checker: Checker, name: str) -> Iterator[Finding]:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m devtools.check_log", description=__doc__)
     parser.add_argument("files", nargs="+", metavar="FILE")
-    checker, findings = Checker(), 0
+    checker, findings = LogChecker(), 0
     files = (_read_file(checker, name) for name in parser.parse_args(arguments).files)
     for finding in chain(*files, checker.finish()):
         findings += 1

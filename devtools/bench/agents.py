@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from devtools.simulator.timed import TOKEN, Stream, TimedServer
+from devtools.simulator.timed import TOKEN, TimedServer, TimedStream
 from launcher.config.server_config import ServerConfig
 from launcher.job.planner.choices import layout_flags
 from launcher.job.planner.cluster import CARDS, ETHERNET, PCIE, ClusterSpec
@@ -63,7 +63,7 @@ def simulate(prediction: Prediction, agents: Agents) -> Result:
     flips, moved, prompts = len(server.flips), _moved_bytes(server), []
 
     def take_turn(history: list[int], own: Random, left: int) -> None:
-        def then(_: Stream) -> None:
+        def then(_: TimedStream) -> None:
             if left > 1:
                 take_turn(history, own, left - 1)
 

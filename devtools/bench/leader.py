@@ -8,10 +8,10 @@ from time import thread_time
 from devtools.simulator.cluster import LOGGER
 from devtools.simulator.servers import make_settings
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.messages import Submit
+from runtime.protocol.messages import SubmitRequest
 from runtime.protocol.plan import Forward, Sample, StepPlan, StepResult
 from runtime.scheduler.leader import Leader
-from runtime.scheduler.settings import Settings
+from runtime.scheduler.settings import SchedulerSettings
 
 _PAGE = 16
 _PROMPT = 8 * _PAGE
@@ -30,12 +30,12 @@ class Driver:
 
     def submit(self, prompt_tokens: int, max_new_tokens: int) -> None:
         key, prompt = next(self._keys), list(self._rng.randbytes(prompt_tokens))
-        self.leader.receive(Submit(key, str(key), prompt, max_new_tokens))
+        self.leader.receive(SubmitRequest(key, str(key), prompt, max_new_tokens))
 
     def step(self) -> float | None:
         """Plan, commit the oldest step and report. Returns the leader's seconds; None if idle."""
         leader, began = self.leader, thread_time()
-        while plan := leader.plan(0.0):
+        while plan := leader.schedule(0.0):
             self._plans.append(plan)
         planning = thread_time() - began
         if not self._plans:
@@ -47,11 +47,11 @@ class Driver:
         began = thread_time()
         for result in results:
             leader.commit(result)
-        leader.update()
+        leader.take_update()
         return planning + thread_time() - began
 
 
-def _settings(running: int, pages: int) -> Settings:
+def _settings(running: int, pages: int) -> SchedulerSettings:
     return make_settings(
         "ggga",
         pages=pages,
@@ -70,13 +70,13 @@ def decoding(running: int, cached: int, steps: int = _STEPS) -> Driver:
     pages = active + max(cached, running * (steps // _PAGE + 3))
     driver = Driver(Leader(_settings(running, pages), MarkerLog(LOGGER)))
     leader = driver.leader
-    while not leader.memory.cache.evictions["kv"]:
+    while not leader.cache_manager.cache.evictions["kv"]:
         driver.submit(64 * _PAGE, 1)
         while driver.step() is not None:
             pass
     for number in range(running):  # of different lengths, so that each step meets page edges
         driver.submit(_PROMPT + number % _PAGE, steps + _PAGE)
-    while len(leader.roster.decoding) < running:
+    while len(leader.requests.decoding) < running:
         driver.step()
     return driver
 

@@ -12,11 +12,11 @@ def _run_node() -> NoReturn:
     from launcher.worker.node import run_node
     from launcher.worker.rank import run_rank
     from runtime.executor.sparse.token_scorer import TokenScorer
-    from runtime.protocol.plan import Skim
+    from runtime.protocol.plan import ScoreTokens
 
     generator = torch.Generator().manual_seed(0)
 
-    def guess(_: TokenScorer, skim: Skim) -> torch.Tensor | None:
+    def guess(_: TokenScorer, skim: ScoreTokens) -> torch.Tensor | None:
         last = skim.start + len(skim.tokens) == skim.length
         return torch.rand(skim.length, generator=generator) if last else None
 

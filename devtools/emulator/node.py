@@ -24,7 +24,7 @@ from runtime.distributed.world import World
 from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.hicache.prefetch_receiver import PrefetchReceiver
 from runtime.hicache.wire import PrefetchEnd, ToRank
-from runtime.protocol.plan import Publish
+from runtime.protocol.plan import PublishAnchor
 
 FORGETFUL = "forget"  # the anchors of a request whose rid starts with this are lost
 
@@ -59,7 +59,7 @@ class EmulatedHardware(Hardware):
 def run(job: Job, hardware: Hardware, rank: int) -> NoReturn:
     publish, take = PlanChecker._publish, PrefetchReceiver._take
 
-    def publish_and_forget(plan_checker: PlanChecker, operation: Publish) -> None:
+    def publish_and_forget(plan_checker: PlanChecker, operation: PublishAnchor) -> None:
         publish(plan_checker, operation)
         if operation.rid.startswith(FORGETFUL):
             plan_checker.ledger.entries["state"][operation.slot.index] = None

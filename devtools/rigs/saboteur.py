@@ -18,7 +18,7 @@ from unittest.mock import patch
 from devtools.rigs.server import Server
 from launcher.gc_freeze import lasting_objects
 from runtime.layout import Axis
-from runtime.protocol.plan import Flip, Forward, Open, Phase, Pool, StepPlan
+from runtime.protocol.plan import Flip, Forward, OpenSequence, Phase, Pool, StepPlan
 
 POISON = "poison"  # a request with this rid kills the last rank, every time
 LATE_POISON = "late-poison"  # and this one once it has had LATE_STEPS steps from those ranks
@@ -110,11 +110,13 @@ def _be_node() -> NoReturn:
             flipping = any(isinstance(operation, Flip) for operation in plan.operations)
             for operation in plan.operations:
                 match operation:
-                    case Open(rid=rid) if rid == POISON and rank == job.config.ranks - 1:
+                    case OpenSequence(rid=rid) if rid == POISON and rank == job.config.ranks - 1:
                         signal.raise_signal(signal.SIGKILL)
-                    case Open(rid=rid) if rid == LATE_POISON and rank == job.config.ranks - 1:
+                    case OpenSequence(rid=rid) if (
+                        rid == LATE_POISON and rank == job.config.ranks - 1
+                    ):
                         late_steps[operation.sequence] = 0
-                    case Open(rid=rid) if rid == SLOW:
+                    case OpenSequence(rid=rid) if rid == SLOW:
                         ctypes.PyDLL(None).sleep(SLOW_SECONDS)
                     case Forward(rows):
                         for sequence in late_steps.keys() & {row.sequence for row in rows}:

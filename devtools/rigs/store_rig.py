@@ -27,13 +27,13 @@ from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.protocol.plan import Phase, Pool
 from runtime.protocol.store import (
-    Fetch,
-    Fetched,
-    FromKeeper,
-    Prefix,
-    Save,
-    Saved,
-    ToKeeper,
+    FetchReply,
+    FetchRequest,
+    FromStore,
+    SaveReply,
+    SaveRequest,
+    TokenPrefix,
+    ToStore,
 )
 
 PAGE, PAGES, CAPACITY = 4, 6, 8
@@ -65,8 +65,8 @@ def label(length: int) -> EntryLabel:
     return EntryLabel(length * PAGE, TokenChain(TOKENS, "", PAGE).digest(length * PAGE))
 
 
-def prefix(pages: int = PAGES) -> Prefix:
-    return Prefix("", array("i", TOKENS[: pages * PAGE]).tobytes())
+def prefix(pages: int = PAGES) -> TokenPrefix:
+    return TokenPrefix("", array("i", TOKENS[: pages * PAGE]).tobytes())
 
 
 def stored(folder: Path, ranks: "Generation", pool: Pool, length: int) -> Path:
@@ -90,8 +90,8 @@ class Generation:
         context = zmq.Context()
         stack.callback(context.destroy, 0)
         self.store, self.layouts, self.tickets = store, layouts, count()
-        self.orders: Sender[ToKeeper] = Sender(context, endpoints.store_server)
-        self.answers: Receiver[FromKeeper] = Receiver(context, endpoints.requests, FromKeeper)
+        self.orders: Sender[ToStore] = Sender(context, endpoints.store_server)
+        self.answers: Receiver[FromStore] = Receiver(context, endpoints.requests, FromStore)
         self.keeper = StoreServer(store, endpoints, layouts["pp"].ranks, step_seconds)
         stack.callback(self.keeper.close)
         self.pools: list[dict[Pool, BytePool]] = []
@@ -110,7 +110,7 @@ class Generation:
             )
             stack.callback(self.connectors[-1].close)
 
-    def hear(self) -> FromKeeper:
+    def hear(self) -> FromStore:
         deadline = time.monotonic() + 60
         while (answer := self.answers.wait()) is None:
             assert time.monotonic() < deadline
@@ -152,19 +152,19 @@ class Generation:
     def save(
         self, pages: Sequence[int] = range(PAGES), anchors: Sequence[int] = (2, 4, 6), **faults: Any
     ) -> int | None:
-        """The slices are sent before their `Save`."""
+        """The slices are sent before their `SaveRequest`."""
         ticket, anchors = next(self.tickets), list(anchors) if "state" in self.store.shapes else []
         for rank in range(len(self.connectors)):
             self.export(ticket, rank, pages, anchors, **faults)
-        self.orders.send(Save(ticket, prefix(), list(pages), anchors))
+        self.orders.send(SaveRequest(ticket, prefix(), list(pages), anchors))
         answer = self.hear()
-        assert isinstance(answer, Saved) and answer.ticket == ticket
+        assert isinstance(answer, SaveReply) and answer.ticket == ticket
         return answer.lacking
 
     def ask(
         self, hit: int = 0, held: int = 0, pages: int = PAGES, token_seconds: float = DEAR
     ) -> None:
-        self.orders.send(Fetch(next(self.tickets), prefix(pages), hit, held, token_seconds))
+        self.orders.send(FetchRequest(next(self.tickets), prefix(pages), hit, held, token_seconds))
 
     def fetch(
         self, hit: int = 0, held: int = 0, phase: Phase = "pp", skip: int = 0, **options: Any
@@ -172,7 +172,7 @@ class Generation:
         """Loads the parcel but for `skip` pages, and checks every byte of the pools."""
         self.ask(hit, held, **options)
         answer = self.hear()
-        assert isinstance(answer, Fetched)
+        assert isinstance(answer, FetchReply)
         if not answer.end:
             return 0, 0
         pages = range(held + skip + 1, answer.end + 1)

@@ -12,7 +12,7 @@ from runtime.hicache.work import EntryLabel
 from runtime.layout import Axis
 from runtime.mem_cache.shapes import Component, PoolShape
 from runtime.protocol.plan import Pool
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 
 
 def toy_shape(pool: Pool, floats: int) -> EntryShape:
@@ -48,7 +48,7 @@ class ToyPrefix:
         salt: str = "",
         shapes: tuple[EntryShape, EntryShape] = (PAGE, ANCHOR),
     ) -> "ToyPrefix":
-        pages = page_keys(bytes(32), Prefix(salt, array("i", tokens).tobytes()), 1)
+        pages = page_keys(bytes(32), TokenPrefix(salt, array("i", tokens).tobytes()), 1)
         return cls(EntryChain(pages, anchors), *shapes)
 
     @property

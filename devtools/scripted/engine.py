@@ -27,12 +27,19 @@ from msgspec import structs
 
 from devtools.models.oracle import Oracle
 from devtools.scripted.masks import InlineMasks
-from devtools.scripted.orders import Activity, Delay, Fault, Plant
+from devtools.scripted.orders import Activity, Delay, Fault, InjectFault
 from devtools.scripted.ranks import RankSet
-from devtools.scripted.trace import Request, Trace
+from devtools.scripted.trace import Trace, TracedRequest
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.messages import Abort, Action, Command, Receipt, Stats, Submit
-from runtime.protocol.plan import Open, Pool, Sampling, Stamp, StepPlan
+from runtime.protocol.messages import (
+    AbortRequest,
+    Action,
+    Command,
+    CommandResult,
+    SchedulerStats,
+    SubmitRequest,
+)
+from runtime.protocol.plan import OpenSequence, Pool, Sampling, Stamp, StepPlan
 from runtime.scheduler.leader import Leader
 
 T = TypeVar("T")
@@ -40,7 +47,7 @@ Steps = Generator[None, None, T]
 
 _GREEDY = Sampling(temperature=0)
 STEP_SECONDS = 0.01  # of the leader's clock
-_MOST_STEPS = 20_000  # in one wait; more is a livelock
+_MAX_STEPS = 20_000  # in one wait; more is a livelock
 
 
 def tokens(length: int, seed: int = 0) -> list[int]:
@@ -49,17 +56,17 @@ def tokens(length: int, seed: int = 0) -> list[int]:
 
 
 def scripted(script: Callable[..., Iterator[None]]) -> Callable[..., None]:
-    """Makes a test of a generator that has one `Engine` among its fixtures."""
+    """Makes a test of a generator that has one `ScriptedEngine` among its fixtures."""
 
     @wraps(script)
     def test(**fixtures: Any) -> None:
-        [engine] = (each for each in fixtures.values() if isinstance(each, Engine))
+        [engine] = (each for each in fixtures.values() if isinstance(each, ScriptedEngine))
         engine.run(script(**fixtures))
 
     return test
 
 
-class Engine:
+class ScriptedEngine:
     def __init__(self, ranks: RankSet, oracle: Oracle) -> None:
         ranks.reset()
         self.ranks = ranks
@@ -68,7 +75,7 @@ class Engine:
         self._oracle = oracle
         self._now = 0.0
         self._tickets = count()
-        self._receipts: dict[int, Receipt] = {}
+        self._command_results: dict[int, CommandResult] = {}
         self._healthy = True
         self._forgery: Stamp | None = None
         self._log = BufferingHandler(maxsize)
@@ -90,27 +97,29 @@ class Engine:
         self.masks = InlineMasks(self._leader, checkpoint.path, checkpoint.spec.vocabulary)
 
     @property
-    def stats(self) -> Stats:
+    def stats(self) -> SchedulerStats:
         return self._leader.stats()
 
     @property
     def leader_log(self) -> list[str]:
         return [f"{record.levelname} {record.getMessage()}" for record in self._log.buffer]
 
-    def start(self, prompt: list[int], new_tokens: int, **fields: Any) -> Request:
-        """By default a greedy request. `fields` are those of `Submit`."""
+    def start(self, prompt: list[int], new_tokens: int, **fields: Any) -> TracedRequest:
+        """By default a greedy request. `fields` are those of `SubmitRequest`."""
         key = len(self.trace.requests)
-        submit = Submit(key, f"r{key}", prompt, new_tokens, **{"sampling": _GREEDY, **fields})
+        submit = SubmitRequest(
+            key, f"r{key}", prompt, new_tokens, **{"sampling": _GREEDY, **fields}
+        )
         self._leader.receive(submit)
         return self.trace.note_submit(submit)
 
-    def abort(self, request: Request) -> None:
-        self._leader.receive(Abort(request.submit.key))
+    def abort(self, request: TracedRequest) -> None:
+        self._leader.receive(AbortRequest(request.submit.key))
 
     def plant(self, rank: int, pool: Pool, stamp: Stamp, fault: Fault) -> None:
         """Spoil a page or slot on one rank, after the steps now in flight and before the next."""
         self._healthy = False
-        self.ranks.tell(rank, Plant(pool, stamp.index, fault))
+        self.ranks.tell(rank, InjectFault(pool, stamp.index, fault))
 
     def forge_resume(self, anchor: Stamp) -> None:
         """Have the next sequence resume from this stamp, as a mistaken leader would."""
@@ -121,15 +130,15 @@ class Engine:
         self.ranks.tell(rank, Delay(activity, seconds))
 
     def until(self, condition: Callable[[], object]) -> Steps[None]:
-        for waited in range(_MOST_STEPS):
+        for waited in range(_MAX_STEPS):
             if condition():
                 return
             # A server's loop sleeps at this point, until the next request wakes it.
             assert self.in_flight or not waited, f"the engine has stopped: {self.stats}"
             yield
-        raise AssertionError(f"still waiting after {_MOST_STEPS:,} steps: {self.stats}")
+        raise AssertionError(f"still waiting after {_MAX_STEPS:,} steps: {self.stats}")
 
-    def finish(self, *requests: Request) -> Steps[None]:
+    def finish(self, *requests: TracedRequest) -> Steps[None]:
         yield from self.until(lambda: all(request.finish for request in requests))
 
     def drain(self) -> Steps[None]:
@@ -137,7 +146,7 @@ class Engine:
         yield
         yield from self.until(lambda: not self.in_flight)
 
-    def answer(self, prompt: list[int], new_tokens: int, **fields: Any) -> Steps[Request]:
+    def answer(self, prompt: list[int], new_tokens: int, **fields: Any) -> Steps[TracedRequest]:
         """Run a request, and whatever else has been started, to the end."""
         request = self.start(prompt, new_tokens, **fields)
         yield from self.drain()
@@ -148,8 +157,8 @@ class Engine:
         """Waits for the reply, and returns why the action was refused, if it was."""
         ticket = next(self._tickets)
         self._leader.receive(Command(ticket, action))
-        yield from self.until(lambda: ticket in self._receipts)
-        return self._receipts[ticket].refused
+        yield from self.until(lambda: ticket in self._command_results)
+        return self._command_results[ticket].refused
 
     def run(self, script: Iterator[None]) -> None:
         """Step through a script, let the engine come to rest, and check all that must then hold."""
@@ -159,7 +168,7 @@ class Engine:
         stats = self.stats
         assert all(request.finish for request in self.trace.requests), stats
         assert not any(active for _, _, active in stats.pools.values()), stats.pools
-        assert not any(tally.sequences for tally in self.ranks.census())
+        assert not any(tally.sequences for tally in self.ranks.statuses())
         if self._healthy:
             assert not stats.refusals, self.leader_log
             assert not [request.error for request in self.trace.requests if request.error]
@@ -173,23 +182,23 @@ class Engine:
         leader = self._leader
         self._now += STEP_SECONDS
         if self.in_flight:
-            for verdict in self.ranks.verdicts(self.in_flight.popleft()):
-                leader.commit(verdict)
+            for result in self.ranks.results(self.in_flight.popleft()):
+                leader.commit(result)
             leader.check_invariants()
         while plan := self.masks.plan(self._now):
             self.trace.note_plan(plan)
             self.ranks.tell_all(self._forged(plan))
             self.in_flight.append(plan.step)
         leader.check_invariants()
-        if update := leader.update():
+        if update := leader.take_update():
             for output in update.outputs:
                 self.trace.note_output(output)
-            self._receipts |= {receipt.ticket: receipt for receipt in update.receipts}
+            self._command_results |= {receipt.ticket: receipt for receipt in update.command_results}
 
     def _forged(self, plan: StepPlan) -> StepPlan:
         operations = list(plan.operations)
         for at, operation in enumerate(operations):
-            if self._forgery is not None and isinstance(operation, Open):
+            if self._forgery is not None and isinstance(operation, OpenSequence):
                 operations[at] = structs.replace(operation, anchor=self._forgery)
                 self._forgery = None
         return structs.replace(plan, operations=operations)

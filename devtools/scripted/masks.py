@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runtime.grammar import load_vocabulary
 from runtime.masks.matchers import GrammarMatchers
-from runtime.protocol.masks import MaskReply, Release
+from runtime.protocol.masks import MaskRelease, MaskReply
 from runtime.protocol.plan import StepPlan
 from runtime.scheduler.leader import Leader
 
@@ -23,14 +23,14 @@ class InlineMasks:
     def plan(self, now: float) -> StepPlan | None:
         """The leader's next step, once it has all the masks that it asks for."""
         self._exchange()
-        while (plan := self._leader.plan(now)) is None and self._exchange():
+        while (plan := self._leader.schedule(now)) is None and self._exchange():
             pass
         return plan
 
     def _exchange(self) -> bool:
         """Returns whether the leader got any mask."""
         for message in self._leader.masks.take_requests():
-            if isinstance(message, Release):
+            if isinstance(message, MaskRelease):
                 del self.open[message.key]
                 continue
             if message.grammar is not None:

@@ -5,8 +5,17 @@ from typing import NoReturn, assert_never
 
 import zmq
 
-from devtools.scripted.orders import Census, Delay, FromRank, Plant, Reset, Tally, ToRank, log_file
-from devtools.scripted.rig import Rig
+from devtools.scripted.fault_injector import FaultInjector
+from devtools.scripted.orders import (
+    Delay,
+    FromRank,
+    InjectFault,
+    RankStatus,
+    Reset,
+    StatusRequest,
+    ToRank,
+    log_file,
+)
 from launcher.job.job import Job
 from launcher.worker.assembly import boot_rank
 from launcher.worker.hardware import Hardware
@@ -22,19 +31,19 @@ def follow(job: Job, hardware: Hardware, rank: int) -> NoReturn:
     context = zmq.Context()
     orders: Receiver[ToRank] = Receiver(context, job.endpoints.plans(rank), ToRank)
     answers: Sender[FromRank] = Sender(context, job.endpoints.results)
-    rig = Rig(boot_rank(job, hardware, join_world(job, rank)).executor)
+    rig = FaultInjector(boot_rank(job, hardware, join_world(job, rank)).executor)
     while True:
         match order := orders.receive():
             case StepPlan():
                 answers.send(rig.execute(order))
-            case Plant():
+            case InjectFault():
                 rig.plant(order)
             case Delay():
                 rig.delay(order)
             case Reset():
                 rig.reset()
-            case Census():
-                answers.send(Tally(order.ticket, rank, rig.open_sequences, rig.delays_served))
+            case StatusRequest():
+                answers.send(RankStatus(order.ticket, rank, rig.open_sequences, rig.delays_served))
             case _:
                 assert_never(order)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from runtime.protocol.plan import Pool, StepPlan, StepResult, Value
+from runtime.protocol.plan import Pool, StepPlan, StepResult, WireStruct
 
 Fault = Literal["generation", "layout", "missing", "checksum"]
 """Each is named for the reason with which it should be refused."""
@@ -11,7 +11,7 @@ Fault = Literal["generation", "layout", "missing", "checksum"]
 Activity = Literal["restore", "move", "step"]
 
 
-class Plant(Value, frozen=True, tag=True):
+class InjectFault(WireStruct, frozen=True, tag=True):
     """Spoil a page or slot: its ledger entry, or for "checksum" one of its bytes."""
 
     pool: Pool
@@ -19,32 +19,32 @@ class Plant(Value, frozen=True, tag=True):
     fault: Fault
 
 
-class Delay(Value, frozen=True, tag=True):
+class Delay(WireStruct, frozen=True, tag=True):
     """From now on, wait before each restore, move or step."""
 
     activity: Activity
     seconds: float
 
 
-class Reset(Value, frozen=True, tag=True):
+class Reset(WireStruct, frozen=True, tag=True):
     """Forget the books and the delays, for a new leader. The pools keep their bytes."""
 
 
-class Census(Value, frozen=True, tag=True):
-    """Ask for a `Tally`, which also shows that all that was sent before is done."""
+class StatusRequest(WireStruct, frozen=True, tag=True):
+    """Ask for a `RankStatus`, which also shows that all that was sent before is done."""
 
     ticket: int
 
 
-class Tally(Value, frozen=True, tag=True):
+class RankStatus(WireStruct, frozen=True, tag=True):
     ticket: int
     rank: int
     sequences: int  # still open
     delays: int  # served since the last reset
 
 
-ToRank = StepPlan | Plant | Delay | Reset | Census
-FromRank = StepResult | Tally
+ToRank = StepPlan | InjectFault | Delay | Reset | StatusRequest
+FromRank = StepResult | RankStatus
 
 
 def log_file(run_folder: str, rank: int) -> Path:

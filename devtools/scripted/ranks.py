@@ -13,7 +13,7 @@ from typing import Any
 
 import zmq
 
-from devtools.scripted.orders import Census, FromRank, Reset, Tally, ToRank, log_file
+from devtools.scripted.orders import FromRank, RankStatus, Reset, StatusRequest, ToRank, log_file
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
 from launcher.job.resolve import find_job
@@ -47,8 +47,8 @@ class RankSet:
             Sender(context, job.endpoints.plans(rank)) for rank in everyone
         ]
         self._answers: Receiver[FromRank] = Receiver(context, job.endpoints.results, FromRank)
-        self._verdicts: defaultdict[int, list[StepResult]] = defaultdict(list)  # by step
-        self._tallies: defaultdict[int, list[Tally]] = defaultdict(list)  # by ticket
+        self._results: defaultdict[int, list[StepResult]] = defaultdict(list)  # by step
+        self._tallies: defaultdict[int, list[RankStatus]] = defaultdict(list)  # by ticket
         self._tickets = count()
 
     def tell(self, rank: int, order: ToRank) -> None:
@@ -58,15 +58,15 @@ class RankSet:
         for sender in self._orders:
             sender.send(order)
 
-    def verdicts(self, step: int) -> list[StepResult]:
+    def results(self, step: int) -> list[StepResult]:
         """In rank order. Those of later steps are held back, so timing never changes a script."""
-        while len(self._verdicts[step]) < self.settings.ranks:
+        while len(self._results[step]) < self.settings.ranks:
             self._listen()
-        return sorted(self._verdicts.pop(step), key=lambda verdict: verdict.rank)
+        return sorted(self._results.pop(step), key=lambda result: result.rank)
 
-    def census(self) -> list[Tally]:
+    def statuses(self) -> list[RankStatus]:
         ticket = next(self._tickets)
-        self.tell_all(Census(ticket))
+        self.tell_all(StatusRequest(ticket))
         while len(self._tallies[ticket]) < self.settings.ranks:
             self._listen()
         return sorted(self._tallies.pop(ticket), key=lambda tally: tally.rank)
@@ -74,8 +74,8 @@ class RankSet:
     def reset(self) -> None:
         """Also after a script that failed with steps in flight."""
         self.tell_all(Reset())
-        self.census()
-        self._verdicts.clear()
+        self.statuses()
+        self._results.clear()
         self._log_starts = [log.stat().st_size for log in self._logs]
 
     def log(self, rank: int) -> str:
@@ -89,10 +89,10 @@ class RankSet:
                 logs = "".join(self.log(rank)[-2000:] for rank in range(self.settings.ranks))
                 raise RuntimeError(f"{logs}\n{self._death.result()}")
         answer = self._answers.receive()
-        if isinstance(answer, Tally):
+        if isinstance(answer, RankStatus):
             self._tallies[answer.ticket].append(answer)
         else:
-            self._verdicts[answer.step].append(answer)
+            self._results[answer.step].append(answer)
 
 
 @contextmanager

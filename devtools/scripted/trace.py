@@ -3,18 +3,18 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from runtime.protocol.messages import Finish, Output, Submit
+from runtime.protocol.messages import FinishReason, RequestOutput, SubmitRequest
 from runtime.protocol.plan import (
-    Attach,
+    AddDrafts,
     Forward,
+    FutureToken,
     Move,
-    Open,
-    OutputOf,
+    OpenSequence,
     Pool,
-    Publish,
+    PublishAnchor,
     Row,
-    Skip,
-    Speculate,
+    SetPages,
+    SkipTokens,
     Stamp,
     StepPlan,
 )
@@ -22,10 +22,10 @@ from runtime.protocol.token_table import TokenTable
 
 
 @dataclass(eq=False)
-class Sequence:
+class TracedSequence:
     """One attempt, as the ranks were told of it."""
 
-    opening: Open
+    opening: OpenSequence
     step: int  # that opened it
     pages: list[Stamp] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
@@ -44,17 +44,17 @@ class Sequence:
 
 
 @dataclass(eq=False)
-class Request:
-    submit: Submit
+class TracedRequest:
+    submit: SubmitRequest
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
     skipped_tokens: int = 0
-    scores: TokenTable | None = None
-    finish: Finish | None = None
+    prompt_logprobs: TokenTable | None = None
+    finish: FinishReason | None = None
     error: str | None = None
     retryable: bool = False
-    attempts: list[Sequence] = field(default_factory=list)
+    attempts: list[TracedSequence] = field(default_factory=list)
     anchors: dict[int, Stamp] = field(default_factory=dict)  # that it published, by position
 
     @property
@@ -70,27 +70,29 @@ class Request:
             len(row.tokens[: max(0, length - row.start)])
             for attempt in self.attempts
             for row in attempt.rows
-            if not isinstance(row.tokens, OutputOf)
+            if not isinstance(row.tokens, FutureToken)
         )
 
     @property
     def ran_ahead(self) -> bool:
         """Whether a step was planned on a token that the leader had not seen yet."""
-        return any(isinstance(row.tokens, OutputOf) for each in self.attempts for row in each.rows)
+        return any(
+            isinstance(row.tokens, FutureToken) for each in self.attempts for row in each.rows
+        )
 
 
 class Trace:
     def __init__(self) -> None:
-        self.requests: list[Request] = []  # by key
+        self.requests: list[TracedRequest] = []  # by key
         self.moves: Counter[tuple[Pool, int, int]] = Counter()  # by (pool, index, generation)
-        self._by_rid: dict[str, Request] = {}
-        self._sequences: dict[int, Sequence] = {}
+        self._by_rid: dict[str, TracedRequest] = {}
+        self._sequences: dict[int, TracedSequence] = {}
 
     def times_moved(self, pool: Pool, stamp: Stamp) -> int:
         return self.moves[pool, stamp.index, stamp.generation]
 
-    def note_submit(self, submit: Submit) -> Request:
-        request = self._by_rid[submit.rid] = Request(submit)
+    def note_submit(self, submit: SubmitRequest) -> TracedRequest:
+        request = self._by_rid[submit.rid] = TracedRequest(submit)
         self.requests.append(request)
         return request
 
@@ -98,21 +100,23 @@ class Trace:
         drafts: dict[int, list[int]] = {}
         for operation in plan.operations:
             match operation:
-                case Open():
-                    sequence = self._sequences[operation.sequence] = Sequence(operation, plan.step)
+                case OpenSequence():
+                    sequence = self._sequences[operation.sequence] = TracedSequence(
+                        operation, plan.step
+                    )
                     self._by_rid[operation.rid].attempts.append(sequence)
-                case Attach():
+                case SetPages():
                     run = slice(operation.at, operation.at + len(operation.pages))
                     self._sequences[operation.sequence].pages[run] = operation.pages
                 case Move():
                     pool = operation.pool
                     self.moves.update((pool, at.index, at.generation) for at in operation.stamps)
-                case Publish():
+                case PublishAnchor():
                     anchor = operation.anchor
                     self._by_rid[operation.rid].anchors[anchor.position] = anchor
-                case Skip():
+                case SkipTokens():
                     self._sequences[operation.sequence].gaps = operation.gaps
-                case Speculate():
+                case AddDrafts():
                     drafts[operation.sequence] = operation.drafts
                 case Forward():
                     for row in operation.rows:
@@ -120,13 +124,13 @@ class Trace:
                         if tokens := drafts.get(row.sequence):
                             self._sequences[row.sequence].drafts[row.start] = tokens
 
-    def note_output(self, output: Output) -> None:
+    def note_output(self, output: RequestOutput) -> None:
         request = self.requests[output.key]
         assert request.finish is None, f"request {request.submit.rid} has output after its last"
         if output.sample is not None:
             request.tokens += output.sample.tokens
             request.logprobs += output.sample.logprobs
-        request.scores = request.scores or output.scores
+        request.prompt_logprobs = request.prompt_logprobs or output.prompt_logprobs
         request.cached_tokens = output.cached_tokens
         request.skipped_tokens = output.skipped_tokens
         request.finish, request.error = output.finish, output.error

@@ -6,33 +6,33 @@ from dataclasses import dataclass, field
 
 from devtools.simulator.model import expected_samples
 from runtime.protocol.messages import (
-    Abort,
+    AbortRequest,
     Command,
-    Finish,
-    Output,
+    CommandResult,
+    FinishReason,
+    LeaderUpdate,
     Pause,
-    Receipt,
-    Stats,
-    Submit,
+    RequestOutput,
+    SchedulerStats,
+    SubmitRequest,
     ToLeader,
-    Update,
 )
 from runtime.protocol.plan import (
-    Close,
+    AddDrafts,
+    CloseSequence,
     Flip,
     Forward,
-    Open,
-    OutputOf,
+    FutureToken,
+    OpenSequence,
     Row,
     Sample,
-    Skip,
-    Speculate,
+    SkipTokens,
     StepPlan,
 )
-from runtime.scheduler.settings import Settings
+from runtime.scheduler.settings import SchedulerSettings
 
 # Far more steps than the longest simulated prompt takes in chunks of one token.
-_MOST_SILENT_STEPS = 3000
+_MAX_SILENT_STEPS = 3000
 
 
 class Violation(Exception):
@@ -45,13 +45,13 @@ def require(condition: object, message: str) -> None:
 
 
 @dataclass(eq=False)
-class Record:
+class RequestRecord:
     """One request, as a client and the ranks saw it."""
 
-    submit: Submit
+    submit: SubmitRequest
     expected: Iterator[Sample] = field(default_factory=lambda: iter(()))  # of its latest attempt
     reply: list[int] = field(default_factory=list)
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     error: str | None = None
     cached_tokens: int = 0
     skipped_tokens: int = 0
@@ -61,18 +61,18 @@ class Record:
     prefilled: int = 0  # tokens, over all attempts
 
 
-class Audit:
-    def __init__(self, settings: Settings, stats: Stats) -> None:
-        self.records: dict[str, Record] = {}  # by rid
-        self.open: dict[int, Record] = {}  # by key, until the last output
+class Auditor:
+    def __init__(self, settings: SchedulerSettings, stats: SchedulerStats) -> None:
+        self.records: dict[str, RequestRecord] = {}  # by rid
+        self.open: dict[int, RequestRecord] = {}  # by key, until the last output
         self.commands: dict[int, Command] = {}  # by ticket, until the reply
-        self.receipts: dict[int, Receipt] = {}
+        self.command_results: dict[int, CommandResult] = {}
         self.stats = stats  # the latest
         self.seen: Counter[str] = Counter()  # what the plans and updates exercised
         self.corrupted = False  # refusals are violations until a fault has been planted
         self._settings = settings
         self._phase = settings.first_phase
-        self._sequences: dict[int, Record] = {}
+        self._sequences: dict[int, RequestRecord] = {}
         self._begun: set[int] = set()
         self._decoding: set[int] = set()
         self._silent_steps = 0
@@ -83,9 +83,9 @@ class Audit:
 
     def sent(self, message: ToLeader) -> None:
         match message:
-            case Submit():
-                self.records[message.rid] = self.open[message.key] = Record(message)
-            case Abort() if message.key in self.open:
+            case SubmitRequest():
+                self.records[message.rid] = self.open[message.key] = RequestRecord(message)
+            case AbortRequest() if message.key in self.open:
                 self.open[message.key].may_abort = True
             case Command():
                 self.commands[message.ticket] = message
@@ -96,43 +96,43 @@ class Audit:
     def planned(self, plan: StepPlan) -> None:
         self.seen["steps"] += 1
         self._silent_steps += 1
-        require(self._silent_steps < _MOST_SILENT_STEPS, "livelock: steps run, but nothing ends")
+        require(self._silent_steps < _MAX_SILENT_STEPS, "livelock: steps run, but nothing ends")
         for operation in plan.operations:
             self.seen[type(operation).__name__] += 1
             match operation:
                 case Flip():
                     require(operation.phase != self._phase, "a flip to the running layout")
                     self._phase = operation.phase
-                case Open():
+                case OpenSequence():
                     self._sequences[operation.sequence] = self.records[operation.rid]
                     self._expect(self.records[operation.rid], [])
                     self.seen["resumes"] += operation.anchor is not None
-                case Skip():
+                case SkipTokens():
                     self._skip(self._sequences[operation.sequence], operation.gaps)
-                case Speculate():
+                case AddDrafts():
                     self.seen["proposals"] += operation.propose > 0
-                case Close():
+                case CloseSequence():
                     del self._sequences[operation.sequence]
                 case Forward():
                     self._forward(operation.rows)
 
-    def told(self, update: Update) -> None:
+    def told(self, update: LeaderUpdate) -> None:
         self.stats = update.stats
         require(self.corrupted or not self.stats.refusals, f"refusals: {self.stats.refusals}")
         for output in update.outputs:
             self._output(output)
-        for receipt in update.receipts:
+        for receipt in update.command_results:
             require(self.commands.pop(receipt.ticket, None), f"a second receipt: {receipt}")
-            self.receipts[receipt.ticket] = receipt
+            self.command_results[receipt.ticket] = receipt
             self._silent_steps = 0
         for flip in update.flips:
             require(flip.requests or flip.reason == "requested", f"a flip for nothing: {flip}")
 
-    def _expect(self, record: Record, gaps: list[tuple[int, int]]) -> None:
+    def _expect(self, record: RequestRecord, gaps: list[tuple[int, int]]) -> None:
         geometry, reply = self._settings.geometry, record.reply.copy()
         record.gaps, record.expected = gaps, expected_samples(geometry, record.submit, reply, gaps)
 
-    def _skip(self, record: Record, gaps: list[tuple[int, int]]) -> None:
+    def _skip(self, record: RequestRecord, gaps: list[tuple[int, int]]) -> None:
         rid, head = record.submit.rid, record.submit.sparse_after
         require(head is not None and gaps[0][0] >= head, f"{rid} loses what it must keep: {gaps}")
         require(not record.starts, f"a retry of {rid} is sparse")
@@ -146,9 +146,9 @@ class Audit:
             if row.sequence not in self._begun:
                 self._begun.add(row.sequence)
                 record.starts.append(row.start)
-            if isinstance(row.tokens, OutputOf) or row.sequence in self._decoding:
+            if isinstance(row.tokens, FutureToken) or row.sequence in self._decoding:
                 decodes += 1
-                self.seen["look-ahead rows"] += isinstance(row.tokens, OutputOf)
+                self.seen["look-ahead rows"] += isinstance(row.tokens, FutureToken)
             else:
                 prefilled += len(row.tokens)
                 record.prefilled += len(row.tokens)
@@ -161,7 +161,7 @@ class Audit:
             stray = decodes if self._phase == "pp" else prefilled
             require(not stray, f"strict ran the wrong kind of work in {self._phase}")
 
-    def _output(self, output: Output) -> None:
+    def _output(self, output: RequestOutput) -> None:
         self._silent_steps = 0
         require(output.key in self.open, f"an output after the last: {output}")
         record = self.open[output.key]
@@ -191,7 +191,7 @@ class Audit:
             self.seen[output.finish] += 1
             self._finished(record, due)
 
-    def _finished(self, record: Record, due: str | None) -> None:
+    def _finished(self, record: RequestRecord, due: str | None) -> None:
         submit, stats = record.submit, self.stats
         prompt = len(submit.prompt)
         if record.finish == "abort":

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
-from devtools.simulator.audit import Audit, Record, require
-from devtools.simulator.ranks import Ranks
+from devtools.simulator.audit import Auditor, RequestRecord, require
+from devtools.simulator.ranks import SimRanks
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.messages import Action, Command, Submit, ToLeader
+from runtime.protocol.messages import Action, Command, SubmitRequest, ToLeader
 from runtime.protocol.plan import StepPlan, StepResult
-from runtime.protocol.store import Fetch, Save, ToKeeper
+from runtime.protocol.store import FetchRequest, SaveRequest, ToStore
 from runtime.scheduler.leader import Leader
-from runtime.scheduler.settings import Settings
+from runtime.scheduler.settings import SchedulerSettings
 
 T = TypeVar("T")
 
@@ -22,17 +22,19 @@ LOGGER = logging.getLogger("simulator")
 LOGGER.addHandler(logging.NullHandler())
 
 
-class Cluster:
-    def __init__(self, settings: Settings, wire: bool = True, canary: bool = False) -> None:
+class SimCluster:
+    def __init__(
+        self, settings: SchedulerSettings, wire: bool = True, canary: bool = False
+    ) -> None:
         """With `wire`, everything that would cross a socket is encoded and decoded."""
         markers = [MarkerLog(LOGGER, anchors=rank == 0) for rank in range(settings.ranks)]
         self.settings = settings
         self.leader = Leader(settings, markers[0])
-        self.world = Ranks(settings, markers, canary)
-        self.audit = Audit(settings, self.leader.stats())
+        self.world = SimRanks(settings, markers, canary)
+        self.audit = Auditor(settings, self.leader.stats())
         self.now = 0.0
         self.plans: deque[StepPlan] = deque()  # told, and not yet run
-        self.verdicts: list[deque[StepResult]] = [deque() for _ in markers]  # on their way
+        self.results: list[deque[StepResult]] = [deque() for _ in markers]  # on their way
         self._wire = wire
         self._keys = count()
 
@@ -46,9 +48,9 @@ class Cluster:
         self.leader.receive(self._carry(message, ToLeader))
         self._tell()
 
-    def submit(self, prompt: list[int], max_new_tokens: int = 1, **fields: Any) -> Record:
+    def submit(self, prompt: list[int], max_new_tokens: int = 1, **fields: Any) -> RequestRecord:
         key = next(self._keys)
-        self.send(Submit(key, f"r{key}", prompt, max_new_tokens, **fields))
+        self.send(SubmitRequest(key, f"r{key}", prompt, max_new_tokens, **fields))
         return self.audit.records[f"r{key}"]
 
     def command(self, action: Action) -> int:
@@ -57,11 +59,11 @@ class Cluster:
         return ticket
 
     def plan(self) -> StepPlan | None:
-        plan = self.leader.plan(self.now)
+        plan = self.leader.schedule(self.now)
         self._tell()
-        for order in self.leader.to_keeper:
-            self.world.store.receive(self._carry(order, ToKeeper))
-        self.leader.to_keeper.clear()
+        for order in self.leader.to_store:
+            self.world.store.receive(self._carry(order, ToStore))
+        self.leader.to_store.clear()
         if plan is not None:
             self.leader.check_invariants()
             self.audit.planned(plan)
@@ -73,16 +75,16 @@ class Cluster:
     def execute(self) -> None:
         """Run the oldest plan on all ranks."""
         for result in self.world.execute(self.plans.popleft()):
-            self.verdicts[result.rank].append(self._carry(result, StepResult))
+            self.results[result.rank].append(self._carry(result, StepResult))
 
     def deliver(self, rank: int) -> None:
         """Hand the leader a rank's oldest verdict."""
         in_flight = len(self.leader.in_flight)
-        self.leader.commit(self.verdicts[rank].popleft())
+        self.leader.commit(self.results[rank].popleft())
         if len(self.leader.in_flight) < in_flight:
             self._tell()
 
-    def answer(self, order: Fetch | Save, give_up: bool = False) -> None:
+    def answer(self, order: FetchRequest | SaveRequest, give_up: bool = False) -> None:
         """As the store's keeper."""
         self.send(self.world.store.answer(order, give_up))
 
@@ -95,7 +97,7 @@ class Cluster:
         if not self.leader.in_flight:
             return bool(answerable)
         self.now += seconds
-        if not all(self.verdicts):
+        if not all(self.results):
             self.execute()
         for rank in range(self.settings.ranks):
             self.deliver(rank)
@@ -108,10 +110,10 @@ class Cluster:
         self.leader.check_invariants()
         if self.audit.open:
             return  # paused
-        stats, cache = self.leader.stats(), self.leader.memory.cache
+        stats, cache = self.leader.stats(), self.leader.cache_manager.cache
         active = [counts[2] for counts in stats.pools.values()]
         require(not any((*active, stats.running, stats.waiting)), f"a leak at idle: {stats}")
-        require(not self.world.store.parcels, "a leak at idle: parcels")
+        require(not self.world.store.prefetches, "a leak at idle: parcels")
         for rank in self.world.ranks:
             require(
                 not rank.plan_checker.sequences, f"a leak at idle: sequences on rank {rank.number}"
@@ -125,7 +127,7 @@ class Cluster:
             )
 
     def _tell(self) -> None:
-        if update := self.leader.update():
+        if update := self.leader.take_update():
             self.audit.told(self._carry(update, type(update)))
 
     def _carry(self, value: T, kind: Any) -> T:

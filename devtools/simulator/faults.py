@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from devtools.simulator.cluster import Cluster
-from runtime.protocol.plan import Pool, other
+from devtools.simulator.cluster import SimCluster
+from runtime.protocol.plan import Pool, other_phase
 
 Fault = Literal["missing", "generation", "layout", "position", "checksum"]
 """Named for the refusal it should cause. All but the last are visible in the ledger."""
@@ -11,7 +11,7 @@ Fault = Literal["missing", "generation", "layout", "position", "checksum"]
 LEDGER_FAULTS: tuple[Fault, ...] = ("missing", "generation", "layout", "position")
 
 
-def corrupt(cluster: Cluster, rank: int, pool: Pool, index: int, fault: Fault) -> None:
+def corrupt(cluster: SimCluster, rank: int, pool: Pool, index: int, fault: Fault) -> None:
     """Spoil the bytes, so that a refusal which is missed or mishandled gives a wrong token."""
     victim = cluster.world.ranks[rank]
     entries = victim.plan_checker.ledger.entries[pool]
@@ -26,7 +26,7 @@ def corrupt(cluster: Cluster, rank: int, pool: Pool, index: int, fault: Fault) -
         case "generation":
             entry.generation -= 1
         case "layout":
-            entry.layout = other(entry.layout or "pp")
+            entry.layout = other_phase(entry.layout or "pp")
             entry.digest += 1  # or a second such fault would hide the first
         case "position":
             entry.position += 1

@@ -12,7 +12,7 @@ from math import nan
 
 from runtime.layout import Axis, Cell, Geometry
 from runtime.mem_cache.digest import TokenChain
-from runtime.protocol.messages import Submit
+from runtime.protocol.messages import SubmitRequest
 from runtime.protocol.plan import Sample
 
 VOCABULARY = 16  # small, so that prefixes collide and stop tokens occur
@@ -59,7 +59,7 @@ def _successor(token: int) -> int:
 
 
 def expected_samples(
-    geometry: Geometry, submit: Submit, reply: list[int], gaps: list[tuple[int, int]]
+    geometry: Geometry, submit: SubmitRequest, reply: list[int], gaps: list[tuple[int, int]]
 ) -> Iterator[Sample]:
     """The rest of a reply, without end: no pages, no ranks, no cache, one token at a time."""
     tokens, positions = [*submit.prompt, *reply], list(range(len(submit.prompt)))

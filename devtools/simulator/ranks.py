@@ -6,7 +6,7 @@ from itertools import count
 
 from devtools.simulator import model
 from devtools.simulator.audit import require
-from devtools.simulator.store import Store
+from devtools.simulator.store import SimStore
 from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.executor.speculative.verification import verified
 from runtime.executor.work import (
@@ -21,15 +21,20 @@ from runtime.layout import Axis, Cell, max_cells
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.routes import plan_routes
-from runtime.protocol.plan import Phase, Pool, Skim, StepPlan, StepResult, other
-from runtime.scheduler.settings import Settings
+from runtime.protocol.plan import Phase, Pool, ScoreTokens, StepPlan, StepResult, other_phase
+from runtime.scheduler.settings import SchedulerSettings
 
 Memory = list[list[int]]  # [cell, page or slot]
 
 
-class Rank:
+class SimRank:
     def __init__(
-        self, settings: Settings, number: int, markers: MarkerLog, canary: bool, store: Store
+        self,
+        settings: SchedulerSettings,
+        number: int,
+        markers: MarkerLog,
+        canary: bool,
+        store: SimStore,
     ) -> None:
         self.number = number
         self._store = store
@@ -98,7 +103,7 @@ class Rank:
     def load(self, work: StepWork) -> None:
         for incoming in work.loads:
             for pool, indices in incoming.indices.items():
-                entries = self._store.parcels[incoming.ticket][kind(pool)]
+                entries = self._store.prefetches[incoming.ticket][kind(pool)]
                 for index, entry in zip(reversed(indices), reversed(entries), strict=False):
                     for memory in self.memories(pool):
                         for column, cell in zip(
@@ -156,20 +161,21 @@ class Rank:
                 new[target] = old[source]
 
 
-class Ranks:
+class SimRanks:
     """Runs each plan on all ranks at once. A rank's work depends on the order of plans and not on
     their timing, so a lagging rank is one whose verdicts come late."""
 
-    def __init__(self, settings: Settings, markers: list[MarkerLog], canary: bool) -> None:
-        self.store = Store(settings)
+    def __init__(self, settings: SchedulerSettings, markers: list[MarkerLog], canary: bool) -> None:
+        self.store = SimStore(settings)
         self.ranks = [
-            Rank(settings, number, each, canary, self.store) for number, each in enumerate(markers)
+            SimRank(settings, number, each, canary, self.store)
+            for number, each in enumerate(markers)
         ]
         self._skimmed: list[int] = []
         self._layouts = layouts = settings.layouts
         self._routes = {
             (pool, phase): [
-                plan_routes(layouts[other(phase)], layout, shape.axis, rank.number)
+                plan_routes(layouts[other_phase(phase)], layout, shape.axis, rank.number)
                 for rank in self.ranks
             ]
             for pool, shape in settings.shapes.items()
@@ -209,7 +215,7 @@ class Ranks:
             for chunk in work.chunks:
                 rank.verify_reads(chunk, phase)
         for incoming in works[0].loads:
-            del self.store.parcels[incoming.ticket]
+            del self.store.prefetches[incoming.ticket]
         draws = []
         for chunks in zip(*(work.chunks for work in works), strict=True):
             residuals, last = self._forward(chunks, phase), chunks[-1]
@@ -253,7 +259,7 @@ class Ranks:
                 for index, cell in zip(indices, cells, strict=True):
                     column[index] = cell
 
-    def _skim(self, skim: Skim | None) -> list[float]:
+    def _skim(self, skim: ScoreTokens | None) -> list[float]:
         if skim is None:
             return []
         self._skimmed = (self._skimmed if skim.start else []) + skim.tokens
@@ -269,7 +275,7 @@ class Ranks:
             for token, position in zip(first.tokens, positions, strict=True)
         ]
         for axis, heads in self._layers[phase]:
-            run = Rank.attend if axis is Axis.KV_HEAD else Rank.recur
+            run = SimRank.attend if axis is Axis.KV_HEAD else SimRank.recur
             inputs = residuals.copy()
             for rank, at, cell in heads:
                 run(rank, at, cell, chunk := chunks[rank.number], inputs, residuals)

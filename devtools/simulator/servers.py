@@ -6,10 +6,15 @@ from devtools.models.geometry import toy_geometry
 from devtools.simulator.model import VOCABULARY
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.shapes import Component, PoolShape
-from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.phase_flip.policies import POLICIES
 from runtime.protocol.plan import Phase, Pool
-from runtime.scheduler.settings import Settings, SparseSettings, SpeculationSettings, StoreSettings
+from runtime.scheduler.settings import (
+    SchedulerSettings,
+    SparseSettings,
+    SpeculationSettings,
+    StoreSettings,
+)
 from runtime.scheduler.sparse.selection import BLOCK, choose
 from runtime.scheduler.speculative.drafters import DRAFTERS
 
@@ -41,7 +46,7 @@ def make_settings(
     write_window: int | None = None,
     speculation: SpeculationSettings | None = None,
     sparse: SparseSettings | None = None,
-) -> Settings:
+) -> SchedulerSettings:
     """`layers` has an "a" for each attention layer and a "g" for each recurrent one. One head's
     state is as large as the keys and values of `state_tokens` tokens. `link` scales the time of
     all that crosses between ranks. There is a page store if it has a `write_window`. The draft
@@ -63,7 +68,7 @@ def make_settings(
         narrow = _shape(Axis.STATE_HEAD, -(-state_tokens // 4))
         shapes["anchor"], capacities["anchor"] = narrow, anchors
     store = StoreSettings(0.0, write_window, read_window=write_window) if write_window else None
-    return Settings(
+    return SchedulerSettings(
         layouts=layouts,
         shapes=shapes,
         capacities=capacities,
@@ -83,7 +88,7 @@ def make_settings(
     )
 
 
-def draw_settings(rng: Random) -> Settings:
+def draw_settings(rng: Random) -> SchedulerSettings:
     pp, tp = rng.choice([(1, 1), (1, 2), (2, 1), (2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (2, 2)])
     depth = rng.randint(max(2, pp), 5)
     layers = ["a"] * depth
@@ -138,7 +143,7 @@ def _costs(layouts: dict[Phase, Layout], link: float) -> Costs:
         token = 1e-3 * (1 / layout.ranks + link * (layout.tp > 1))
         stage = tuple(0.01 / layout.ranks + tokens * token for tokens in (1, 16))
         whole = tuple(layout.pp * seconds for seconds in stage)
-        found[phase] = LayoutCosts(layout.pp, Curve((1, 16), stage), Curve((1, 16), whole))
+        found[phase] = LayoutCosts(layout.pp, TimeCurve((1, 16), stage), TimeCurve((1, 16), whole))
     return Costs(found, 1e-6 * link, 0.0)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from random import Random
 
 from devtools.simulator.audit import require
-from devtools.simulator.cluster import Cluster
+from devtools.simulator.cluster import SimCluster
 from devtools.simulator.faults import LEDGER_FAULTS, Fault, corrupt
 from devtools.simulator.servers import draw_settings
 from devtools.simulator.traffic import Traffic
@@ -38,7 +38,7 @@ class Simulation:
                 settings, policy="strict", max_decode_stall=0.0, chunk_size=rng.randint(1, 3)
             )
         canary = rng.random() < 0.3
-        self._cluster = Cluster(settings, wire=rng.random() < 0.3, canary=canary)
+        self._cluster = SimCluster(settings, wire=rng.random() < 0.3, canary=canary)
         self._traffic = Traffic(rng, self._cluster)
         self._faults: list[Fault] = [*LEDGER_FAULTS]
         if canary:
@@ -91,8 +91,8 @@ class Simulation:
             if rng.random() < self._fault_rate:
                 self._corrupt()
             cluster.execute()
-        for rank in rng.sample(range(len(cluster.verdicts)), len(cluster.verdicts)):
-            while cluster.verdicts[rank] and rng.random() < 0.8 * self._promptness[rank]:
+        for rank in rng.sample(range(len(cluster.results)), len(cluster.results)):
+            while cluster.results[rank] and rng.random() < 0.8 * self._promptness[rank]:
                 cluster.deliver(rank)
         store = cluster.world.store
         for order in store.answerable():
@@ -105,6 +105,6 @@ class Simulation:
     def _corrupt(self) -> None:
         cluster, rng = self._cluster, self._rng
         pool = rng.choice(list(cluster.settings.capacities))
-        if in_use := list(cluster.leader.memory.cache.allocator(pool).blocks):
+        if in_use := list(cluster.leader.cache_manager.cache.allocator(pool).blocks):
             rank = rng.randrange(cluster.settings.ranks)
             corrupt(cluster, rank, pool, rng.choice(in_use), rng.choice(self._faults))

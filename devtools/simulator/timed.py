@@ -10,20 +10,20 @@ from typing import Any
 from devtools.simulator.cluster import LOGGER
 from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.costs import Costs
-from runtime.protocol.messages import FlipRecord, Submit
+from runtime.protocol.messages import FlipRecord, SubmitRequest
 from runtime.protocol.plan import Sample, StepResult
 from runtime.scheduler.leader import Leader
-from runtime.scheduler.report import crossing_bytes
-from runtime.scheduler.settings import Settings
+from runtime.scheduler.reporter import crossing_bytes
+from runtime.scheduler.settings import SchedulerSettings
 
 TOKEN = 1  # what every step samples
 _SAMPLE = Sample([TOKEN], [-1.0])
 
 
 @dataclass
-class Stream:
+class TimedStream:
     sent: float
-    then: "Callable[[Stream], None] | None"
+    then: "Callable[[TimedStream], None] | None"
     times: list[float] = field(default_factory=list)  # of its tokens
     cached_tokens: int = 0
 
@@ -37,13 +37,13 @@ class TimedServer:
     For a server with one layout, it is keyed by that layout's phase. A skimmed token costs what
     any other does, which is the most that a draft model worth using can take."""
 
-    def __init__(self, settings: Settings, truth: Costs) -> None:
+    def __init__(self, settings: SchedulerSettings, truth: Costs) -> None:
         self.now = 0.0
         self.leader = Leader(settings, MarkerLog(LOGGER))
-        self.streams: list[Stream] = []
+        self.streams: list[TimedStream] = []
         self.flips: list[FlipRecord] = []
         self._settings, self._truth, self._crossing = settings, truth, crossing_bytes(settings)
-        self._arrivals: list[tuple[float, int, Submit]] = []
+        self._arrivals: list[tuple[float, int, SubmitRequest]] = []
         self._in_flight: deque[tuple[float, list[StepResult]]] = deque()
         self._first_stage_free = 0.0
         self._keys = count()
@@ -53,12 +53,12 @@ class TimedServer:
         prompt: list[int],
         max_new_tokens: int,
         at: float | None = None,
-        then: Callable[[Stream], None] | None = None,
+        then: Callable[[TimedStream], None] | None = None,
         **fields: Any,
-    ) -> Stream:
+    ) -> TimedStream:
         """It arrives at `at`, or now. `then` is called when it ends, and may submit more."""
-        key, stream = next(self._keys), Stream(self.now if at is None else at, then)
-        submit = Submit(key, f"r{key}", prompt, max_new_tokens, **fields)
+        key, stream = next(self._keys), TimedStream(self.now if at is None else at, then)
+        submit = SubmitRequest(key, f"r{key}", prompt, max_new_tokens, **fields)
         heapq.heappush(self._arrivals, (stream.sent, key, submit))
         self.streams.append(stream)
         return stream
@@ -66,7 +66,7 @@ class TimedServer:
     def run(self) -> float:
         """Until every request has ended. Returns the time then."""
         while True:
-            while self.leader.plan(self.now):
+            while self.leader.schedule(self.now):
                 self._start_step()
             self._listen()
             arrivals, in_flight = self._arrivals, self._in_flight
@@ -79,35 +79,35 @@ class TimedServer:
                 for result in results:
                     self.leader.commit(result)
             else:
-                assert not self.leader.roster.requests, "a stall"
+                assert not self.leader.requests.by_key, "a stall"
                 return self.now
 
     def _start_step(self) -> None:
         step, truth = self.leader.in_flight[-1], self._truth
-        agenda, costs = step.agenda, truth.layouts[step.phase]
+        plan, costs = step.plan, truth.layouts[step.phase]
         last_end = self._in_flight[-1][0] if self._in_flight else self.now
-        size = sum(count * self._crossing[pool] for (_, pool), count in agenda.moved.items())
-        moving = size * truth.seconds_per_byte + (truth.flip_seconds if agenda.flip else 0.0)
+        size = sum(count * self._crossing[pool] for (_, pool), count in plan.moved.items())
+        moving = size * truth.seconds_per_byte + (truth.flip_seconds if plan.flip else 0.0)
         # A move needs every rank, so it waits for the pipeline to empty.
         start = last_end + moving if moving else max(self.now, self._first_stage_free)
-        tokens = agenda.tokens + agenda.skimmed
+        tokens = plan.tokens + plan.skimmed
         slowest, latency = (
             curve(tokens) if tokens else 0.0 for curve in (costs.slowest, costs.latency)
         )
         self._first_stage_free = start + slowest
         seconds = (latency - (costs.stages - 1) * costs.link_seconds * tokens) / costs.stages
-        samples = [_SAMPLE for row in agenda.rows if row.output_index is not None]
-        relevance = [1.0] * agenda.skim[1].length if agenda.skim else []
-        scored = [list(row.targets) for row in agenda.rows if row.targets]
+        samples = [_SAMPLE for row in plan.rows if row.output_index is not None]
+        relevance = [1.0] * plan.skim[1].length if plan.skim else []
+        scored = [list(row.targets) for row in plan.rows if row.targets]
         outcome: dict[str, Any] = {"relevance": relevance}
-        outcome["scores"] = [Sample(targets, [-1.0] * len(targets)) for targets in scored]
-        results = [StepResult(agenda.step, 0, [], samples, moving, seconds, **outcome)]
+        outcome["prompt_logprobs"] = [Sample(targets, [-1.0] * len(targets)) for targets in scored]
+        results = [StepResult(plan.step, 0, [], samples, moving, seconds, **outcome)]
         for rank in range(1, self._settings.ranks):
-            results.append(StepResult(agenda.step, rank, [], [], moving, seconds))
+            results.append(StepResult(plan.step, rank, [], [], moving, seconds))
         self._in_flight.append((max(start + latency, last_end), results))
 
     def _listen(self) -> None:
-        if (update := self.leader.update()) is None:
+        if (update := self.leader.take_update()) is None:
             return
         self.flips += update.flips
         for output in update.outputs:

@@ -2,10 +2,10 @@
 
 from random import Random
 
-from devtools.simulator.audit import Record
-from devtools.simulator.cluster import Cluster
+from devtools.simulator.audit import RequestRecord
+from devtools.simulator.cluster import SimCluster
 from devtools.simulator.model import VOCABULARY
-from runtime.protocol.messages import Abort, Action, Continue, FlipTo, FlushCache, Pause
+from runtime.protocol.messages import AbortRequest, Action, Continue, FlipTo, FlushCache, Pause
 from runtime.protocol.plan import Sampling
 
 _LONGEST = 48  # tokens of a request, so that a seed takes a fraction of a second
@@ -21,11 +21,11 @@ _ACTIONS: list[Action] = [
 class Traffic:
     """Each seed leaves some kinds of event out, so that the others get to run undisturbed."""
 
-    def __init__(self, rng: Random, cluster: Cluster) -> None:
+    def __init__(self, rng: Random, cluster: SimCluster) -> None:
         self._rng = rng
         self._cluster = cluster
         self._longest = min(_LONGEST, cluster.settings.context_length)
-        self._sent: list[Record] = []
+        self._sent: list[RequestRecord] = []
         self._systems = [self._text(rng.randrange(self._longest // 2 + 1)) for _ in range(3)]
         self._salts = rng.choice([[""], [""], ["", "a", "b"]])
         self._priorities = rng.choice([1, 1, 2, 5])
@@ -77,7 +77,7 @@ class Traffic:
 
     def _abort(self) -> None:
         if self._sent:  # it may have ended already
-            self._cluster.send(Abort(self._rng.choice(self._sent[-6:]).submit.key))
+            self._cluster.send(AbortRequest(self._rng.choice(self._sent[-6:]).submit.key))
 
     def _operate(self) -> None:
         self._command(self._rng.choice(_ACTIONS))

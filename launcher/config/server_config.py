@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config.backends import BACKENDS, TUNED
 from runtime.errors import BootError
-from runtime.phase_flip.policies import POLICIES, Policy
+from runtime.phase_flip.policies import POLICIES, FlipPolicy
 from runtime.redaction import HIDDEN, redact_value
 from runtime.scheduler.speculative.drafters import DRAFTERS
 
@@ -345,7 +345,7 @@ class ServerConfig:
         return self.max_running_requests or _DEFAULT_RUNNING
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> FlipPolicy:
         return POLICIES[self.flip_policy]
 
     @property

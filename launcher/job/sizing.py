@@ -12,7 +12,7 @@ from runtime.errors import BootError
 from runtime.layout import max_cells
 from runtime.models.sizes import shard_bytes
 from runtime.protocol.plan import Pool
-from runtime.scheduler.settings import Settings, SparseSettings, SpeculationSettings
+from runtime.scheduler.settings import SchedulerSettings, SparseSettings, SpeculationSettings
 
 # A cache fills whatever it is given, and a host has other uses for its memory. So unless a flag
 # or one full context asks for more, each pool on a CPU stops here.
@@ -98,7 +98,7 @@ def check_weights_fit(job: Job, memories: Sequence[DeviceMemory]) -> None:
             raise _too_large(job, memory, 0, budget)
 
 
-def make_settings(job: Job, memories: Sequence[DeviceMemory]) -> Settings:
+def make_settings(job: Job, memories: Sequence[DeviceMemory]) -> SchedulerSettings:
     """`memories` are measured with the weights loaded, after a warm-up in both layouts."""
     config = job.config
     found = [_capacities(job, memory) for memory in memories]
@@ -116,7 +116,7 @@ def make_settings(job: Job, memories: Sequence[DeviceMemory]) -> Settings:
     if job.scorer_job is not None:
         keep, threshold = config.sparse_prefill_keep, config.sparse_prefill_threshold
         sparse = SparseSettings(keep, threshold, job.max_scored_tokens)
-    return Settings(
+    return SchedulerSettings(
         layouts=job.layouts,
         shapes=job.shapes,
         capacities=capacities,

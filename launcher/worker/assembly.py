@@ -48,8 +48,8 @@ from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.arena import Arena
 from runtime.phase_flip.mover import Mover
 from runtime.protocol.messages import RankInfo
-from runtime.protocol.plan import MOST_DRAFTS, Phase, Pool
-from runtime.scheduler.settings import Settings
+from runtime.protocol.plan import MAX_DRAFTS, Phase, Pool
+from runtime.scheduler.settings import SchedulerSettings
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class BootedRank:
     executor: Executor
-    settings: Settings
+    settings: SchedulerSettings
     everyone: list[RankInfo]
 
 
@@ -134,7 +134,7 @@ class _Assembly:
         )
         sequences, size = config.running_limit, checkpoint.spec.vocabulary
         width = job.context_length // config.page_size + 1
-        drafts = MOST_DRAFTS if config.speculative_algorithm else 0
+        drafts = MAX_DRAFTS if config.speculative_algorithm else 0
         self.largest = BatchShape(job.chunk_size + sequences + drafts, sequences, width, drafts)
         self.logits_processor = LogitsProcessor(self.device, size)
         self.mover = None

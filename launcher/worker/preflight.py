@@ -30,10 +30,10 @@ def preflight(
         free, total = CpuDevice().memory()
         check_weights_fit(job, [DeviceMemory(neighbours, False, total, free)])
     if isinstance(loop, FollowerLoop):
-        loop.answer_roll()
+        loop.answer_handshake()
         return _compare(topology, hardware, join())
 
-    if absent := loop.call_roll(_ROLL_SECONDS):
+    if absent := loop.handshake(_ROLL_SECONDS):
         raise BootError(
             f"{_nodes(topology, absent)} did not answer the leader in {_ROLL_SECONDS} s; "
             f"{_OPEN_PORTS}"

@@ -21,25 +21,25 @@ from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.files import cache_folder, read_cached, write_cached
 from runtime.mem_cache.shapes import ITEM_BYTES
 from runtime.observability.markers import MarkerLog
-from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.protocol.messages import RankInfo
 from runtime.protocol.plan import (
-    Attach,
-    Close,
+    CloseSequence,
     Flip,
     Forward,
     Move,
-    Open,
+    OpenSequence,
     Operation,
     Phase,
     Row,
     Sampling,
+    SetPages,
     Stamp,
     StepPlan,
-    other,
+    other_phase,
 )
-from runtime.scheduler.report import crossing_bytes
-from runtime.scheduler.settings import Settings
+from runtime.scheduler.reporter import crossing_bytes
+from runtime.scheduler.settings import SchedulerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ _MOST_REMEMBERED = 256
 
 
 def measure_costs(
-    job: Job, settings: Settings, executor: Executor, world: World, ranks: list[RankInfo]
+    job: Job, settings: SchedulerSettings, executor: Executor, world: World, ranks: list[RankInfo]
 ) -> Costs:
     """A link may have changed since the last boot, so moves are always measured. Steps are taken
     from the cache if the same ranks had a link of about that speed before."""
@@ -73,7 +73,7 @@ def measure_costs(
 
 
 @contextmanager
-def _scratch_book(executor: Executor, settings: Settings) -> Iterator[None]:
+def _scratch_book(executor: Executor, settings: SchedulerSettings) -> Iterator[None]:
     """The probe's plans name bytes that mean nothing. Their refusals change no work, and go into
     a ledger that is thrown away."""
     plan_checker, quiet = executor.plan_checker, MarkerLog(logger, anchors=False)
@@ -87,7 +87,9 @@ def _scratch_book(executor: Executor, settings: Settings) -> Iterator[None]:
 
 
 class _Probe:
-    def __init__(self, job: Job, settings: Settings, executor: Executor, everyone: Group) -> None:
+    def __init__(
+        self, job: Job, settings: SchedulerSettings, executor: Executor, everyone: Group
+    ) -> None:
         self._job, self._settings = job, settings
         self._executor, self._everyone = executor, everyone
         self._steps = count()
@@ -134,7 +136,7 @@ class _Probe:
 
         for _ in range(_ROUNDS):
             rounds.append(0.0)
-            for phase in other(self._phase), self._phase:
+            for phase in other_phase(self._phase), self._phase:
                 flips.append(self._step(phase, [1])[1])
                 for counts in batches():
                     if len(rounds) == 1 and len(counts) > 1:
@@ -165,14 +167,14 @@ class _Probe:
             slot = Stamp(number % slots, 0) if slots else None
             table = range(number, number + -(-tokens // settings.page_size))
             operations += [
-                Open(number, "probe", Sampling(temperature=0), 0, slot, None),
-                Attach(number, 0, [Stamp(index % pages, 0) for index in table]),
+                OpenSequence(number, "probe", Sampling(temperature=0), 0, slot, None),
+                SetPages(number, 0, [Stamp(index % pages, 0) for index in table]),
             ]
         # Equal tokens would all choose the same experts. Every rank draws the same ones.
         draw, vocabulary = Random(0).choices, range(self._job.checkpoint.spec.vocabulary)
         rows = [Row(number, 0, 0, draw(vocabulary, k=counts[number]), 0) for number in numbers]
         seconds, flip = self.run([*operations, Forward(rows)])
-        self.run([Close(number) for number in numbers])
+        self.run([CloseSequence(number) for number in numbers])
         layout = settings.layouts[phase]
         return [max(seconds[r] for r in layout.members(s)) for s in range(layout.pp)], flip
 
@@ -182,9 +184,9 @@ def _layout_costs(points: dict[int, list[float]], link: float) -> LayoutCosts:
     stages = len(points[1])
     link *= stages > 1
 
-    def curve(seconds: list[float]) -> Curve:
+    def curve(seconds: list[float]) -> TimeCurve:
         """A step that seemed slower than a larger one was disturbed."""
-        return Curve(tokens, tuple(min(seconds[at:]) for at in range(len(seconds))))
+        return TimeCurve(tokens, tuple(min(seconds[at:]) for at in range(len(seconds))))
 
     return LayoutCosts(
         stages,

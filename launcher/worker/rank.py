@@ -24,7 +24,7 @@ from runtime.protocol.messages import Ready
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.loop import FollowerLoop, LeaderLoop
 from runtime.scheduler.mask_client import MaskClient
-from runtime.scheduler.settings import Settings, StoreSettings
+from runtime.scheduler.settings import SchedulerSettings, StoreSettings
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def run_rank(job: Job, hardware: Hardware, rank: int) -> NoReturn:
     loop.run(leader, booted.executor, masks, ready)
 
 
-def _token_seconds(job: Job, hardware: Hardware, settings: Settings) -> float:
+def _token_seconds(job: Job, hardware: Hardware, settings: SchedulerSettings) -> float:
     """What a prompt's token takes: as the probe found, or else guessed from the parameters."""
     phase, chunk = settings.first_phase, settings.chunk_size
     if settings.costs is not None:

@@ -15,7 +15,7 @@ from runtime.models.loader import Loader
 from runtime.models.routing import route_locally_if_alike
 from runtime.models.shard import ShardLoader
 from runtime.phase_flip.arena import Arena
-from runtime.protocol.plan import Skim
+from runtime.protocol.plan import ScoreTokens
 
 
 class TokenScorerAssembly:
@@ -64,4 +64,4 @@ class TokenScorerAssembly:
     def warm_up(self) -> None:
         """Its first piece and its last. What lies between them is still zeros."""
         for start in sorted({0, self._rehearsed - self._piece}):
-            self.scorer.run(Skim(start, [0] * self._piece, self._rehearsed))
+            self.scorer.run(ScoreTokens(start, [0] * self._piece, self._rehearsed))

@@ -6,12 +6,12 @@ from launcher.job.job import Job
 from runtime.executor.sampling.logits_state import LogitsState
 from runtime.executor.work import Chunk, SequenceState
 from runtime.kernels.interface import MAX_TENTATIVE
-from runtime.protocol.plan import MOST_DRAFTS, MOST_TOP_LOGPROBS, History, Sampling
+from runtime.protocol.plan import MAX_DRAFTS, MAX_TOP_LOGPROBS, Sampling, TokenHistory
 
 # A grammar's mask takes less memory than a repetition penalty.
 _COSTLIEST = Sampling(
     top_p=0.9,
-    top_logprobs=MOST_TOP_LOGPROBS,
+    top_logprobs=MAX_TOP_LOGPROBS,
     min_p=0.1,
     repetition_penalty=1.1,
     logit_bias=((0, 1.0),),
@@ -27,7 +27,7 @@ def largest_batches(job: Job) -> list[list[Chunk]]:
     config = job.config
     sequence = _sequence(job, 2 * MAX_TENTATIVE)
     decodes = [Chunk(sequence, 0, [0], 0, [])] * (config.running_limit - 1)
-    mixed, room = list(decodes), MOST_DRAFTS if config.speculative_algorithm else 0
+    mixed, room = list(decodes), MAX_DRAFTS if config.speculative_algorithm else 0
     most = min(config.speculative_num_draft_tokens - 1, job.context_length - 3)
     for at in range(len(mixed)):
         if (drafts := min(room, most)) > 0:
@@ -42,5 +42,5 @@ def _sequence(job: Job, tokens: int) -> SequenceState:
     size = job.config.page_size
     pages = array("i", [0]) * (min(tokens, job.context_length) // size + 1)
     return SequenceState(
-        0, _COSTLIEST, 0, None, pages, logits_state=LogitsState(_COSTLIEST, History([0], []))
+        0, _COSTLIEST, 0, None, pages, logits_state=LogitsState(_COSTLIEST, TokenHistory([0], []))
     )

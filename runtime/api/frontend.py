@@ -16,7 +16,7 @@ from runtime.api.grammar.check import GrammarCheck
 from runtime.api.request import MAX_CHOICES, Chat, GenerationRequest, Prompt, TextPrompt
 from runtime.api.sampling import checkpoint_defaults, for_choice, sampling_for
 from runtime.api.worker import Worker
-from runtime.protocol.messages import Submit
+from runtime.protocol.messages import SubmitRequest
 from runtime.protocol.plan import Sampling
 from runtime.protocol.token_table import ENTRY_BYTES
 
@@ -46,7 +46,9 @@ class Prepared:
     def nbytes(self) -> int:
         """What its choices hold before their first tokens. The leader has each one's prompt."""
         request, tokens = self.request, len(self.prompt)
-        scores = ENTRY_BYTES * (1 + (request.top_logprobs or 0)) if request.score_prompt else 0
+        scores = (
+            ENTRY_BYTES * (1 + (request.top_logprobs or 0)) if request.wants_prompt_logprobs else 0
+        )
         return tokens * scores + request.n * (_CHOICE_BYTES + 8 * tokens)
 
 
@@ -85,7 +87,7 @@ class Frontend:
         width = sum(request.n * (request.top_logprobs or 0) for request in requests)
         for request in requests:
             prepared.append(self._prepare(request, width))
-            alternatives = (request.top_logprobs or 0) if request.score_prompt else 0
+            alternatives = (request.top_logprobs or 0) if request.wants_prompt_logprobs else 0
             tokens = len(prepared[-1].prompt) * (1 + alternatives)
             size += request.n * (tokens + len(request.grammar or ""))
             if size > MAX_CALL_SIZE and choices > 1:
@@ -156,7 +158,9 @@ class Frontend:
         """A prompt whose logprobs are wanted has no token to spare. Several dense choices share
         one prefill, where sparse ones would each have their own."""
         threshold, prompt = self.facts.sparse_threshold, request.prompt
-        allowed = request.options.sparse_prefill and not request.score_prompt and request.n == 1
+        allowed = (
+            request.options.sparse_prefill and not request.wants_prompt_logprobs and request.n == 1
+        )
         if threshold is None or len(tokens) < threshold or not allowed:
             return None
         if isinstance(prompt, Chat):
@@ -199,7 +203,7 @@ class Frontend:
 
     def _submit(self, prepared: Prepared, choice: int, rid: str, arrived: float) -> Inbox:
         request = prepared.request
-        submit = Submit(
+        submit = SubmitRequest(
             key=self.scheduler.new_key(),
             rid=request.rid or rid,
             prompt=prepared.prompt,
@@ -209,7 +213,7 @@ class Frontend:
             priority=request.priority,
             cache_salt=request.cache_salt,
             boundaries=prepared.boundaries,
-            score_prompt=request.score_prompt and choice == 0,
+            wants_prompt_logprobs=request.wants_prompt_logprobs and choice == 0,
             sparse_after=prepared.sparse_after,
             call=hash((rid, arrived)),
         )

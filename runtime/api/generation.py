@@ -16,7 +16,7 @@ from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import ApiError
 from runtime.api.reply_text import ReplyText
 from runtime.api.request import GenerationRequest
-from runtime.protocol.messages import Finish
+from runtime.protocol.messages import FinishReason
 from runtime.protocol.token_table import TokenTable
 
 _TOKENS_PER_TURN = 2048  # that one reply decodes before the loop serves the others
@@ -29,7 +29,7 @@ class Delta(Struct, frozen=True, gc=False):
     index: int  # into `Reply.choices`
     text: str
     offsets: Sequence[int]  # for each new token, the characters of the reply before it
-    finish: Finish | None
+    finish: FinishReason | None
     start: int = 0  # the choice's tokens before these
 
     @property
@@ -64,7 +64,9 @@ class Generation:
         self.prompt = inbox.submit.prompt
         self.is_first = inbox is first
         self.completion_tokens = 0
-        self.finish: Finish | None = None  # like `failure`, set when the last token is decoded
+        self.finish: FinishReason | None = (
+            None  # like `failure`, set when the last token is decoded
+        )
         self.failure: ApiError | None = None
         self.matched: str | int | None = None  # the stop string or stop token that ended it
         self._scheduler = scheduler
@@ -74,7 +76,7 @@ class Generation:
         skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         self._hidden = skipped - request.visible_tokens if request.visible_tokens else skipped
         self._watcher = request.new_watcher() if request.new_watcher else None
-        self._cut: Finish | None = None  # set once later tokens no longer count
+        self._cut: FinishReason | None = None  # set once later tokens no longer count
         self._new_text, self._new_offsets = bytearray(), array("i")
 
     @property
@@ -111,7 +113,7 @@ class Generation:
     def decode(self, limit: int) -> int:
         """Turn up to `limit` of the tokens that have arrived into text, and return how many."""
         inbox, start = self.inbox, self.completion_tokens
-        if self.request.score_prompt and not (self.is_first or self._first.begun):
+        if self.request.wants_prompt_logprobs and not (self.is_first or self._first.begun):
             return 0
         if self.request.max_tokens == 0 and inbox.reply:
             self._cut = "length"

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from runtime.api.chat.template import Message
 from runtime.api.grammar.constraints import Constraint, ConstraintFields
-from runtime.protocol.plan import MOST_TOP_LOGPROBS
+from runtime.protocol.plan import MAX_TOP_LOGPROBS
 
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
@@ -22,7 +22,7 @@ _INT32 = 2**31 - 1
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 TokenCount = Annotated[int, Meta(ge=0, le=_INT32)]
 ChoiceCount = Annotated[int, Meta(ge=1, le=MAX_N)]
-TopLogprobs = Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Priority = Annotated[int, Meta(ge=-_INT32 - 1, le=_INT32)]
 Salt = Annotated[str, Meta(max_length=MAX_SALT_LENGTH)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -83,7 +83,7 @@ class GenerationRequest:
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # unlike `max_tokens`, it shrinks to fit the context
     top_logprobs: int | None = None  # None asks for no logprobs, 0 for the chosen tokens' only
-    score_prompt: bool = False
+    wants_prompt_logprobs: bool = False
     echo: bool = False  # each choice's text begins with the prompt's
     grammar: str | None = None  # llguidance's, not yet validated
     visible_tokens: frozenset[int] = frozenset()  # special, but a parser needs their text

@@ -24,20 +24,20 @@ from runtime.kernels.interface import MAX_TENTATIVE
 from runtime.mem_cache import states
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import anchor_pool
-from runtime.phase_flip.arena import Refill
+from runtime.phase_flip.arena import WeightRefill
 from runtime.phase_flip.mover import Mover
-from runtime.protocol.plan import MOST_TOP_LOGPROBS, Phase, Pool, Sample, StepPlan, StepResult
+from runtime.protocol.plan import MAX_TOP_LOGPROBS, Phase, Pool, Sample, StepPlan, StepResult
 
 # One step runs while the next is launched. A plan can name the output of the step before it only.
 _DEPTH = 2
-_ROW_BYTES = (2 + 2 * MOST_TOP_LOGPROBS) * 4  # of a sample or a score
+_ROW_BYTES = (2 + 2 * MAX_TOP_LOGPROBS) * 4  # of a sample or a score
 
 
 @dataclass
 class _Launched:
     work: StepWork
     moves: tuple[Event, Event] | None  # before and after
-    refill: Refill
+    refill: WeightRefill
     forward: ForwardPass | None
     sampled: Download | None
     scored: Download | None
@@ -151,7 +151,7 @@ class Executor:
             move_seconds=moving + launched.refill.exposed_seconds(),
             seconds=forward.seconds() if forward else 0.0,
             refilled_bytes=launched.refill.bytes,
-            scores=scores(work.chunks, launched.scored.read()) if launched.scored else [],
+            prompt_logprobs=scores(work.chunks, launched.scored.read()) if launched.scored else [],
             proposals=proposals(work.chunks, launched.proposed.read()) if launched.proposed else [],
             relevance=launched.relevance.read().tolist() if launched.relevance else [],
             not_finite=launched.sums.not_finite(launched.summed.read()) if launched.summed else [],

@@ -24,7 +24,7 @@ from runtime.models.draft_head import DraftHead
 from runtime.models.rope import inverse_frequencies
 from runtime.models.shard import Shard, WeightGroup
 from runtime.models.spec import ModelSpec
-from runtime.phase_flip.arena import Refill
+from runtime.phase_flip.arena import WeightRefill
 
 # Larger decode batches run eagerly: their kernels take longer than their launches anyway.
 _LARGEST_BUCKET = 256
@@ -47,7 +47,7 @@ class ForwardPass:
     began: Event  # the input has arrived from the previous stage
     ended: Event  # the output is ready, and not yet sent
     outputs: StepOutputs  # of the last stage
-    refill: Refill
+    refill: WeightRefill
 
     def seconds(self) -> float:
         """Once it is done. Waiting for weights is a cost of the flip, not of the layout."""
@@ -60,7 +60,7 @@ class Stage:
         spec: ModelSpec,
         layout: Layout,
         shard: Shard,
-        refill: Callable[[], Refill],
+        refill: Callable[[], WeightRefill],
         pools: dict[Axis, BytePool],
         kernels: Kernels,
         device: Device,

@@ -8,7 +8,7 @@ from typing import Any
 
 from runtime.executor.sampling.logits_state import LogitsState
 from runtime.hicache.work import ExportWork, LoadWork
-from runtime.protocol.plan import Phase, Pool, Refusal, Sampling, Skim, Stamp
+from runtime.protocol.plan import Phase, Pool, Refusal, Sampling, ScoreTokens, Stamp
 
 
 @dataclass(slots=True, eq=False)
@@ -110,7 +110,7 @@ class StepWork:
     transfers: list[MoveWork] = field(default_factory=list)
     loads: list[LoadWork] = field(default_factory=list)
     restores: list[AnchorRestore] = field(default_factory=list)
-    skim: Skim | None = None
+    skim: ScoreTokens | None = None
     chunks: list[Chunk] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
 

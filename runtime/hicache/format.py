@@ -18,7 +18,7 @@ from runtime.hicache.work import EntryLabel
 from runtime.layout import Cell, Geometry
 from runtime.mem_cache.shapes import PoolShape
 from runtime.protocol.plan import Pool
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 
 VERSION = 1
 KEY_BYTES = 32
@@ -37,7 +37,7 @@ _TOKEN_BYTES = 4
 HEADER_BYTES = _ENVELOPE.size + _DETAILS.size
 
 
-def page_keys(identity: bytes, prefix: Prefix, page_size: int) -> list[Key]:
+def page_keys(identity: bytes, prefix: TokenPrefix, page_size: int) -> list[Key]:
     """One for each whole page. A key covers the model, the salt and every token up to its end."""
     salt = prefix.salt.encode(errors="surrogatepass")
     key = sha256(b"R" + struct.pack("<I", VERSION) + identity + salt).digest()

@@ -26,7 +26,7 @@ from runtime.hicache.wire import (
 from runtime.hicache.workers import Task, WorkerPool
 from runtime.observability.store_stats import StoreTier
 from runtime.protocol.plan import Pool
-from runtime.protocol.store import Fetch, Fetched
+from runtime.protocol.store import FetchReply, FetchRequest
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +38,12 @@ _TICK_SECONDS = 0.02
 
 @dataclass(eq=False)
 class _OpenFetch:
-    fetch: Fetch
+    fetch: FetchRequest
     began: float
     seconds: float = MIN_READ_SECONDS
     needs_storage: bool = True  # unless its look-up was in the host tier alone
     task: tuple[WorkerPool, Task] | None = None
-    outcome: Fetched | None = None  # once the parcel is sealed
+    outcome: FetchReply | None = None  # once the parcel is sealed
     cancelled: bool = False  # it stays open, with its deadline, until its worker notices
     received: set[int] = field(default_factory=set)  # by these ranks
 
@@ -60,7 +60,7 @@ class FetchHandler:
         store: TieredStore,
         ranks: Sequence[Sender[ToRank]],
         hellos: Mapping[int, RankCells],
-        answer: Callable[[Fetched], None],
+        answer: Callable[[FetchReply], None],
         lock: threading.Lock,
     ) -> None:
         self._store, self._ranks, self._hellos = store, ranks, hellos
@@ -68,7 +68,7 @@ class FetchHandler:
         self.open: dict[int, _OpenFetch] = {}  # by ticket
         self._unsent: deque[tuple[zmq.MessageTracker, int]] = deque()  # with each frame's bytes
 
-    def fetch(self, fetch: Fetch) -> None:
+    def fetch(self, fetch: FetchRequest) -> None:
         read = self.open[fetch.ticket] = _OpenFetch(fetch, time.monotonic())
         self._submit(read, self._store.finders, partial(self._find, read))
 
@@ -125,7 +125,7 @@ class FetchHandler:
         if self.open.pop(read.fetch.ticket, None) is not None:
             if sent:
                 self.discard(read.fetch.ticket)
-            self._answer(Fetched(read.fetch.ticket))
+            self._answer(FetchReply(read.fetch.ticket))
 
     def _check(self, read: _OpenFetch) -> None:
         """With the lock held, this keeps any piece from following its `PrefetchDrop`."""
@@ -147,7 +147,7 @@ class FetchHandler:
             self._submit(read, store.readers, partial(self._read, read, prefix_keys, end))
 
     def _usable(
-        self, prefix_keys: PrefixKeys, fetch: Fetch, pages: int, host_only: bool = False
+        self, prefix_keys: PrefixKeys, fetch: FetchRequest, pages: int, host_only: bool = False
     ) -> int:
         """The longest hit within so many pages."""
         if "state" not in self._store.shapes:
@@ -174,7 +174,7 @@ class FetchHandler:
             self._check(read)
             if end <= fetch.hit:
                 return self._miss(read)
-            read.outcome = Fetched(fetch.ticket, end, max(0, end - max(fetch.hit, by_host)))
+            read.outcome = FetchReply(fetch.ticket, end, max(0, end - max(fetch.hit, by_host)))
             for rank in self._ranks:
                 rank.send(seal)
 

@@ -16,7 +16,7 @@ from runtime.hicache.reads import FetchHandler
 from runtime.hicache.store import TieredStore
 from runtime.hicache.wire import ExportedSlices, FromRank, PrefetchReceived, RankCells, ToRank
 from runtime.hicache.writes import SaveHandler
-from runtime.protocol.store import Discard, Fetch, FromKeeper, Save, ToKeeper
+from runtime.protocol.store import DiscardPrefetch, FetchRequest, FromStore, SaveRequest, ToStore
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ class StoreServer:
         self.failure: str | None = None  # once set, nothing is answered: the ranks must restart
         self._store = store
         self._context = context = zmq.Context()
-        self._orders: Receiver[ToKeeper] = Receiver(context, endpoints.store_server, ToKeeper)
+        self._orders: Receiver[ToStore] = Receiver(context, endpoints.store_server, ToStore)
         self._slices: Receiver[FromRank] = Receiver(context, endpoints.slices, FromRank)
-        leader: Sender[FromKeeper] = Sender(context, endpoints.requests)
+        leader: Sender[FromStore] = Sender(context, endpoints.requests)
         parcels: list[Sender[ToRank]] = [
             Sender(context, endpoints.prefetches(rank)) for rank in range(ranks)
         ]
@@ -94,11 +94,11 @@ class StoreServer:
                         self._writes.take(message, payload)
                     case PrefetchReceived():
                         self._reads.take(message)
-                    case Fetch():
+                    case FetchRequest():
                         self._reads.fetch(message)
-                    case Discard():
+                    case DiscardPrefetch():
                         self._reads.discard(message.ticket)
-                    case Save():
+                    case SaveRequest():
                         self._writes.save(message)
                     case _:
                         assert_never(message)

@@ -14,7 +14,7 @@ from runtime.hicache.workers import WorkerPool
 from runtime.mem_cache.digest import TokenChain
 from runtime.observability.store_stats import StoreStats, StoreTier, TierStats
 from runtime.protocol.plan import Pool
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 
 _FIRST_LOOK, _LARGEST_LOOK = 8, 512  # keys; most look-ups end at the first
 _CLEAR_SECONDS = 60
@@ -67,7 +67,7 @@ class TieredStore:
         """Before new ranks load whatever weights are on disk by then. It may read them all."""
         self.identity = self._identify()
 
-    def prefix_keys(self, prefix: Prefix) -> PrefixKeys:
+    def prefix_keys(self, prefix: TokenPrefix) -> PrefixKeys:
         tokens = TokenChain(memoryview(prefix.tokens).cast("i"), prefix.salt, self.page_size)
         return PrefixKeys(page_keys(self.identity, prefix, self.page_size), tokens, self.page_size)
 

@@ -4,7 +4,7 @@ A cell is named by its number in the canonical order of its page or anchor.
 """
 
 from runtime.hicache.work import EntryLabel
-from runtime.protocol.plan import Phase, Pool, Value
+from runtime.protocol.plan import Phase, Pool, WireStruct
 
 _FRAME_BYTES = 2 << 20  # far below what a secured socket accepts, and kind to a CPU's cache
 
@@ -14,7 +14,7 @@ def frame_cells(cell_bytes: int) -> int:
     return max(1, _FRAME_BYTES // cell_bytes)
 
 
-class RankCells(Value, frozen=True, tag=True):
+class RankCells(WireStruct, frozen=True, tag=True):
     """A rank's first message: the cells that it owns in each layout, ascending."""
 
     rank: int
@@ -26,8 +26,8 @@ class RankCells(Value, frozen=True, tag=True):
         return sorted({cell for cells in self.cells[pool].values() for cell in cells})
 
 
-class ExportedSlices(Value, frozen=True, tag=True):
-    """A rank's part of one `Export`. The payload is its cells of each entry that has a label, and no
+class ExportedSlices(WireStruct, frozen=True, tag=True):
+    """A rank's part of one `ExportBlocks`. The payload is its cells of each entry that has a label, and no
     frame has cells of two entries."""
 
     rank: int
@@ -37,7 +37,7 @@ class ExportedSlices(Value, frozen=True, tag=True):
     labels: list[EntryLabel | None]
 
 
-class PrefetchReceived(Value, frozen=True, tag=True):
+class PrefetchReceived(WireStruct, frozen=True, tag=True):
     """The rank holds the whole of a sealed parcel."""
 
     rank: int
@@ -47,21 +47,21 @@ class PrefetchReceived(Value, frozen=True, tag=True):
 FromRank = RankCells | ExportedSlices | PrefetchReceived
 
 
-class PrefetchData(Value, frozen=True, tag=True):
+class PrefetchData(WireStruct, frozen=True, tag=True):
     """The payload continues a parcel's pages or its anchor: the rank's cells, entry after entry."""
 
     ticket: int
     pool: Pool
 
 
-class PrefetchEnd(Value, frozen=True, tag=True):
+class PrefetchEnd(WireStruct, frozen=True, tag=True):
     """Ends a parcel, which is as many of the entries sent as there are labels."""
 
     ticket: int
     labels: dict[Pool, list[EntryLabel]]
 
 
-class PrefetchDrop(Value, frozen=True, tag=True):
+class PrefetchDrop(WireStruct, frozen=True, tag=True):
     """Drop a parcel, sealed or not. No more of it follows."""
 
     ticket: int

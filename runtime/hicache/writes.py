@@ -13,7 +13,7 @@ from runtime.hicache.store import TieredStore
 from runtime.hicache.wire import ExportedSlices, RankCells
 from runtime.hicache.workers import Task
 from runtime.protocol.plan import Pool
-from runtime.protocol.store import Save, Saved
+from runtime.protocol.store import SaveReply, SaveRequest
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +40,19 @@ class SaveHandler:
         store: TieredStore,
         ranks: int,
         hellos: Mapping[int, RankCells],
-        answer: Callable[[Saved], None],
+        answer: Callable[[SaveReply], None],
         lock: threading.Lock,
         step_seconds: float,
     ) -> None:
         """Slices come when their step is done, which takes at most `step_seconds`."""
         self._store, self._ranks, self._hellos = store, range(ranks), hellos
         self._answer, self._lock, self._step_seconds = answer, lock, step_seconds
-        self.open: dict[int, _OpenSave] = {}  # by ticket; slices can come before their `Save`
-        self._saves: dict[int, Save] = {}  # in the leader's order
+        self.open: dict[
+            int, _OpenSave
+        ] = {}  # by ticket; slices can come before their `SaveRequest`
+        self._saves: dict[int, SaveRequest] = {}  # in the leader's order
 
-    def save(self, save: Save) -> None:
+    def save(self, save: SaveRequest) -> None:
         self._find(save.ticket)
         self._saves[save.ticket] = save
         self._submit_complete()
@@ -72,7 +74,7 @@ class SaveHandler:
                             "a write to the page store took too long and was given up; this costs "
                             "only cache hits, and flipserve_store_writes_given_up_total counts it"
                         )
-                    self._answer(Saved(ticket))
+                    self._answer(SaveReply(ticket))
                 self._forget(ticket)
             self._submit_complete()
 
@@ -108,7 +110,7 @@ class SaveHandler:
                 write.task = partial(self._write, save, write.parts)
                 self._store.writers.submit(write.task)
 
-    def _write(self, save: Save, parts: Mapping[tuple[Pool, int], list[EntrySlice]]) -> None:
+    def _write(self, save: SaveRequest, parts: Mapping[tuple[Pool, int], list[EntrySlice]]) -> None:
         """On the writer's thread."""
         store, lacking = self._store, None
         try:
@@ -125,8 +127,8 @@ class SaveHandler:
             with self._lock:
                 if self._saves.pop(save.ticket, None) is not None:
                     del self.open[save.ticket]
-                    self._answer(Saved(save.ticket, lacking))
+                    self._answer(SaveReply(save.ticket, lacking))
 
 
-def _lengths(save: Save) -> dict[Pool, list[int]]:
+def _lengths(save: SaveRequest) -> dict[Pool, list[int]]:
     return {"kv": [page + 1 for page in save.pages], "state": save.anchors}

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from llguidance import LLMatcher, LLTokenizer
 
 from runtime.grammar import matcher_error, new_matcher
-from runtime.protocol.masks import Failure, Grammar, MaskReply, MaskRequest
+from runtime.protocol.masks import GrammarSpec, MaskFailure, MaskReply, MaskRequest
 
 
 @dataclass(slots=True)
 class _Reply:
-    grammar: Grammar
+    grammar: GrammarSpec
     compiled: LLMatcher  # at the start of the grammar, for the call's other choices to copy
     matcher: LLMatcher
     stops: int  # a set of tokens, as are all masks here: token t is bit t
@@ -57,7 +57,7 @@ class GrammarMatchers:
             matcher.consume_token(draft)
             masks.append(self._allowed(reply, matcher, reply.length + len(masks)))
         if cause := matcher_error(matcher):
-            return MaskReply(request.key, [], Failure("grammar", cause))
+            return MaskReply(request.key, [], MaskFailure("grammar", cause))
         width = self._size // 8 + 1
         return MaskReply(
             request.key, [zlib.compress(mask.to_bytes(width, "little"), 1) for mask in masks]
@@ -66,7 +66,7 @@ class GrammarMatchers:
     def release(self, key: int) -> None:
         del self._replies[key]
 
-    def _open(self, grammar: Grammar) -> _Reply:
+    def _open(self, grammar: GrammarSpec) -> _Reply:
         self._start_timer(grammar.seconds)
         vocabulary = self._vocabulary
         same = (it.compiled for it in self._replies.values() if it.grammar.text == grammar.text)

@@ -21,20 +21,27 @@ from msgspec import structs
 from runtime.grammar import GrammarError, load_vocabulary
 from runtime.masks.channel import Channel
 from runtime.masks.worker import Worker, explain
-from runtime.protocol.masks import Failure, Grammar, MaskReply, MaskRequest, Release, ToMasks
+from runtime.protocol.masks import (
+    GrammarSpec,
+    MaskFailure,
+    MaskRelease,
+    MaskReply,
+    MaskRequest,
+    ToMaskServer,
+)
 
 CALL_BYTES = 128 << 20  # that one worker may gain
 _MIN_TOTAL_BYTES = 256 << 20  # that all may gain together,
 _BYTES_PER_WORKER = 4 << 20  # unless this for each that is allowed comes to more
 _MEASURE_SECONDS = 0.02
 
-_TOO_LARGE = Failure("grammar", f"it takes over {CALL_BYTES >> 20} MiB of memory")
+_TOO_LARGE = MaskFailure("grammar", f"it takes over {CALL_BYTES >> 20} MiB of memory")
 
 
 @dataclass(slots=True, eq=False)
 class _Reply:
     key: int
-    grammar: Grammar
+    grammar: GrammarSpec
     tokens: list[int] = field(default_factory=list)
     told: int = 0  # of those, to the worker that follows it
     drafts: list[int] = field(default_factory=list)
@@ -55,7 +62,7 @@ class _Call:
 
 class MaskServer:
     def __init__(
-        self, client: Channel[ToMasks], vocabulary: LLTokenizer, size: int, max_workers: int
+        self, client: Channel[ToMaskServer], vocabulary: LLTokenizer, size: int, max_workers: int
     ) -> None:
         self._client = client
         self._vocabulary = vocabulary
@@ -98,7 +105,7 @@ class MaskServer:
     def _hear_client(self) -> None:
         self._client.flush()
         for message in self._client.receive():
-            if isinstance(message, Release):
+            if isinstance(message, MaskRelease):
                 self._release(self._replies.pop(message.key))
                 continue
             if message.grammar is not None:
@@ -124,7 +131,7 @@ class MaskServer:
                 self._end_worker(call)
             elif reply.key in worker.keys:
                 worker.keys.remove(reply.key)
-                worker.channel.send(Release(reply.key))
+                worker.channel.send(MaskRelease(reply.key))
                 self._watch(worker.channel, call)
         self._update(call)
 
@@ -169,7 +176,7 @@ class MaskServer:
             call.running, call.throttled = None, False
             self._update(call)
 
-    def _fail(self, call: _Call, failure: Failure | None) -> None:
+    def _fail(self, call: _Call, failure: MaskFailure | None) -> None:
         """End a worker that can go no further. Without a `failure`, it has died."""
         reply, used = call.running, self._workers[call].answers > 0
         self._end_worker(call)
@@ -222,7 +229,7 @@ class MaskServer:
         self._selector.modify(channel.socket, selectors.EVENT_READ | writing, call)
 
 
-def _refuse_all(client: Channel[ToMasks], failure: Failure) -> None:
+def _refuse_all(client: Channel[ToMaskServer], failure: MaskFailure) -> None:
     while True:
         for message in client.receive():
             if isinstance(message, MaskRequest):
@@ -231,12 +238,12 @@ def _refuse_all(client: Channel[ToMasks], failure: Failure) -> None:
 
 def main(descriptor: int, size: int, max_workers: int, folder: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    client: Channel[ToMasks] = Channel(socket.socket(fileno=descriptor), ToMasks)
+    client: Channel[ToMaskServer] = Channel(socket.socket(fileno=descriptor), ToMaskServer)
     with suppress(EOFError):
         try:
             vocabulary = load_vocabulary(folder, size)
         except GrammarError as error:
-            _refuse_all(client, Failure("tokenizer", str(error)))
+            _refuse_all(client, MaskFailure("tokenizer", str(error)))
         else:
             client.socket.setblocking(False)
             MaskServer(client, vocabulary, size, max_workers).run()

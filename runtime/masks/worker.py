@@ -17,7 +17,7 @@ from llguidance import LLTokenizer
 
 from runtime.masks.channel import Channel
 from runtime.masks.matchers import GrammarMatchers
-from runtime.protocol.masks import Failure, MaskReply, Release, ToMasks
+from runtime.protocol.masks import MaskFailure, MaskRelease, MaskReply, ToMaskServer
 
 _NICENESS = 10  # so that the ranks keep their cores, however many workers are busy
 _COSTLY_SECONDS = 0.25  # of processor time for one request, after which it yields to other workers
@@ -64,13 +64,15 @@ class Worker:
         return os.waitstatus_to_exitcode(os.waitpid(self._process.pid, 0)[1])
 
 
-def explain(status: int, seconds: float) -> Failure:
+def explain(status: int, seconds: float) -> MaskFailure:
     """Why a worker ended by itself."""
     if status == -signal.SIGPROF:
-        return Failure("time", f"compiling it, or one token's mask, takes over {seconds:g} s")
+        return MaskFailure("time", f"compiling it, or one token's mask, takes over {seconds:g} s")
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return Failure("grammar", "it is nested too deeply, or has too long a chain of references")
-    return Failure("grammar", f"its process ended with status {status}")
+        return MaskFailure(
+            "grammar", "it is nested too deeply, or has too long a chain of references"
+        )
+    return MaskFailure("grammar", f"its process ended with status {status}")
 
 
 def _own_bytes(process: psutil.Process) -> int:
@@ -86,11 +88,11 @@ def _serve(end: socket.socket, vocabulary: LLTokenizer, size: int) -> NoReturn:
         os.closerange(end.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
         os.nice(_NICENESS)
         start_timer = partial(signal.setitimer, signal.ITIMER_PROF)  # its signal ends the process
-        channel: Channel[ToMasks] = Channel(end, ToMasks)
+        channel: Channel[ToMaskServer] = Channel(end, ToMaskServer)
         matchers = GrammarMatchers(vocabulary, size, start_timer)
         while True:
             for message in channel.receive():
-                if isinstance(message, Release):
+                if isinstance(message, MaskRelease):
                     matchers.release(message.key)
                 else:
                     reply = matchers.answer(message)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from runtime.protocol.plan import Phase, Pool, Stamp
 
 if TYPE_CHECKING:
-    from runtime.mem_cache.radix import Node
+    from runtime.mem_cache.radix import RadixNode
 
 
 class Block(Struct, eq=False, gc=False):
@@ -18,7 +18,7 @@ class Block(Struct, eq=False, gc=False):
     generation: int
     layout: Phase | None = None  # None until something is written
     users: int = 1  # attempts that hold it
-    node: "Node | None" = None  # where the cache holds it
+    node: "RadixNode | None" = None  # where the cache holds it
     stored: bool = False  # sent to the page store, or loaded from it
 
     def blank_stamp(self) -> Stamp:
@@ -28,7 +28,7 @@ class Block(Struct, eq=False, gc=False):
         return Stamp(self.index, self.generation, self.layout, position, digest)
 
 
-class Allocator:
+class BlockAllocator:
     def __init__(self, pool: Pool, capacity: int) -> None:
         self.pool = pool
         self.capacity = capacity

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from zlib import crc32
 
 
-def extend(digest: int, tokens: Iterable[int]) -> int:
+def extend_digest(digest: int, tokens: Iterable[int]) -> int:
     return crc32(array("i", tokens), digest)
 
 

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T", bound=Hashable)
 
 
-class Victims(Generic[T]):
+class EvictionQueue(Generic[T]):
     """Yields the lowest score first. A score that fell must be `put` again; one that rose is
     noticed when its turn comes."""
 

@@ -5,23 +5,23 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from runtime.mem_cache.allocator import Block
-from runtime.mem_cache.radix import Node, PrefixCache
+from runtime.mem_cache.radix import PrefixCache, RadixNode
 from runtime.protocol.plan import Pool
 
-_MOST_FINDINGS = 10
+_MAX_FINDINGS = 10
 
 
 class InvariantError(Exception):
     """The leader's accounts are wrong, so no later answer could be trusted."""
 
 
-class Holding(NamedTuple):
+class BlockRef(NamedTuple):
     owner: str
     pool: Pool
     block: Block
 
 
-def check_invariants(cache: PrefixCache, holdings: Iterable[Holding]) -> None:
+def check_invariants(cache: PrefixCache, holdings: Iterable[BlockRef]) -> None:
     """`holdings` is what the attempts say they hold, which is compared with the counts."""
     holdings, nodes = list(holdings), list(cache.nodes())
     findings = [
@@ -29,19 +29,19 @@ def check_invariants(cache: PrefixCache, holdings: Iterable[Holding]) -> None:
         *_check_evictable(cache, nodes),
     ]
     if findings:
-        raise InvariantError(f"{len(findings)} finding(s): " + "; ".join(findings[:_MOST_FINDINGS]))
+        raise InvariantError(f"{len(findings)} finding(s): " + "; ".join(findings[:_MAX_FINDINGS]))
 
 
 def _check_pool(
-    pool: Pool, cache: PrefixCache, nodes: list[Node], holdings: list[Holding]
+    pool: Pool, cache: PrefixCache, nodes: list[RadixNode], holdings: list[BlockRef]
 ) -> Iterator[str]:
     allocator = cache.allocator(pool)
     free = Counter(allocator.free)
-    users: dict[int, list[Holding]] = defaultdict(list)
+    users: dict[int, list[BlockRef]] = defaultdict(list)
     for holding in holdings:
         if holding.pool == pool:
             users[holding.block.index].append(holding)
-    cached: dict[int, list[tuple[Node, Block]]] = defaultdict(list)
+    cached: dict[int, list[tuple[RadixNode, Block]]] = defaultdict(list)
     for node in nodes:
         block = node.page if pool == "kv" else node.anchor if allocator is cache.anchors else None
         if block is not None:
@@ -74,7 +74,7 @@ def _check_pool(
         yield f"{pool} counts {allocator.cached} cached, but the cache alone holds {idle}"
 
 
-def _check_evictable(cache: PrefixCache, nodes: list[Node]) -> Iterator[str]:
+def _check_evictable(cache: PrefixCache, nodes: list[RadixNode]) -> Iterator[str]:
     for node in nodes:
         if node.page.users and node.parent is not None and not node.parent.page.users:
             yield f"kv {node.page.index} is active, but the page before it is not"

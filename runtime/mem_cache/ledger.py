@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from runtime.protocol.plan import Phase, Pool, Reason, Stamp
+from runtime.protocol.plan import Phase, Pool, RefusalReason, Stamp
 
 
-class Entry(Struct, gc=False):
+class LedgerEntry(Struct, gc=False):
     """Only the generation comes from a plan. The rest is derived from the tokens that were run."""
 
     generation: int
@@ -18,11 +18,11 @@ class Entry(Struct, gc=False):
 
 class Ledger:
     def __init__(self, capacities: dict[Pool, int]) -> None:
-        self.entries: dict[Pool, list[Entry | None]] = {
+        self.entries: dict[Pool, list[LedgerEntry | None]] = {
             pool: [None] * capacity for pool, capacity in capacities.items()
         }
 
-    def compare(self, pool: Pool, stamp: Stamp) -> Reason | None:
+    def compare(self, pool: Pool, stamp: Stamp) -> RefusalReason | None:
         """Why the bytes are not what the stamp says, if they are not."""
         entry = self.entries[pool][stamp.index]
         if entry is None:
@@ -35,22 +35,22 @@ class Ledger:
             return "position"
         return "tokens" if entry.digest != stamp.digest else None
 
-    def compare_shared(self, pool: Pool, stamp: Stamp) -> Reason | None:
+    def compare_shared(self, pool: Pool, stamp: Stamp) -> RefusalReason | None:
         """Likewise, for bytes that are to serve others than their writer."""
         reason = self.compare(pool, stamp)
         return "sparse" if reason is None and self.entry(pool, stamp.index).sparse else reason
 
-    def claim(self, pool: Pool, stamp: Stamp) -> Reason | None:
+    def claim(self, pool: Pool, stamp: Stamp) -> RefusalReason | None:
         """Blank an entry for a new tenant, or say why it may not be overwritten."""
         entry = self.entries[pool][stamp.index]
         if entry is not None and entry.anchor:
             return "immutable"
         if entry is not None and entry.generation > stamp.generation:
             return "generation"
-        self.entries[pool][stamp.index] = Entry(stamp.generation)
+        self.entries[pool][stamp.index] = LedgerEntry(stamp.generation)
         return None
 
-    def entry(self, pool: Pool, index: int) -> Entry:
+    def entry(self, pool: Pool, index: int) -> LedgerEntry:
         """One that has just been compared or claimed."""
         entry = self.entries[pool][index]
         assert entry is not None

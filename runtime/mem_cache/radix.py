@@ -1,7 +1,7 @@
 """The prefix cache: a radix tree with one node per page, and anchors on some of the nodes.
 
 An attempt that holds a cached page holds all the pages before it. So every page that only the
-cache holds can be reached by evicting leaves, and `Allocator.available` is exact.
+cache holds can be reached by evicting leaves, and `BlockAllocator.available` is exact.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,27 +10,27 @@ from math import log2
 
 from msgspec import Struct
 
-from runtime.mem_cache.allocator import Allocator, Block
+from runtime.mem_cache.allocator import Block, BlockAllocator
 from runtime.mem_cache.digest import TokenChain
-from runtime.mem_cache.eviction import Victims
+from runtime.mem_cache.eviction import EvictionQueue
 from runtime.protocol.plan import Pool
 
 # Pages that lead to no anchor can serve no hit, so they go before any that do.
 _USELESS = -(2.0**40)
 
 
-class Node(Struct, eq=False, gc=False):
+class RadixNode(Struct, eq=False, gc=False):
     """The garbage collector would stall a step to walk a large tree, so it is not shown nodes or
     blocks, and `prune` undoes their cycles."""
 
-    parent: "Node | None"
+    parent: "RadixNode | None"
     key: bytes
     page: Block
     depth: int  # pages up to and including this one
     used: int = 0
     anchor: Block | None = None  # the state at exactly the end of this page
     anchor_used: int = 0
-    children: dict[bytes, "Node"] = {}
+    children: dict[bytes, "RadixNode"] = {}
 
     @property
     def evicted(self) -> bool:
@@ -43,7 +43,7 @@ class Node(Struct, eq=False, gc=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Prefetch:
     """What the page store has brought to every rank's staging. Lengths are in pages."""
 
     ticket: int
@@ -54,7 +54,7 @@ class Parcel:
 
 
 @dataclass(frozen=True, slots=True)
-class Hit:
+class CacheHit:
     """Pages and, on a hybrid, the anchor at exactly their end. Or nothing.
 
     With a parcel, the last pages and the anchor are yet to be loaded, into blocks of their own.
@@ -62,11 +62,11 @@ class Hit:
 
     pages: tuple[Block, ...] = ()
     anchor: Block | None = None
-    parcel: Parcel | None = None
+    prefetch: Prefetch | None = None
 
     @property
     def length(self) -> int:
-        return len(self.pages) if self.parcel is None else self.parcel.end
+        return len(self.pages) if self.prefetch is None else self.prefetch.end
 
 
 class PrefixCache:
@@ -80,47 +80,47 @@ class PrefixCache:
     ) -> None:
         """`slots` is 0 for a dense model. `anchor_cost` is an anchor's size in pages. `anchors` is
         the size of their own pool; without one they take slots."""
-        self.pages = Allocator("kv", pages)
-        self.slots = Allocator("state", slots)
-        self.anchors = Allocator("anchor", anchors) if anchors else self.slots
+        self.pages = BlockAllocator("kv", pages)
+        self.slots = BlockAllocator("state", slots)
+        self.anchors = BlockAllocator("anchor", anchors) if anchors else self.slots
         self.pools = {each.pool: each for each in (self.pages, self.slots, self.anchors)}
         self.evictions: dict[Pool, int] = dict.fromkeys(self.pools, 0)
-        self._roots: dict[bytes, Node] = {}
+        self._roots: dict[bytes, RadixNode] = {}
         self._anchor_cost = anchor_cost
         self._on_anchor_dropped = on_anchor_dropped
         # Time is counted in attempts begun, so that chunking cannot change what is evicted.
         self._clock = 0
         # An entry that saves twice as much for its bytes is kept for this much longer.
         self._half_life = max(1.0, self.anchors.capacity / 4)
-        self.idle_leaves: Victims[Node] = Victims(self._leaf_score)
-        self.idle_anchors: Victims[Node] = Victims(self._anchor_score)
+        self.idle_leaves: EvictionQueue[RadixNode] = EvictionQueue(self._leaf_score)
+        self.idle_anchors: EvictionQueue[RadixNode] = EvictionQueue(self._anchor_score)
 
     @property
     def hybrid(self) -> bool:
         return self.slots.capacity > 0
 
-    def allocator(self, pool: Pool) -> Allocator:
+    def allocator(self, pool: Pool) -> BlockAllocator:
         return self.pools[pool]
 
-    def match(self, chain: TokenChain, most_pages: int) -> tuple[Hit, int]:
+    def match(self, chain: TokenChain, max_pages: int) -> tuple[CacheHit, int]:
         """The longest hit, and how many pages matched, which is more if an anchor is lacking."""
-        pages = self.pages_along(chain, most_pages)
+        pages = self.pages_along(chain, max_pages)
         if not self.hybrid:
-            return Hit(pages), len(pages)
+            return CacheHit(pages), len(pages)
         node = pages[-1].node if pages else None
         while node is not None and node.anchor is None:
             node = node.parent
-        return Hit(pages[: node.depth], node.anchor) if node else Hit(), len(pages)
+        return CacheHit(pages[: node.depth], node.anchor) if node else CacheHit(), len(pages)
 
-    def pages_along(self, chain: TokenChain, most_pages: int) -> tuple[Block, ...]:
+    def pages_along(self, chain: TokenChain, max_pages: int) -> tuple[Block, ...]:
         pages: list[Block] = []
         children = self._roots
-        while len(pages) < most_pages and (node := children.get(chain.page_key(len(pages)))):
+        while len(pages) < max_pages and (node := children.get(chain.page_key(len(pages)))):
             pages.append(node.page)
             children = node.children
         return tuple(pages)
 
-    def hold(self, hit: Hit) -> None:
+    def hold(self, hit: CacheHit) -> None:
         """Begin an attempt: nothing of its hit is evicted until it is released."""
         self._clock += 1
         for page in hit.pages:
@@ -164,7 +164,7 @@ class PrefixCache:
         siblings = self._children(parent)
         node = siblings.get(key)
         if node is None:
-            node = siblings[key] = Node(parent, key, page, parent.depth + 1 if parent else 1)
+            node = siblings[key] = RadixNode(parent, key, page, parent.depth + 1 if parent else 1)
         elif node.page.users:
             self._hold_page(node.page)
             self.pages.release(page)
@@ -201,7 +201,7 @@ class PrefixCache:
         self.release_slot(slot)
         return new
 
-    def drop_anchor(self, node: Node) -> None:
+    def drop_anchor(self, node: RadixNode) -> None:
         anchor, node.anchor = node.anchor, None
         if anchor is not None:
             self._on_anchor_dropped(anchor)
@@ -209,7 +209,7 @@ class PrefixCache:
             self.anchors.uncache(anchor)
             self._offer_leaf(node)
 
-    def prune(self, top: Node) -> list[Block]:
+    def prune(self, top: RadixNode) -> list[Block]:
         """Remove a node and all that follows it. Returns their pages."""
         parent = top.parent
         del self._children(parent)[top.key]
@@ -229,13 +229,13 @@ class PrefixCache:
         for node in list(self._roots.values()):
             self.prune(node)
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[RadixNode]:
         return _subtrees(list(self._roots.values()))
 
-    def _children(self, node: Node | None) -> dict[bytes, Node]:
+    def _children(self, node: RadixNode | None) -> dict[bytes, RadixNode]:
         return self._roots if node is None else node.children
 
-    def _claim_state(self, allocator: Allocator) -> Block:
+    def _claim_state(self, allocator: BlockAllocator) -> Block:
         """A pool with none free has one available only if it holds the anchors."""
         if not allocator.free:
             self.evictions[allocator.pool] += 1
@@ -247,11 +247,11 @@ class PrefixCache:
             self.idle_leaves.discard(page.node)
         self.pages.hold(page)
 
-    def _offer_leaf(self, node: Node) -> None:
+    def _offer_leaf(self, node: RadixNode) -> None:
         if not node.children and node.page.users == 0:
             self.idle_leaves.put(node)
 
-    def _leaf_score(self, node: Node) -> float:
+    def _leaf_score(self, node: RadixNode) -> float:
         if not self.hybrid:
             return node.used
         if node.anchor is None:
@@ -259,11 +259,11 @@ class PrefixCache:
         saved = _pages_saved(node)
         return node.used + self._half_life * log2(saved / (saved + self._anchor_cost))
 
-    def _anchor_score(self, node: Node) -> float:
+    def _anchor_score(self, node: RadixNode) -> float:
         return node.anchor_used + self._half_life * log2(_pages_saved(node))
 
 
-def _pages_saved(node: Node) -> int:
+def _pages_saved(node: RadixNode) -> int:
     """What a resume would recompute without this node's anchor."""
     earlier = node.parent
     while earlier is not None and earlier.anchor is None:
@@ -271,7 +271,7 @@ def _pages_saved(node: Node) -> int:
     return node.depth - (earlier.depth if earlier else 0)
 
 
-def _subtrees(stack: list[Node]) -> Iterator[Node]:
+def _subtrees(stack: list[RadixNode]) -> Iterator[RadixNode]:
     while stack:
         node = stack.pop()
         stack.extend(node.children.values())

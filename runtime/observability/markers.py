@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from runtime.layout import Layout
-from runtime.mem_cache.ledger import Entry
+from runtime.mem_cache.ledger import LedgerEntry
 from runtime.mem_cache.shapes import PoolShape
 from runtime.protocol.plan import Phase, Pool, Refusal
 
@@ -34,19 +34,19 @@ class MarkerLog:
         if "state" not in shapes:
             self._logger.info(f"[canonical] rank={rank} dense model, no GDN blob")
 
-    def anchor_write(self, rid: str, slot: int, entry: Entry) -> None:
+    def anchor_write(self, rid: str, slot: int, entry: LedgerEntry) -> None:
         self._anchor(f"[anchor] write rid={rid}", slot, entry, f" layout={entry.layout}")
 
-    def anchor_load(self, slot: int, entry: Entry) -> None:
+    def anchor_load(self, slot: int, entry: LedgerEntry) -> None:
         self._anchor("[anchor] load", slot, entry, f" layout={entry.layout}")
 
-    def anchor_move(self, slot: int, entry: Entry, target: Phase) -> None:
+    def anchor_move(self, slot: int, entry: LedgerEntry, target: Phase) -> None:
         self._anchor("[anchor] move", slot, entry, f" from={entry.layout} to={target}")
 
-    def anchor_drop(self, slot: int, entry: Entry) -> None:
+    def anchor_drop(self, slot: int, entry: LedgerEntry) -> None:
         self._anchor("[anchor] drop", slot, entry, "")
 
-    def resume(self, rid: str, slot: int, entry: Entry, running: Phase, target: int) -> None:
+    def resume(self, rid: str, slot: int, entry: LedgerEntry, running: Phase, target: int) -> None:
         tail = f" layout={entry.layout} running={running} dst={target}"
         self._anchor(f"[cow] rid={rid}", slot, entry, tail)
 
@@ -57,7 +57,7 @@ class MarkerLog:
             f"pool={refusal.pool} index={refusal.index} gen={refusal.generation}",
         )
 
-    def _anchor(self, head: str, slot: int, entry: Entry, tail: str) -> None:
+    def _anchor(self, head: str, slot: int, entry: LedgerEntry, tail: str) -> None:
         if self._anchors:
             self._logger.info(
                 f"{head} pos={entry.position} slot={slot} gen={entry.generation}{tail}"

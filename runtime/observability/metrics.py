@@ -1,4 +1,4 @@
-"""One server's Prometheus metrics. Gauges and most counters are read from the leader's `Stats`."""
+"""One server's Prometheus metrics. Gauges and most counters are read from the leader's `SchedulerStats`."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -17,8 +17,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from runtime.observability.store_stats import StoreStats, store_families
-from runtime.protocol.messages import Declined, FlipRecord, Ready, Stats
-from runtime.protocol.plan import POOLS, Phase, Reason, other
+from runtime.protocol.messages import DeclineReason, FlipRecord, Ready, SchedulerStats
+from runtime.protocol.plan import POOLS, Phase, RefusalReason, other_phase
 from runtime.protocol.store import Tier
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -35,7 +35,7 @@ _SECONDS = (
 
 def direction(to: Phase) -> str:
     """The name of a flip, in metrics, log markers and routes alike."""
-    return f"{other(to)}_to_{to}"
+    return f"{other_phase(to)}_to_{to}"
 
 
 class Durations:
@@ -111,7 +111,7 @@ class Metrics(Collector):
         yield from self._memory_families(self.stats)
         yield from self._request_families(self.stats, self.stats.waiting + launcher.held_requests)
 
-    def _flip_families(self, stats: Stats) -> Iterator[Metric]:
+    def _flip_families(self, stats: SchedulerStats) -> Iterator[Metric]:
         running: dict[str, int] = {phase: int(phase == stats.phase) for phase in _PHASES}
         yield _gauge("flipserve_phase", "1 for the layout that runs.", "phase", running)
         flips = {name: sum(durations.counts) for name, durations in self._flips.items()}
@@ -132,7 +132,7 @@ class Metrics(Collector):
             "flipserve_flips_declined",
             "Times that work stayed in a layout that is slower for it.",
             "reason",
-            {reason: stats.flips_declined.get(reason, 0) for reason in get_args(Declined)},
+            {reason: stats.flips_declined.get(reason, 0) for reason in get_args(DeclineReason)},
         )
         yield CounterMetricFamily(
             "flipserve_decode_stall_overruns",
@@ -159,7 +159,7 @@ class Metrics(Collector):
                 )
         yield computed
 
-    def _memory_families(self, stats: Stats) -> Iterator[Metric]:
+    def _memory_families(self, stats: SchedulerStats) -> Iterator[Metric]:
         memory = {str(rank.rank): rank.weight_bytes + rank.pool_bytes for rank in self.ranks}
         yield _gauge("flipserve_memory_bytes", "A rank's weights and pools.", "rank", memory)
         slots = GaugeMetricFamily(
@@ -194,10 +194,10 @@ class Metrics(Collector):
             "flipserve_resume_refusals",
             "Stamps that a ledger refused.",
             "reason",
-            {reason: stats.refusals.get(reason, 0) for reason in get_args(Reason)},
+            {reason: stats.refusals.get(reason, 0) for reason in get_args(RefusalReason)},
         )
 
-    def _request_families(self, stats: Stats, waiting: int) -> Iterator[Metric]:
+    def _request_families(self, stats: SchedulerStats, waiting: int) -> Iterator[Metric]:
         for prefix in ("flipserve_requests", "vllm:num_requests"):
             yield GaugeMetricFamily(f"{prefix}_running", "Requests admitted.", stats.running)
             yield GaugeMetricFamily(f"{prefix}_waiting", "Requests in the queue.", waiting)
@@ -223,11 +223,11 @@ class Metrics(Collector):
             )
 
 
-def _draft_families(stats: Stats) -> Iterator[Metric]:
+def _draft_families(stats: SchedulerStats) -> Iterator[Metric]:
     for name, text, count in (
         ("spec_draft_tokens", "Drafted tokens that were verified.", stats.draft_tokens),
         ("spec_accepted_tokens", "Drafted tokens that were accepted.", stats.accepted_tokens),
-        ("skimmed_tokens", "Tokens that sparse prefill's draft model read.", stats.skimmed_tokens),
+        ("skimmed_tokens", "Tokens that sparse prefill's draft model read.", stats.scored_tokens),
         ("skipped_tokens", "Prompt tokens that sparse prefill left out.", stats.skipped_tokens),
     ):
         yield CounterMetricFamily(f"flipserve_{name}", text, count)

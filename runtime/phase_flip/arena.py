@@ -34,7 +34,7 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-class Refill:
+class WeightRefill:
     """The copies that one step must wait for: none, unless it is the first in its layout."""
 
     def __init__(self, device: Device, pieces: Mapping[WeightGroup, list[_Piece]]) -> None:
@@ -102,11 +102,11 @@ class Arena:
         self._held = phase
         return result
 
-    def refill(self, phase: Phase) -> Refill:
+    def refill(self, phase: Phase) -> WeightRefill:
         """Copies start after the kernels launched so far, which may read the other layout. The
         caller must have waited for all of the last refill."""
         stale, self._held = phase != self._held, phase
-        return Refill(self._device, self._pieces[phase] if stale else {})
+        return WeightRefill(self._device, self._pieces[phase] if stale else {})
 
     def _take(self, phase: Phase, part: WeightGroup, size: int) -> Tensor:
         start, stop = self._taken[phase], self._taken[phase] + _aligned(size)

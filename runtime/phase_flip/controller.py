@@ -4,20 +4,20 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from runtime.phase_flip.situation import Decision, Outlook, Situation
+from runtime.phase_flip.policy_types import FlipDecision, PolicyInput, WorkForecast
 from runtime.protocol.plan import Phase
 
 
-class FlipNote(NamedTuple):
+class PlannedFlip(NamedTuple):
     phase: Phase
     epoch: int
     reason: str
     drain_seconds: float
 
 
-class Controller:
+class FlipController:
     def __init__(
-        self, policy: Callable[[Situation], Decision], phase: Phase, max_stall: float
+        self, policy: Callable[[PolicyInput], FlipDecision], phase: Phase, max_stall: float
     ) -> None:
         self.phase = phase
         self.epoch = 0
@@ -35,11 +35,16 @@ class Controller:
         self._draining_since: float | None = None
 
     def decide(
-        self, prefill_tokens: int, decodes: int, stall: float, outlook: Outlook | None, now: float
-    ) -> Decision:
+        self,
+        prefill_tokens: int,
+        decodes: int,
+        stall: float,
+        outlook: WorkForecast | None,
+        now: float,
+    ) -> FlipDecision:
         self._stall = stall
         decision = self._policy(
-            Situation(
+            PolicyInput(
                 self.phase,
                 prefill_tokens,
                 decodes,
@@ -71,13 +76,13 @@ class Controller:
         elif self._draining_since is None:
             self._draining_since = now
 
-    def flip(self, phase: Phase, reason: str, now: float) -> FlipNote:
+    def flip(self, phase: Phase, reason: str, now: float) -> PlannedFlip:
         drain = 0.0 if self._draining_since is None else now - self._draining_since
         self.phase, self.reason = phase, reason
         self.epoch += 1
         self._steps, self._flipped_at, self._last_stall = 0, now, self._stall
         self._draining_since = None
-        return FlipNote(phase, self.epoch, reason, drain)
+        return PlannedFlip(phase, self.epoch, reason, drain)
 
     def count_step(self) -> None:
         self._steps += 1

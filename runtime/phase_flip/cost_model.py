@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import sqrt
 
-from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.protocol.plan import Phase
 
 # A step that is slower than predicted mostly means a busy machine or a long context, which would
 # slow the other layout too. So the error goes quickly into a factor that both layouts share, and
 # slowly into the point that was measured. Otherwise the idle layout would always look better.
 _SHARED_RATE, _OWN_RATE, _MOVE_RATE = 0.2, 0.03, 0.3
-_MOST_ERROR = 2.0  # one hiccup teaches no more than this
-_LEAST_MOVE_BYTES = 256 << 10  # a smaller move measures latency, not the link
+_MAX_ERROR = 2.0  # one hiccup teaches no more than this
+_MIN_MOVE_BYTES = 256 << 10  # a smaller move measures latency, not the link
 
 
 class CostModel:
@@ -46,7 +46,7 @@ class CostModel:
     def observe_move(self, size: int, seconds: float) -> None:
         """Of a flip. Other moves find the pipeline busy, so their time includes a wait."""
         fixed = self._flip_seconds
-        if size >= _LEAST_MOVE_BYTES:
+        if size >= _MIN_MOVE_BYTES:
             error = _bounded((seconds - fixed) / (size * self._seconds_per_byte))
             self._seconds_per_byte *= error**_MOVE_RATE
         elif not size:
@@ -55,11 +55,13 @@ class CostModel:
     def _layout(self, phase: Phase) -> LayoutCosts:
         seed, factors = self._seed.layouts[phase], [self._shared * x for x in self._own[phase]]
         slowest, latency = (
-            Curve(curve.tokens, tuple(a * b for a, b in zip(curve.seconds, factors, strict=True)))
+            TimeCurve(
+                curve.tokens, tuple(a * b for a, b in zip(curve.seconds, factors, strict=True))
+            )
             for curve in (seed.slowest, seed.latency)
         )
         return LayoutCosts(seed.stages, slowest, latency, seed.link_seconds)
 
 
 def _bounded(error: float) -> float:
-    return min(max(error, 1 / _MOST_ERROR), _MOST_ERROR)
+    return min(max(error, 1 / _MAX_ERROR), _MAX_ERROR)

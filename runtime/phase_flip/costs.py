@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from runtime.protocol.plan import Phase, Value
+from runtime.protocol.plan import Phase, WireStruct
 
 # With this many micro-batches for each further stage, filling and draining a pipeline costs a
 # sixteenth of the prompt's time.
@@ -16,7 +16,7 @@ def chunk_tokens(backlog: int, stages: int, least: int, most: int) -> int:
     return min(most, max(least, -(-backlog // (_CUTS_PER_STAGE * (stages - 1)))))
 
 
-class Curve(Value, frozen=True):
+class TimeCurve(WireStruct, frozen=True):
     """Seconds as a function of a step's tokens: straight between the points, and beyond them."""
 
     tokens: tuple[int, ...]  # ascending from 1; at least two
@@ -34,10 +34,10 @@ class Curve(Value, frozen=True):
         return x0 + (x1 - x0) * (seconds - y0) / max(y1 - y0, 1e-9)
 
 
-class LayoutCosts(Value, frozen=True):
+class LayoutCosts(WireStruct, frozen=True):
     stages: int
-    slowest: Curve  # the stage, or link between stages, that limits a full pipeline
-    latency: Curve  # through all the stages and links
+    slowest: TimeCurve  # the stage, or link between stages, that limits a full pipeline
+    latency: TimeCurve  # through all the stages and links
     link_seconds: float = 0.0  # of those, for one token over one link: no rank's clock sees it
 
     def prefill_seconds(self, tokens: int, chunk: int) -> float:
@@ -54,7 +54,7 @@ class LayoutCosts(Value, frozen=True):
         return max(self.latency(streams / batches), batches * self.slowest(streams / batches))
 
 
-class Costs(Value, frozen=True):
+class Costs(WireStruct, frozen=True):
     layouts: dict[Phase, LayoutCosts]
     seconds_per_byte: float  # of a move, counting the bytes that any rank sends to another
     flip_seconds: float  # what a flip takes with nothing to move: refilling weights

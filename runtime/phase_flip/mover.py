@@ -12,7 +12,7 @@ from runtime.kernels.interface import Kernels
 from runtime.layout import Axis, Layout, max_cells
 from runtime.mem_cache.shapes import PoolShape
 from runtime.phase_flip.routes import plan_routes
-from runtime.protocol.plan import Phase, other
+from runtime.protocol.plan import Phase, other_phase
 
 AllToAll = Callable[[Tensor, list[int], Tensor, list[int]], None]
 
@@ -49,7 +49,7 @@ class Mover:
             most_rows = max(most_rows, batch * cells)
             most_bytes = max(most_bytes, batch * cells * shape.cell_bytes)
             for phase, layout in layouts.items():
-                routes = plan_routes(layouts[other(phase)], layout, shape.axis, rank)
+                routes = plan_routes(layouts[other_phase(phase)], layout, shape.axis, rank)
                 self._routes[shape.axis, phase] = routes
         # All that a move needs is resident from now on: it may come when memory is full.
         self._outbox, self._inbox = device.reserve(2 * most_bytes).zero_().view(2, most_bytes)

@@ -4,22 +4,22 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from runtime.phase_flip.auto import auto
-from runtime.phase_flip.situation import Decision, Situation, caught_up
+from runtime.phase_flip.policy_types import FlipDecision, PolicyInput, caught_up
 from runtime.protocol.plan import Phase
 
 
-def strict(now: Situation) -> Decision:
+def strict(now: PolicyInput) -> FlipDecision:
     """Prefill only in the prefill layout, and decode only in the decode layout."""
     phase, reason = _turn(now)
-    return Decision(phase, reason, prefill=phase == "pp", decode=phase == "tp")
+    return FlipDecision(phase, reason, prefill=phase == "pp", decode=phase == "tp")
 
 
-def stay(now: Situation) -> Decision:
+def stay(now: PolicyInput) -> FlipDecision:
     """Run everything in the layout that stands."""
-    return Decision(now.phase, "fixed", prefill=True, decode=True)
+    return FlipDecision(now.phase, "fixed", prefill=True, decode=True)
 
 
-def _turn(now: Situation) -> tuple[Phase, str]:
+def _turn(now: PolicyInput) -> tuple[Phase, str]:
     if not now.prefill_tokens:
         return ("tp", "decode_ready") if now.decodes else (now.phase, "idle")
     if not now.decodes:
@@ -30,10 +30,10 @@ def _turn(now: Situation) -> tuple[Phase, str]:
     return ("pp", "prefill_ready") if caught_up(now) else ("tp", "decode_catching_up")
 
 
-class Policy(NamedTuple):
+class FlipPolicy(NamedTuple):
     """The launcher and its tools go by these traits, and not by a policy's name."""
 
-    decide: Callable[[Situation], Decision]
+    decide: Callable[[PolicyInput], FlipDecision]
     weighs_costs: bool = False  # they are measured at boot, and the situation has an outlook
     separates: bool = False  # it prefills only in "pp" and decodes only in "tp"
     keeps_phase: bool = False  # only an operator flips, so a restart restores the layout
@@ -41,8 +41,8 @@ class Policy(NamedTuple):
 
 
 POLICIES = {
-    "auto": Policy(auto, weighs_costs=True),
-    "strict": Policy(strict, separates=True),
-    "manual": Policy(stay, keeps_phase=True),
-    "off": Policy(stay, one_layout=True),
+    "auto": FlipPolicy(auto, weighs_costs=True),
+    "strict": FlipPolicy(strict, separates=True),
+    "manual": FlipPolicy(stay, keeps_phase=True),
+    "off": FlipPolicy(stay, one_layout=True),
 }

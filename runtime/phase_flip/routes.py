@@ -6,7 +6,7 @@ from runtime.layout import Axis, Cell, Layout
 
 
 @dataclass(frozen=True)
-class Routes:
+class MoveRoutes:
     """One rank's part in a move, as positions within a page or slot.
 
     `sends[b]` on rank a lists the same cells, in the same order, as `receives[a]` on rank b. A
@@ -17,7 +17,7 @@ class Routes:
     receives: tuple[tuple[int, ...], ...]
 
 
-def plan_routes(source: Layout, target: Layout, axis: Axis, rank: int) -> Routes:
+def plan_routes(source: Layout, target: Layout, axis: Axis, rank: int) -> MoveRoutes:
     before, after = _addresses(source, axis), _addresses(target, axis)
     sends: list[list[int]] = [[] for _ in range(source.ranks)]
     receives: list[list[int]] = [[] for _ in range(source.ranks)]
@@ -29,7 +29,7 @@ def plan_routes(source: Layout, target: Layout, axis: Axis, rank: int) -> Routes
             sends[receiver].append(old)
         if receiver == rank:
             receives[sender].append(new)
-    return Routes(tuple(map(tuple, sends)), tuple(map(tuple, receives)))
+    return MoveRoutes(tuple(map(tuple, sends)), tuple(map(tuple, receives)))
 
 
 def crossing_cells(source: Layout, target: Layout, axis: Axis) -> int:

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from runtime.protocol.plan import Value
+from runtime.protocol.plan import WireStruct
 
 
-class Grammar(Value, frozen=True):
+class GrammarSpec(WireStruct, frozen=True):
     """What one reply must match."""
 
     text: str  # llguidance's
@@ -15,33 +15,33 @@ class Grammar(Value, frozen=True):
     min_tokens: int = 0
 
 
-class MaskRequest(Value, frozen=True, tag=True):
+class MaskRequest(WireStruct, frozen=True, tag=True):
     """Ask which tokens may come next in a reply. It gets one `MaskReply`, unless it is released."""
 
     key: int
-    grammar: Grammar | None  # in a key's first request only
+    grammar: GrammarSpec | None  # in a key's first request only
     tokens: list[int]  # that the reply has gained since its last request
     drafts: list[int]
 
 
-class Release(Value, frozen=True, tag=True):
+class MaskRelease(WireStruct, frozen=True, tag=True):
     """Forget a reply, and drop any work on it."""
 
     key: int
 
 
-ToMasks = MaskRequest | Release
+ToMaskServer = MaskRequest | MaskRelease
 
 
-class Failure(Value, frozen=True):
+class MaskFailure(WireStruct, frozen=True):
     kind: Literal["grammar", "time", "tokenizer"]
     cause: str
 
 
-class MaskReply(Value, frozen=True):
+class MaskReply(WireStruct, frozen=True):
     """A mask is compressed with zlib, and then token t is bit t % 8 of byte t // 8."""
 
     key: int
     masks: list[bytes]  # for the next token, and then after each leading draft that may be drawn
-    failure: Failure | None = None
+    failure: MaskFailure | None = None
     seconds: float = 0.0  # since the server got the request

@@ -4,12 +4,12 @@ from typing import Literal
 
 from msgspec import field
 
-from runtime.protocol.plan import Phase, Sample, Sampling, Value
-from runtime.protocol.store import FromKeeper
+from runtime.protocol.plan import Phase, Sample, Sampling, WireStruct
+from runtime.protocol.store import FromStore
 from runtime.protocol.token_table import TokenTable
 
 
-class Submit(Value, frozen=True, tag=True):
+class SubmitRequest(WireStruct, frozen=True, tag=True):
     """A validated request. Exactly one of its outputs has a `finish`, and that is the last."""
 
     key: int  # names one request for good, unlike a client's rid
@@ -24,70 +24,72 @@ class Submit(Value, frozen=True, tag=True):
     boundaries: tuple[int, ...] = ()
     # In a replay, the tokens that the client already has: fewer than `max_new_tokens`.
     reply: tuple[int, ...] = ()
-    score_prompt: bool = False  # ignored in a replay that has a reply
+    wants_prompt_logprobs: bool = False  # ignored in a replay that has a reply
     # If the prompt may be prefilled sparsely: the tokens of its system prompt, which are all kept.
     sparse_after: int | None = None
     call: int | None = None  # shared by the choices of one call; without it, the key stands in
 
 
-class Abort(Value, frozen=True, tag=True):
+class AbortRequest(WireStruct, frozen=True, tag=True):
     """End a request. One that has already ended is ignored."""
 
     key: int
 
 
-class FlipTo(Value, frozen=True, tag=True):
+class FlipTo(WireStruct, frozen=True, tag=True):
     phase: Phase
 
 
-class Pause(Value, frozen=True, tag=True):
+class Pause(WireStruct, frozen=True, tag=True):
     mode: Literal["abort", "retract", "in_place"]
 
 
-class Continue(Value, frozen=True, tag=True):
+class Continue(WireStruct, frozen=True, tag=True):
     pass
 
 
-class FlushCache(Value, frozen=True, tag=True):
+class FlushCache(WireStruct, frozen=True, tag=True):
     """Empty the device tier, once the store has all that it was to get."""
 
 
-class Ping(Value, frozen=True, tag=True):
+class Ping(WireStruct, frozen=True, tag=True):
     """Does nothing, but like every action is answered only with every rank's verdict."""
 
 
 Action = FlipTo | Pause | Continue | FlushCache | Ping
 
 
-class Command(Value, frozen=True, tag=True):
-    """An operator's action. It runs once nothing is in flight, and gets one `Receipt`."""
+class Command(WireStruct, frozen=True, tag=True):
+    """An operator's action. It runs once nothing is in flight, and gets one `CommandResult`."""
 
     ticket: int
     action: Action
 
 
-ToLeader = Submit | Abort | Command | FromKeeper
+ToLeader = SubmitRequest | AbortRequest | Command | FromStore
 
-Finish = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-class Output(Value, frozen=True):
+class RequestOutput(WireStruct, frozen=True):
     key: int
     sample: Sample | None  # a stop token is part of the last sample
     cached_tokens: int  # of the prompt
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     error: str | None = None
-    scores: TokenTable | None = None  # of the prompt but its first token; with the first sample
+    prompt_logprobs: TokenTable | None = (
+        None  # of the prompt but its first token; with the first sample
+    )
     skipped_tokens: int = 0  # of the prompt, by sparse prefill
     retryable: bool = False  # its error is no fault of the request's
 
 
-class Receipt(Value, frozen=True):
+class CommandResult(WireStruct, frozen=True):
     ticket: int
     refused: str | None = None  # why the action was not carried out, and what to do
 
 
-class FlipRecord(Value, frozen=True):
+class FlipRecord(WireStruct, frozen=True):
     phase: Phase  # the one flipped to
     epoch: int
     requests: int  # in the first step after it
@@ -98,10 +100,10 @@ class FlipRecord(Value, frozen=True):
     reason: str
 
 
-Declined = Literal["move_cost", "stall_bound"]
+DeclineReason = Literal["move_cost", "stall_bound"]
 
 
-class Stats(Value, frozen=True):
+class SchedulerStats(WireStruct, frozen=True):
     """The leader's gauges, and its counters since boot. A missing key counts zero."""
 
     phase: Phase
@@ -126,20 +128,20 @@ class Stats(Value, frozen=True):
     draft_tokens: int = 0
     accepted_tokens: int = 0
     skipped_tokens: int = 0
-    skimmed_tokens: int = 0
+    scored_tokens: int = 0
 
 
-class Update(Value, frozen=True, tag=True):
+class LeaderUpdate(WireStruct, frozen=True, tag=True):
     """All that happened since the last update. `stats` already counts it."""
 
-    outputs: list[Output]
-    receipts: list[Receipt]
+    outputs: list[RequestOutput]
+    command_results: list[CommandResult]
     flips: list[FlipRecord]
-    stats: Stats
+    stats: SchedulerStats
     admitted: list[int] = field(default_factory=list)  # keys, told before their first step runs
 
 
-class RankInfo(Value, frozen=True, tag=True):
+class RankInfo(WireStruct, frozen=True, tag=True):
     rank: int
     pid: int
     host: str
@@ -149,21 +151,21 @@ class RankInfo(Value, frozen=True, tag=True):
     pool_bytes: int
 
 
-class Ready(Value, frozen=True, tag=True):
+class Ready(WireStruct, frozen=True, tag=True):
     """The leader's first message: every rank is loaded and warm."""
 
     ranks: list[RankInfo]
     kernel_backend: str
     context_length: int  # the most tokens of one request, prompt and reply together
-    stats: Stats
+    stats: SchedulerStats
     rank_weights: tuple[float, ...] | None = None  # given or measured; None is equal
 
 
-class Dropped(Value, frozen=True, tag=True):
+class DroppedFrames(WireStruct, frozen=True, tag=True):
     """Since the last such message, the ranks' sockets have turned away this many strangers'
     connections and malformed frames."""
 
     count: int
 
 
-FromLeader = Ready | Update | Dropped
+FromLeader = Ready | LeaderUpdate | DroppedFrames

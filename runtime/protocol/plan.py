@@ -10,19 +10,19 @@ Phase = Literal["pp", "tp"]
 Pool = Literal["kv", "state", "anchor"]
 POOLS: tuple[Pool, ...] = ("kv", "state")  # that every server reports, even if one is empty
 
-MOST_TOP_LOGPROBS = 20
-MOST_DRAFTS = 64  # in one step, over all its rows
+MAX_TOP_LOGPROBS = 20
+MAX_DRAFTS = 64  # in one step, over all its rows
 
 
-def other(phase: Phase) -> Phase:
+def other_phase(phase: Phase) -> Phase:
     return "tp" if phase == "pp" else "pp"
 
 
-class Value(Struct, frozen=True, array_like=True, gc=False):
+class WireStruct(Struct, frozen=True, array_like=True, gc=False):
     """The base of everything on the wire. Values form no cycles, so the collector skips them."""
 
 
-class Sampling(Value, frozen=True):
+class Sampling(WireStruct, frozen=True):
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 is no limit
@@ -43,14 +43,14 @@ class Sampling(Value, frozen=True):
         return penalties != (0, 0, 1)
 
 
-class History(Value, frozen=True):
+class TokenHistory(WireStruct, frozen=True):
     """A request's tokens when an attempt begins. Penalties are rebuilt from them."""
 
     prompt: list[int]  # each of its tokens once, if there is a repetition penalty
     reply: list[int]
 
 
-class Stamp(Value, frozen=True):
+class Stamp(WireStruct, frozen=True):
     """Names a page or a slot by what the leader believes it holds: by default, nothing."""
 
     index: int
@@ -60,20 +60,20 @@ class Stamp(Value, frozen=True):
     digest: int = 0  # of those tokens
 
 
-class Flip(Value, frozen=True, tag=True):
+class Flip(WireStruct, frozen=True, tag=True):
     """Run what follows in this layout."""
 
     phase: Phase
 
 
-class Move(Value, frozen=True, tag=True):
+class Move(WireStruct, frozen=True, tag=True):
     """Bring pages or slots from the other layout into the running one, in place."""
 
     pool: Pool
     stamps: list[Stamp]
 
 
-class Open(Value, frozen=True, tag=True):
+class OpenSequence(WireStruct, frozen=True, tag=True):
     """Begin a sequence: one attempt at a request. With an anchor, copy it into the slot."""
 
     sequence: int
@@ -82,10 +82,10 @@ class Open(Value, frozen=True, tag=True):
     salt: int  # the digest of no tokens
     slot: Stamp | None
     anchor: Stamp | None
-    history: History | None = None  # if the sampling needs it
+    history: TokenHistory | None = None  # if the sampling needs it
 
 
-class Attach(Value, frozen=True, tag=True):
+class SetPages(WireStruct, frozen=True, tag=True):
     """Set a run of a sequence's page table, from entry `at` on."""
 
     sequence: int
@@ -93,11 +93,11 @@ class Attach(Value, frozen=True, tag=True):
     pages: list[Stamp]
 
 
-class Close(Value, frozen=True, tag=True):
+class CloseSequence(WireStruct, frozen=True, tag=True):
     sequence: int
 
 
-class Publish(Value, frozen=True, tag=True):
+class PublishAnchor(WireStruct, frozen=True, tag=True):
     """Turn a captured state into an anchor, which nothing may write again. If anchors have a pool
     of their own, the state is narrowed into a slot of that, and its old slot is spoilt."""
 
@@ -106,14 +106,14 @@ class Publish(Value, frozen=True, tag=True):
     anchor: Stamp
 
 
-class Drop(Value, frozen=True, tag=True):
+class DropBlock(WireStruct, frozen=True, tag=True):
     """Forget an evicted anchor, or refused bytes."""
 
     pool: Pool
     stamp: Stamp
 
 
-class Export(Value, frozen=True, tag=True):
+class ExportBlocks(WireStruct, frozen=True, tag=True):
     """Copy full pages or anchors, in whichever layout each lies, to staging for the store."""
 
     ticket: int
@@ -121,7 +121,7 @@ class Export(Value, frozen=True, tag=True):
     stamps: list[Stamp]
 
 
-class Load(Value, frozen=True, tag=True):
+class LoadPrefetch(WireStruct, frozen=True, tag=True):
     """Fill blank pages with the last ones of a parcel, and a blank slot with its anchor, in the
     running layout. That uses the parcel up."""
 
@@ -130,7 +130,7 @@ class Load(Value, frozen=True, tag=True):
     anchor: Stamp | None
 
 
-class Skim(Value, frozen=True, tag=True):
+class ScoreTokens(WireStruct, frozen=True, tag=True):
     """Run the next piece of a prompt through the sparse prefill's draft model. The piece at 0
     begins a prompt, in place of any other, and the one that reaches `length` is answered."""
 
@@ -139,18 +139,18 @@ class Skim(Value, frozen=True, tag=True):
     length: int  # of the prompt
 
 
-class Skip(Value, frozen=True, tag=True):
+class SkipTokens(WireStruct, frozen=True, tag=True):
     """Make a sequence sparse. Each gap is a cache row, and the positions left out before it."""
 
     sequence: int
     gaps: list[tuple[int, int]]
 
 
-class Speculate(Value, frozen=True, tag=True):
+class AddDrafts(WireStruct, frozen=True, tag=True):
     """Extend a sequence's row of one token in this plan.
 
     `drafts` run after that token, inside its page, and the row samples on for as long as it
-    agrees with them. It then counts for nothing until an `Accept`. Afterwards the draft head
+    agrees with them. It then counts for nothing until an `AcceptDrafts`. Afterwards the draft head
     proposes so many tokens, in cache rows that the sequence holds and has not filled.
     """
 
@@ -160,59 +160,68 @@ class Speculate(Value, frozen=True, tag=True):
     masks: list[bytes] = []  # under a grammar, for the token after each draft
 
 
-class OutputOf(Value, frozen=True, array_like=False):
+class FutureToken(WireStruct, frozen=True, array_like=False):
     """Stands for the token that a step still in flight samples for the same sequence."""
 
     step: int
 
 
-class Capture(Value, frozen=True):
+class StateCapture(WireStruct, frozen=True):
     """Copy the state into a slot when the sequence reaches `position`."""
 
     position: int
     slot: Stamp
 
 
-class Accepted(Value, frozen=True):
+class AcceptedRow(WireStruct, frozen=True):
     sequence: int
     count: int  # of its row's tokens, the certain one included
-    captures: tuple[Capture, ...]
+    captures: tuple[StateCapture, ...]
 
 
-class Accept(Value, frozen=True, tag=True):
+class AcceptDrafts(WireStruct, frozen=True, tag=True):
     """Settle the rows with drafts of one step, before anything else names their bytes."""
 
-    rows: list[Accepted]
+    rows: list[AcceptedRow]
 
 
-class Row(Value, frozen=True):
+class Row(WireStruct, frozen=True):
     """Tokens to append to a sequence. `start` and `digest` stamp its last page and its slot."""
 
     sequence: int
     start: int
     digest: int
-    tokens: list[int] | OutputOf
+    tokens: list[int] | FutureToken
     output_index: int | None  # which token of the reply to sample; None in the middle of a prompt
-    captures: tuple[Capture, ...] = ()
+    captures: tuple[StateCapture, ...] = ()
     targets: tuple[int, ...] = ()  # the prompt's tokens after the first of `tokens`, to be scored
     mask: bytes | None = None  # of the tokens that its grammar allows; see `MaskReply`
 
 
-class Forward(Value, frozen=True, tag=True):
+class Forward(WireStruct, frozen=True, tag=True):
     rows: list[Row]
 
 
-Operation = (Flip | Move | Open | Attach | Close | Publish | Drop | Export | Load | Forward) | (
-    Speculate | Accept | Skim | Skip
-)
+Operation = (
+    Flip
+    | Move
+    | OpenSequence
+    | SetPages
+    | CloseSequence
+    | PublishAnchor
+    | DropBlock
+    | ExportBlocks
+    | LoadPrefetch
+    | Forward
+) | (AddDrafts | AcceptDrafts | ScoreTokens | SkipTokens)
 
 
-class StepPlan(Value, frozen=True, tag=True):
+class StepPlan(WireStruct, frozen=True, tag=True):
     step: int
     operations: list[Operation]  # in order; a Forward, if any, is the last
 
 
-class Sample(Value, frozen=True):
+class Sample(WireStruct, frozen=True):
     """What one row produced. Logprobs are the model's own, before temperature and filters."""
 
     tokens: list[int]
@@ -227,22 +236,22 @@ class Sample(Value, frozen=True):
         return Sample(self.tokens[:count], self.logprobs[:count], top, self.error)
 
 
-Reason = Literal[
+RefusalReason = Literal[
     "missing", "generation", "layout", "position", "tokens", "immutable", "checksum", "sparse"
 ]
 
 
-class Refusal(Value, frozen=True):
+class Refusal(WireStruct, frozen=True):
     """A rank's ledger disagrees with a stamp."""
 
     pool: Pool
     index: int
     generation: int
-    reason: Reason
+    reason: RefusalReason
     sequence: int | None  # the reader, if the operation had one
 
 
-class StepResult(Value, frozen=True, tag=True):
+class StepResult(WireStruct, frozen=True, tag=True):
     """One rank's verdict on a step."""
 
     step: int
@@ -252,7 +261,7 @@ class StepResult(Value, frozen=True, tag=True):
     move_seconds: float = 0.0  # with any refill of weights that the step could not hide
     seconds: float = 0.0  # of the forward pass, without the wait for the stage before
     refilled_bytes: int = 0
-    scores: list[Sample] = []  # per row with targets, from the same rank as `samples`
+    prompt_logprobs: list[Sample] = []  # per row with targets, from the same rank as `samples`
     proposals: list[list[int]] = []  # per row that was to propose, likewise
     relevance: list[float] = []  # per token of a prompt whose last piece was skimmed; from rank 0
     # The sequence and end position of each page filled, or state captured, that holds Inf or NaN.

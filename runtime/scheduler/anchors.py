@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from runtime.scheduler.request import Attempt, Request
 
 # Per attempt, besides its snapshots. Those of `wanted_anchors` leave room for followers' forks.
-MOST_ANCHORS = 8
+MAX_ANCHORS = 8
 _RECENT_BOUNDARIES = 2
 
 
@@ -25,7 +25,7 @@ def wanted_anchors(request: Request, start: int, fork: int, page_size: int) -> l
     return sorted(edge for edge in edges if edge > start)
 
 
-class Frontier:
+class PrefillIndex:
     """Prefills by the page that each commits next, so that a burst is not compared pair by pair."""
 
     def __init__(self, attempts: Iterable[Attempt], page_size: int) -> None:
@@ -63,7 +63,7 @@ def shared_prefix(request: Request, other: Request, beyond: int, page_size: int)
     return edges[bisect_right(edges, False, key=differs) - 1]
 
 
-def promise(attempt: Attempt, edge: int) -> int:
+def request_resume_point(attempt: Attempt, edge: int) -> int:
     """The furthest position up to `edge` that an attempt is yet to make resumable, or 0. A hybrid
     is asked to leave an anchor at the edge, if it is not too late."""
     ending = attempt.request.finish is not None
@@ -75,7 +75,7 @@ def promise(attempt: Attempt, edge: int) -> int:
         positions.append(attempt.start)
     if not ending:
         wanted = attempt.wanted_anchors
-        if edge > attempt.planned and edge not in wanted and len(wanted) < MOST_ANCHORS:
+        if edge > attempt.planned and edge not in wanted and len(wanted) < MAX_ANCHORS:
             insort(wanted, edge)
         positions += [position for position in wanted if position > attempt.planned]
     else:

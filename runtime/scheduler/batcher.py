@@ -3,33 +3,39 @@
 from math import ceil
 
 from runtime.phase_flip.costs import chunk_tokens
-from runtime.protocol.plan import Capture, OutputOf, Phase, Row
-from runtime.scheduler.cache_manager import Memory
-from runtime.scheduler.plan_builder import Agenda
-from runtime.scheduler.request_table import Roster
-from runtime.scheduler.settings import Settings
-from runtime.scheduler.sparse.prefill import Skims
+from runtime.protocol.plan import FutureToken, Phase, Row, StateCapture
+from runtime.scheduler.cache_manager import CacheManager
+from runtime.scheduler.plan_builder import PlanBuilder
+from runtime.scheduler.request_table import RequestTable
+from runtime.scheduler.settings import SchedulerSettings
+from runtime.scheduler.sparse.prefill import DensePrefill
 
 
 class Batcher:
-    def __init__(self, settings: Settings, roster: Roster, memory: Memory, skims: Skims) -> None:
+    def __init__(
+        self,
+        settings: SchedulerSettings,
+        requests: RequestTable,
+        cache_manager: CacheManager,
+        sparse_prefill: DensePrefill,
+    ) -> None:
         self._settings = settings
-        self._roster = roster
-        self._memory = memory
-        self._skims = skims
+        self._requests = requests
+        self._cache_manager = cache_manager
+        self._sparse_prefill = sparse_prefill
 
-    def add_decodes(self, agenda: Agenda, phase: Phase, epoch: int, look_ahead: bool) -> None:
-        settings, roster, memory = self._settings, self._roster, self._memory
+    def add_decodes(self, plan: PlanBuilder, phase: Phase, epoch: int, look_ahead: bool) -> None:
+        settings, requests, cache_manager = self._settings, self._requests, self._cache_manager
         size, stages = settings.page_size, settings.layouts[phase].pp
-        room = -(-len(roster.decoding) // stages)  # an equal micro-batch for each stage
-        step, rows, attempts = agenda.step, agenda.rows, agenda.attempts
-        in_flight = OutputOf(step - 1)  # with one stage, only the step before this one can be
-        candidates = roster.decoding.values()
+        room = -(-len(requests.decoding) // stages)  # an equal micro-batch for each stage
+        step, rows, attempts = plan.step, plan.rows, plan.attempts
+        in_flight = FutureToken(step - 1)  # with one stage, only the step before this one can be
+        candidates = requests.decoding.values()
         for attempt in candidates if stages == 1 else sorted(candidates, key=lambda a: a.last_step):
             chain, submit, start = attempt.chain, attempt.request.submit, attempt.planned
             end = start + 1
             index = end - attempt.reply_start
-            tokens: list[int] | OutputOf
+            tokens: list[int] | FutureToken
             mask = None
             if submit.sampling.grammar is not None:
                 if not attempt.request.masks or start >= len(chain.tokens):
@@ -43,32 +49,32 @@ class Batcher:
                 continue
             if attempt.epoch != epoch:
                 attempt.epoch = epoch
-                memory.bring(attempt, phase)
-            captures: tuple[Capture, ...] = ()
+                cache_manager.bring(attempt, phase)
+            captures: tuple[StateCapture, ...] = ()
             if end % size <= 1:  # the row fills a page, or begins one
-                captures = memory.write(attempt, end, phase)
+                captures = cache_manager.write(attempt, end, phase)
                 if end == len(attempt.pages) * size and index + 1 < submit.max_new_tokens:
-                    roster.growing.append(attempt)
+                    requests.growing.append(attempt)
             digest = chain.digest(start)
             rows.append(Row(attempt.sequence, start, digest, tokens, index, captures, (), mask))
             attempts.append(attempt)
             attempt.planned, attempt.last_step = end, step
             if len(rows) == room:
                 break
-        agenda.decodes = agenda.tokens = len(rows)
+        plan.decodes = plan.tokens = len(rows)
 
-    def add_prefills(self, agenda: Agenda, phase: Phase, epoch: int, limit: int | None) -> None:
+    def add_prefills(self, plan: PlanBuilder, phase: Phase, epoch: int, limit: int | None) -> None:
         settings = self._settings
-        backlog = sum(len(each.chain.tokens) - each.start for each in self._roster.prefilling)
+        backlog = sum(len(each.chain.tokens) - each.start for each in self._requests.prefilling)
         stages = settings.layouts[phase].pp
         budget = chunk_tokens(backlog, stages, settings.min_chunk, settings.chunk_size)
         budget = min(budget, limit or budget)
         # The last stage runs the output head for each such token, beside its share of the layers.
         geometry = settings.geometry
         scoring_weight = 1 + stages * geometry.head_layers / len(geometry.mixers)
-        for attempt in self._roster.prefilling:
+        for attempt in self._requests.prefilling:
             if attempt.unskimmed:
-                budget -= self._skims.add(attempt, agenda, budget)
+                budget -= self._sparse_prefill.add(attempt, plan, budget)
                 continue
             request, chain, start = attempt.request, attempt.chain, attempt.planned
             # A limit is the time that streams can wait, and a scored token takes more of it.
@@ -78,17 +84,17 @@ class Batcher:
                 continue
             if attempt.epoch != epoch:
                 attempt.epoch = epoch
-                self._memory.bring(attempt, phase)
-            captures = self._memory.write(attempt, end, phase)
+                self._cache_manager.bring(attempt, phase)
+            captures = self._cache_manager.write(attempt, end, phase)
             index = end - attempt.reply_start if end == len(chain.tokens) else None
             tokens = chain.tokens[start:end].tolist()
             targets = tuple(chain.tokens[start + 1 : end + 1]) if request.scoring else ()
             mask = request.masks[0] if request.masks and index is not None else None
             digest = chain.digest(start)
-            agenda.rows.append(
+            plan.rows.append(
                 Row(attempt.sequence, start, digest, tokens, index, captures, targets, mask)
             )
-            agenda.attempts.append(attempt)
-            attempt.planned, attempt.last_step = end, agenda.step
+            plan.attempts.append(attempt)
+            attempt.planned, attempt.last_step = end, plan.step
             budget = max(0, budget - ceil((end - start) * weight))
-            agenda.tokens += end - start
+            plan.tokens += end - start

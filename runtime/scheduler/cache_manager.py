@@ -8,33 +8,35 @@ from msgspec import structs
 
 from runtime.mem_cache.allocator import Block
 from runtime.mem_cache.digest import TokenChain
-from runtime.mem_cache.radix import Hit, PrefixCache
+from runtime.mem_cache.radix import CacheHit, PrefixCache
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.protocol.plan import (
-    Attach,
-    Capture,
-    Close,
-    Drop,
-    History,
-    Load,
-    Open,
+    CloseSequence,
+    DropBlock,
+    LoadPrefetch,
+    OpenSequence,
     Phase,
     Pool,
-    Publish,
-    Skip,
+    PublishAnchor,
+    SetPages,
+    SkipTokens,
     Stamp,
+    StateCapture,
+    TokenHistory,
 )
-from runtime.protocol.store import Discard, ToKeeper
-from runtime.scheduler.plan_builder import Agendas, Cause
-from runtime.scheduler.request import EVERYTHING, Attempt, Request, State
-from runtime.scheduler.settings import Settings
+from runtime.protocol.store import DiscardPrefetch, ToStore
+from runtime.scheduler.plan_builder import MoveCause, NextPlan
+from runtime.scheduler.request import ALL_TOKENS, Attempt, CapturedState, Request
+from runtime.scheduler.settings import SchedulerSettings
 
 # Steps that may be computed beyond what a client keeps: a stop string, and the abort's way back.
 _LONGEST_OVERRUN = 6
 
 
-class Memory:
-    def __init__(self, settings: Settings, agendas: Agendas, to_keeper: list[ToKeeper]) -> None:
+class CacheManager:
+    def __init__(
+        self, settings: SchedulerSettings, next_plan: NextPlan, to_store: list[ToStore]
+    ) -> None:
         anchor_bytes = settings.block_bytes(anchor_pool(settings.shapes))
         self.cache = PrefixCache(
             settings.capacities["kv"],
@@ -45,41 +47,41 @@ class Memory:
         )
         self._page_size = settings.page_size
         self._prefix_cache = settings.prefix_cache
-        most_drafts = settings.speculation.most_drafts if settings.speculation else 0
+        max_drafts = settings.speculation.max_drafts if settings.speculation else 0
         # In tokens, by finish. Drafts are cut at a stop token, but know nothing of stop strings.
         self._overruns: dict[str | None, int] = {
             "stop": _LONGEST_OVERRUN,
-            "abort": _LONGEST_OVERRUN * (1 + most_drafts),
+            "abort": _LONGEST_OVERRUN * (1 + max_drafts),
         }
-        self._agendas = agendas
-        self._to_keeper = to_keeper
+        self._next_plan = next_plan
+        self._to_store = to_store
         self._sequences = count()
 
     def caches(self, request: Request) -> bool:
         return self._prefix_cache and request.may_cache
 
-    def pages_lacking(self, request: Request, hit: Hit) -> int:
+    def pages_lacking(self, request: Request, hit: CacheHit) -> int:
         """How far the pool is from holding this request's known tokens and the next one."""
         shared = sum(page.users > 0 for page in hit.pages)
         return self._pages_for(request.chain) - shared - self.cache.pages.available
 
-    def has_slot(self, hit: Hit) -> bool:
+    def has_slot(self, hit: CacheHit) -> bool:
         """Whether there is a slot to run in, other than that of the anchor to resume from."""
         idle_anchor = hit.anchor is not None and hit.anchor.users == 0
-        taken = idle_anchor or hit.parcel is not None
+        taken = idle_anchor or hit.prefetch is not None
         slots, anchors = self.cache.slots, self.cache.anchors
         if anchors is not slots:
             return slots.available > 0 and anchors.available >= taken
         return not self.cache.hybrid or slots.available > taken
 
-    def begin(self, request: Request, hit: Hit, anchors: list[int]) -> Attempt:
+    def begin(self, request: Request, hit: CacheHit, anchors: list[int]) -> Attempt:
         """Claim all the pages of the prefill at once, so that a begun prompt can always finish."""
         cache = self.cache
         cache.hold(hit)
         lacking = self._pages_for(request.chain) - len(hit.pages)
         blank = [cache.claim_page() for _ in range(lacking)]
         slot = cache.claim_slot() if cache.hybrid else None
-        if cache.hybrid and hit.parcel is not None:
+        if cache.hybrid and hit.prefetch is not None:
             hit = replace(hit, anchor=cache.claim_anchor())
         start = hit.length * self._page_size
         return Attempt(
@@ -88,7 +90,7 @@ class Memory:
             request.chain,
             len(request.submit.prompt),
             hit,
-            cacheable=EVERYTHING if self.caches(request) else 0,
+            cacheable=ALL_TOKENS if self.caches(request) else 0,
             pages=[*hit.pages, *blank],
             slot=slot,
             start=start,
@@ -99,8 +101,8 @@ class Memory:
 
     def grow(self, attempt: Attempt) -> None:
         page = self.cache.claim_page()
-        attach = Attach(attempt.sequence, len(attempt.pages), [page.blank_stamp()])
-        self._agendas.current.upkeep.append(attach)
+        attach = SetPages(attempt.sequence, len(attempt.pages), [page.blank_stamp()])
+        self._next_plan.builder.upkeep.append(attach)
         attempt.pages.append(page)
 
     def shrink(self, attempt: Attempt) -> None:
@@ -111,23 +113,23 @@ class Memory:
 
     def bring(self, attempt: Attempt, phase: Phase) -> None:
         """Ready an attempt for a row: move what it reads in the other layout, and open it."""
-        agenda = self._agendas.current
-        cause: Cause = "flip" if attempt.opened else "hit"
-        if not attempt.opened and (parcel := attempt.hit.parcel) is not None:
-            pages, anchor = attempt.pages[len(attempt.hit.pages) : parcel.end], attempt.hit.anchor
+        plan = self._next_plan.builder
+        cause: MoveCause = "flip" if attempt.opened else "hit"
+        if not attempt.opened and (prefetch := attempt.hit.prefetch) is not None:
+            pages, anchor = attempt.pages[len(attempt.hit.pages) : prefetch.end], attempt.hit.anchor
             blanks = [page.blank_stamp() for page in pages]
-            agenda.openings.append(
-                Load(parcel.ticket, blanks, anchor.blank_stamp() if anchor else None)
+            plan.openings.append(
+                LoadPrefetch(prefetch.ticket, blanks, anchor.blank_stamp() if anchor else None)
             )
             for block in filter(None, [*pages, anchor]):
                 block.layout, block.stored = phase, True
         for at, page in enumerate(attempt.pages):
             if page.layout not in (None, phase):
-                agenda.move("kv", self._page_stamp(attempt, at), cause)
+                plan.move("kv", self._page_stamp(attempt, at), cause)
                 page.layout = phase
         state = attempt.slot if attempt.opened else attempt.hit.anchor
         if state is not None and state.layout != phase:
-            agenda.move(state.pool, _stamp(attempt, state, attempt.planned), cause)
+            plan.move(state.pool, _stamp(attempt, state, attempt.planned), cause)
             state.layout = phase
         if attempt.opened:
             return
@@ -137,9 +139,11 @@ class Memory:
             sampling = structs.replace(sampling, grammar=None, min_tokens=0, stop_tokens=())
         if sampling.needs_history:
             prompt = list(set(submit.prompt)) if sampling.repetition_penalty != 1 else []
-            history = History(prompt, attempt.request.chain.tokens[len(submit.prompt) :].tolist())
-        agenda.openings += [
-            Open(
+            history = TokenHistory(
+                prompt, attempt.request.chain.tokens[len(submit.prompt) :].tolist()
+            )
+        plan.openings += [
+            OpenSequence(
                 attempt.sequence,
                 submit.rid,
                 sampling,
@@ -148,18 +152,18 @@ class Memory:
                 anchor=_stamp(attempt, state, attempt.start) if state else None,
                 history=history,
             ),
-            Attach(
+            SetPages(
                 attempt.sequence,
                 0,
                 [self._page_stamp(attempt, at) for at in range(len(attempt.pages))],
             ),
         ]
         if attempt.gaps:
-            agenda.openings.append(Skip(attempt.sequence, attempt.gaps))
+            plan.openings.append(SkipTokens(attempt.sequence, attempt.gaps))
         if slot is not None:
             slot.layout = phase
 
-    def write(self, attempt: Attempt, end: int, phase: Phase) -> tuple[Capture, ...]:
+    def write(self, attempt: Attempt, end: int, phase: Phase) -> tuple[StateCapture, ...]:
         """Tag the pages that a row up to `end` fills, and find slots for the states it captures."""
         size, start = self._page_size, attempt.planned
         for page in attempt.pages[start // size : (end - 1) // size + 1]:
@@ -180,8 +184,10 @@ class Memory:
             else:
                 break
             slot.layout = phase
-            captures.append(Capture(position, slot.blank_stamp()))
-            (attempt.captured if position in anchors else snapshots).append(State(position, slot))
+            captures.append(StateCapture(position, slot.blank_stamp()))
+            (attempt.captured if position in anchors else snapshots).append(
+                CapturedState(position, slot)
+            )
         return tuple(captures)
 
     def commit(self, attempt: Attempt, end: int) -> None:
@@ -197,10 +203,10 @@ class Memory:
             if kept is not pages[at]:
                 pages[at] = kept
                 attempt.epoch = -1  # the shared page may lie in the other layout
-                attach = Attach(attempt.sequence, at, [self._page_stamp(attempt, at)])
-                self._agendas.current.upkeep.append(attach)
+                attach = SetPages(attempt.sequence, at, [self._page_stamp(attempt, at)])
+                self._next_plan.builder.upkeep.append(attach)
         if first and hit.anchor is not None:
-            if hit.parcel is None:
+            if hit.prefetch is None:
                 self.cache.release_slot(hit.anchor)
             elif not self.cache.insert_anchor(pages[hit.length - 1], hit.anchor):
                 self._drop(hit.anchor)
@@ -222,11 +228,11 @@ class Memory:
             if attempt.computed - state.position >= overrun:
                 break
         if attempt.opened:
-            self._agendas.current.upkeep.append(Close(attempt.sequence))
+            self._next_plan.builder.upkeep.append(CloseSequence(attempt.sequence))
             if attempt.loading and attempt.hit.anchor is not None:
                 self._drop(attempt.hit.anchor)
-        elif attempt.hit.parcel is not None:
-            self._to_keeper.append(Discard(attempt.hit.parcel.ticket))
+        elif attempt.hit.prefetch is not None:
+            self._to_store.append(DiscardPrefetch(attempt.hit.prefetch.ticket))
         for pool, block in attempt.blocks():
             (self.cache.release_page if pool == "kv" else self.cache.release_slot)(block)
         attempt.over = True
@@ -254,16 +260,18 @@ class Memory:
             return page.blank_stamp()
         return _stamp(attempt, page, min((at + 1) * self._page_size, attempt.planned))
 
-    def _publish(self, attempt: Attempt, state: State) -> None:
+    def _publish(self, attempt: Attempt, state: CapturedState) -> None:
         page = attempt.pages[state.position // self._page_size - 1]
         if state.position > attempt.cacheable:  # it, or something before it, is not finite
             self.cache.release_slot(state.slot)
         elif anchor := self.cache.publish(page, state.slot):
             stamps = (_stamp(attempt, each, state.position) for each in (state.slot, anchor))
-            self._agendas.current.upkeep.append(Publish(attempt.request.submit.rid, *stamps))
+            self._next_plan.builder.upkeep.append(
+                PublishAnchor(attempt.request.submit.rid, *stamps)
+            )
 
     def _drop(self, block: Block) -> None:
-        self._agendas.current.upkeep.append(Drop(block.pool, block.blank_stamp()))
+        self._next_plan.builder.upkeep.append(DropBlock(block.pool, block.blank_stamp()))
 
 
 def _stamp(attempt: Attempt, block: Block, position: int) -> Stamp:

@@ -10,9 +10,9 @@ import zmq
 
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
 from runtime.errors import BootError
-from runtime.protocol.messages import Dropped, FromLeader, Ready, ToLeader
+from runtime.protocol.messages import DroppedFrames, FromLeader, Ready, ToLeader
 from runtime.protocol.plan import StepPlan, StepResult
-from runtime.protocol.store import ToKeeper
+from runtime.protocol.store import ToStore
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.mask_client import MaskClient
 
@@ -54,18 +54,18 @@ class _Lookout:
                 raise BootError(receiver.loss)
             dropped += receiver.dropped
         if dropped > self._reported:
-            self._reports.send(Dropped(dropped - self._reported))
+            self._reports.send(DroppedFrames(dropped - self._reported))
             self._reported = dropped
 
 
 class FollowerLoop:
     def __init__(self, context: zmq.Context, endpoints: Endpoints, rank: int) -> None:
         self._plans: Receiver[StepPlan] = Receiver(context, endpoints.plans(rank), StepPlan)
-        self._results: Sender[StepResult | Dropped] = Sender(context, endpoints.results)
+        self._results: Sender[StepResult | DroppedFrames] = Sender(context, endpoints.results)
         self._lookout = _Lookout(self._results, self._plans)
         self._rank = rank
 
-    def answer_roll(self) -> None:
+    def answer_handshake(self) -> None:
         self._results.send(StepResult(self._plans.receive().step, self._rank, []))
 
     def run(self, executor: Executes) -> NoReturn:
@@ -87,8 +87,8 @@ class FollowerLoop:
 class LeaderLoop:
     def __init__(self, context: zmq.Context, endpoints: Endpoints, ranks: int) -> None:
         self._requests: Receiver[ToLeader] = Receiver(context, endpoints.requests, ToLeader)
-        self._results: Receiver[StepResult | Dropped] = Receiver(
-            context, endpoints.results, StepResult | Dropped
+        self._results: Receiver[StepResult | DroppedFrames] = Receiver(
+            context, endpoints.results, StepResult | DroppedFrames
         )
         self._plans: Sender[StepPlan] = Sender(context, *map(endpoints.plans, range(1, ranks)))
         self._updates: Sender[FromLeader] = Sender(context, endpoints.updates)
@@ -99,7 +99,7 @@ class LeaderLoop:
         for receiver in self._requests, self._results:
             self._poller.register(receiver.socket, zmq.POLLIN)
 
-    def call_roll(self, seconds: float) -> set[int]:
+    def handshake(self, seconds: float) -> set[int]:
         """Try every follower's channels, there and back. Returns those that have not answered."""
         absent, deadline = set(range(1, self._ranks)), time.monotonic() + seconds
         self._plans.send(_ROLL_CALL)
@@ -110,7 +110,7 @@ class LeaderLoop:
 
     def run(self, leader: Leader, executor: Executes, masks: MaskClient, ready: Ready) -> NoReturn:
         self._updates.send(ready)
-        keeper: Sender[ToKeeper] | None = self._connect_keeper() if leader.settings.store else None
+        keeper: Sender[ToStore] | None = self._connect_keeper() if leader.settings.store else None
         todo: deque[StepPlan] = deque()  # told to all, and not yet launched here
         next_check = 0.0
         while True:
@@ -118,17 +118,17 @@ class LeaderLoop:
                 leader.receive(message)
             for result in self._results.drain():
                 self._hear(leader, result)
-            if leader.has_receipts:  # with the phase asked for, before the policy undoes it
+            if leader.has_command_results:  # with the phase asked for, before the policy undoes it
                 self._tell(leader)
             masks.exchange(leader, self._poller)
-            while plan := leader.plan(time.monotonic()):
+            while plan := leader.schedule(time.monotonic()):
                 self._plans.send(plan)
                 todo.append(plan)
             masks.send(leader, self._poller)
             if keeper is not None:
-                for order in leader.to_keeper:
+                for order in leader.to_store:
                     keeper.send(order)
-                leader.to_keeper.clear()
+                leader.to_store.clear()
             self._tell(leader)
             self._lookout.check()
 
@@ -156,10 +156,10 @@ class LeaderLoop:
                     self._lookout.check()
 
     def _tell(self, leader: Leader) -> None:
-        if update := leader.update():
+        if update := leader.take_update():
             self._updates.send(update)
 
-    def _hear(self, leader: Leader, message: StepResult | Dropped | None) -> None:
+    def _hear(self, leader: Leader, message: StepResult | DroppedFrames | None) -> None:
         if isinstance(message, StepResult):
             leader.commit(message)
         elif message is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import zmq
 
 from runtime.masks.process import MaskProcess
-from runtime.protocol.masks import MaskRequest, ToMasks
+from runtime.protocol.masks import MaskRequest, ToMaskServer
 from runtime.scheduler.leader import Leader
 
 # How long a step waits for the masks of its rows. A row that misses it joins a later step.
@@ -61,7 +61,7 @@ class MaskClient:
         awaited = (asked for key, asked in self._asked.items() if key not in self._slow)
         return max(max(awaited, default=0.0) + _PATIENCE_SECONDS - time.monotonic(), 0.0)
 
-    def _send(self, message: ToMasks) -> None:
+    def _send(self, message: ToMaskServer) -> None:
         if self._server is None:
             self._server = MaskProcess(*self._arguments)
             if self._cpus is not None:

@@ -7,25 +7,25 @@ from typing import NamedTuple
 
 from runtime.mem_cache.allocator import Block
 from runtime.mem_cache.digest import TokenChain
-from runtime.mem_cache.radix import Hit
-from runtime.protocol.messages import Finish, Output, Submit
+from runtime.mem_cache.radix import CacheHit
+from runtime.protocol.messages import FinishReason, RequestOutput, SubmitRequest
 from runtime.protocol.plan import Pool, Sample
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 from runtime.protocol.token_table import TokenTable
 from runtime.scheduler.speculative.drafters import Drafter
 
-EVERYTHING = maxsize  # tokens
+ALL_TOKENS = maxsize  # tokens
 
 
 @dataclass(slots=True, eq=False)
 class Request:
     """What outlives a preemption or a refusal."""
 
-    submit: Submit
+    submit: SubmitRequest
     arrival: int
     chain: TokenChain  # the prompt, then the reply; `submit.prompt` says where one ends
     attempt: "Attempt | None" = None
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     tried: bool = False  # has had an attempt
     cached_tokens: int = 0  # the shortest hit of its attempts, up to the first token
     skipped_tokens: int = 0  # by the attempt that gave the first token
@@ -33,7 +33,9 @@ class Request:
     preemptions: int = 0
     deferrals: int = 0  # times it has waited for another request to compute a shared prefix
     protected: bool = False  # has given way to higher priorities for long enough
-    scores: TokenTable | None = None  # of the prompt so far; they go out with the first token
+    prompt_logprobs: TokenTable | None = (
+        None  # of the prompt so far; they go out with the first token
+    )
     # Since it was last admitted: reads from the store, and the device's hit and match at the last.
     reads: int = 0
     looked_up: tuple[int, int] | None = None
@@ -51,7 +53,7 @@ class Request:
 
     @property
     def scoring(self) -> bool:
-        return self.submit.score_prompt and not self.answering
+        return self.submit.wants_prompt_logprobs and not self.answering
 
     @property
     def may_cache(self) -> bool:
@@ -67,22 +69,22 @@ class Request:
         """Lower goes first, and is preempted last."""
         return not self.protected, -self.submit.priority, self.arrival
 
-    def prefix(self, tokens: int) -> Prefix:
-        return Prefix(self.submit.cache_salt, self.chain.tokens[:tokens].tobytes())
+    def prefix(self, tokens: int) -> TokenPrefix:
+        return TokenPrefix(self.submit.cache_salt, self.chain.tokens[:tokens].tobytes())
 
     def output(
         self, sample: Sample | None, error: str | None = None, retryable: bool = False
-    ) -> Output:
-        scores = None
-        if self.scores is not None and sample is not None:
-            scores, self.scores = self.scores, None
+    ) -> RequestOutput:
+        prompt_logprobs = None
+        if self.prompt_logprobs is not None and sample is not None:
+            prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         key, cached = self.submit.key, self.cached_tokens
-        return Output(
-            key, sample, cached, self.finish, error, scores, self.skipped_tokens, retryable
+        return RequestOutput(
+            key, sample, cached, self.finish, error, prompt_logprobs, self.skipped_tokens, retryable
         )
 
 
-class State(NamedTuple):
+class CapturedState(NamedTuple):
     """A copy of the recurrent state, captured at a page edge."""
 
     position: int
@@ -97,7 +99,7 @@ class Attempt:
     request: Request
     chain: TokenChain  # what it runs: the request's own, unless it has gaps
     reply_start: int  # in that chain
-    hit: Hit
+    hit: CacheHit
     cacheable: int  # leading tokens whose bytes other requests may use
     pages: list[Block]  # the hit's first; the last ones may still be blank
     slot: Block | None
@@ -105,13 +107,15 @@ class Attempt:
     planned: int  # tokens in the cache once the steps in flight have run
     computed: int  # tokens committed
     wanted_anchors: list[int]  # ascending positions
-    captured: list[State] = field(default_factory=list)  # wanted anchors, not yet committed
-    snapshots: list[State] = field(default_factory=list)  # the latest edges; published at its end
+    captured: list[CapturedState] = field(default_factory=list)  # wanted anchors, not yet committed
+    snapshots: list[CapturedState] = field(
+        default_factory=list
+    )  # the latest edges; published at its end
     unskimmed: range = range(0)  # of the prompt, until the draft model has judged it
     skimmed: int = 0  # of those, in the steps planned so far
-    gaps: list[tuple[int, int]] = field(default_factory=list)  # as in `Skip`
+    gaps: list[tuple[int, int]] = field(default_factory=list)  # as in `SkipTokens`
     drafter: Drafter | None = None
-    settling: int = 0  # captures by an `Accept` that has no verdict yet
+    settling: int = 0  # captures by an `AcceptDrafts` that has no verdict yet
     overtakes: int = 0  # later attempts whose prefill was put before its own
     offered: int = 0  # pages that the page store has been offered
     last_step: int = -1
@@ -128,7 +132,7 @@ class Attempt:
     @property
     def loading(self) -> bool:
         """Its hit has bytes from the store that are not in the cache yet."""
-        return self.hit.parcel is not None and self.computed == self.start
+        return self.hit.prefetch is not None and self.computed == self.start
 
     @property
     def in_flight(self) -> bool:

@@ -3,30 +3,32 @@
 from math import isfinite
 
 from runtime.mem_cache.digest import TokenChain
-from runtime.protocol.messages import Finish, Submit
-from runtime.protocol.plan import OutputOf, Row, Sample
+from runtime.protocol.messages import FinishReason, SubmitRequest
+from runtime.protocol.plan import FutureToken, Row, Sample
 from runtime.protocol.token_table import TokenTable
-from runtime.scheduler.cache_manager import Memory
-from runtime.scheduler.report import Report
+from runtime.scheduler.cache_manager import CacheManager
+from runtime.scheduler.reporter import Reporter
 from runtime.scheduler.request import Attempt, Request
-from runtime.scheduler.step import Step
-from runtime.scheduler.store.writer import Exports
-from runtime.scheduler.waiting import MOST_OVERTAKES, WaitingQueue
+from runtime.scheduler.step import InFlightStep
+from runtime.scheduler.store.writer import NoWriter
+from runtime.scheduler.waiting import MAX_OVERTAKES, WaitingQueue
 
 # A request that was preempted this often no longer gives way to higher priorities.
-_MOST_PREEMPTIONS = 3
+_MAX_PREEMPTIONS = 3
 
 _NOT_FINITE = (
     "the model's output is not finite; check the checkpoint, or try --dtype bfloat16 or float32"
 )
 
 
-class Roster:
+class RequestTable:
     """A request waits (in the queue, or following an attempt), prefills, decodes, and is ending
     from its last output until its steps in flight have come back."""
 
-    def __init__(self, memory: Memory, report: Report, page_size: int, exports: Exports) -> None:
-        self.requests: dict[int, Request] = {}  # by key, until their last output
+    def __init__(
+        self, cache_manager: CacheManager, reporter: Reporter, page_size: int, writer: NoWriter
+    ) -> None:
+        self.by_key: dict[int, Request] = {}  # by key, until their last output
         self.waiting = WaitingQueue()
         self.attempts: dict[int, Attempt] = {}  # by sequence: all those below
         self.prefilling: list[Attempt] = []  # by precedence, up to a bound on overtaking
@@ -35,10 +37,10 @@ class Roster:
         self.growing: list[Attempt] = []  # decoding, and in need of another page
         self.usual_reply = 256.0  # tokens; a running mean over the replies that stopped
         self.changes = 0  # events after which a request that did not fit might
-        self._memory = memory
-        self._report = report
+        self._cache_manager = cache_manager
+        self._reporter = reporter
         self._page_size = page_size
-        self._exports = exports
+        self._writer = writer
         self._arrivals = 0
 
     @property
@@ -48,17 +50,17 @@ class Roster:
     def prefill_tokens(self) -> int:
         return sum(len(each.chain.tokens) - each.computed for each in self.prefilling)
 
-    def submit(self, submit: Submit) -> Request:
+    def submit(self, submit: SubmitRequest) -> Request:
         self._arrivals += 1
         chain = TokenChain([*submit.prompt, *submit.reply], submit.cache_salt, self._page_size)
-        request = self.requests[submit.key] = Request(submit, self._arrivals, chain)
+        request = self.by_key[submit.key] = Request(submit, self._arrivals, chain)
         self.waiting.add(request)
         return request
 
     def start(self, attempt: Attempt) -> None:
         request = attempt.request
         self.waiting.admit(request)
-        self._report.admitted.append(request.submit.key)
+        self._reporter.admitted.append(request.submit.key)
         # A retry finds what the attempt before it computed, which saved the request nothing.
         if not request.tried:
             request.cached_tokens = attempt.start
@@ -66,11 +68,11 @@ class Roster:
             request.cached_tokens = min(request.cached_tokens, attempt.start)
         request.tried = True
         if request.scoring:
-            request.scores = TokenTable()
+            request.prompt_logprobs = TokenTable()
         request.attempt = self.attempts[attempt.sequence] = attempt
         at, precedence = len(self.prefilling), attempt.request.precedence
         for earlier in reversed(self.prefilling):
-            if earlier.request.precedence < precedence or earlier.overtakes >= MOST_OVERTAKES:
+            if earlier.request.precedence < precedence or earlier.overtakes >= MAX_OVERTAKES:
                 break
             earlier.overtakes += 1
             at -= 1
@@ -83,30 +85,28 @@ class Roster:
         attempt.followers = [each for each in attempt.followers if each[1].finish is None]
         attempt.followers.append((position, request))
 
-    def commit(self, step: Step) -> None:
+    def commit(self, step: InFlightStep) -> None:
         """Take in a step that every rank has accepted, but for the attempts that are over."""
-        agenda, outcome = step.agenda, step.outcome
-        samples, scores = outcome.samples, outcome.scores
-        for sequence, end in (each for verdict in step.verdicts for each in verdict.not_finite):
+        plan, outcome = step.plan, step.outcome
+        samples, prompt_logprobs = outcome.samples, outcome.prompt_logprobs
+        for sequence, end in (each for result in step.results for each in result.not_finite):
             # A page that ends beyond what is planned was filled by a rejected draft.
             if (spoilt := self.attempts.get(sequence)) and end <= spoilt.planned:
                 spoilt.cacheable = min(spoilt.cacheable, end - 1)
-        for attempt in agenda.settles:
+        for attempt in plan.settles:
             attempt.settling -= 1
             self._end_if_done(attempt)
-        decodes = agenda.decodes
-        for attempt, row, sample in zip(
-            agenda.attempts[:decodes], agenda.rows, samples, strict=False
-        ):
+        decodes = plan.decodes
+        for attempt, row, sample in zip(plan.attempts[:decodes], plan.rows, samples, strict=False):
             if not attempt.over:
                 attempt.extend(sample.tokens)  # first, as accepted drafts are part of the page
                 if (end := row.start + len(sample.tokens)) % self._page_size:
                     attempt.computed = end
                 else:
-                    self._memory.commit(attempt, end)
+                    self._cache_manager.commit(attempt, end)
                 self._emit(attempt, sample)
-        next_sample, next_scores = iter(samples[decodes:]).__next__, iter(scores).__next__
-        for attempt, row in zip(agenda.attempts[decodes:], agenda.rows[decodes:], strict=True):
+        next_sample, next_scores = iter(samples[decodes:]).__next__, iter(prompt_logprobs).__next__
+        for attempt, row in zip(plan.attempts[decodes:], plan.rows[decodes:], strict=True):
             first = None if row.output_index is None else next_sample()
             scored = next_scores() if row.targets else None
             if not attempt.over:
@@ -115,7 +115,7 @@ class Roster:
     def finish(
         self,
         request: Request,
-        finish: Finish,
+        finish: FinishReason,
         sample: Sample | None = None,
         error: str | None = None,
         retryable: bool = False,
@@ -124,8 +124,8 @@ class Roster:
         if finish == "stop":
             length = len(request.chain.tokens) - len(request.submit.prompt)
             self.usual_reply += (length - self.usual_reply) / 8
-        del self.requests[request.submit.key]
-        self._report.outputs.append(request.output(sample, error, retryable))
+        del self.by_key[request.submit.key]
+        self._reporter.outputs.append(request.output(sample, error, retryable))
         if (attempt := request.attempt) is None:
             self.waiting.discard(request)
         elif attempt.in_flight:
@@ -138,9 +138,9 @@ class Roster:
         """Send a request back to wait. What it computed stays in the cache for its return."""
         request = attempt.request
         request.preemptions += not by_operator
-        self._report.preemptions += 1
+        self._reporter.preemptions += 1
         self._end(attempt, trusted=True)
-        request.protected |= request.preemptions >= _MOST_PREEMPTIONS
+        request.protected |= request.preemptions >= _MAX_PREEMPTIONS
         self.waiting.add(request)
 
     def void(self, attempt: Attempt) -> None:
@@ -150,14 +150,14 @@ class Roster:
             self.waiting.add(attempt.request)
 
     def _commit_prefill(
-        self, attempt: Attempt, row: Row, sample: Sample | None, scores: Sample | None
+        self, attempt: Attempt, row: Row, sample: Sample | None, prompt_logprobs: Sample | None
     ) -> None:
-        assert not isinstance(row.tokens, OutputOf)
+        assert not isinstance(row.tokens, FutureToken)
         request, end = attempt.request, row.start + len(row.tokens)
-        if scores is not None:
-            assert request.scores is not None
-            request.scores.extend(scores)
-        self._memory.commit(attempt, end)
+        if prompt_logprobs is not None:
+            assert request.prompt_logprobs is not None
+            request.prompt_logprobs.extend(prompt_logprobs)
+        self._cache_manager.commit(attempt, end)
         self._wake(attempt, end)
         if sample is None or request.finish is not None:
             self._end_if_done(attempt)
@@ -165,28 +165,32 @@ class Roster:
         self.prefilling.remove(attempt)
         self.decoding[attempt.sequence] = attempt
         if not request.answering:
-            self._report.count_hit(request.cached_tokens, attempt.hit.parcel, self._page_size)
+            self._reporter.count_hit(request.cached_tokens, attempt.hit.prefetch, self._page_size)
             request.skipped_tokens = len(request.submit.prompt) - attempt.reply_start
-            self._report.skipped_tokens += request.skipped_tokens
+            self._reporter.skipped_tokens += request.skipped_tokens
         attempt.extend(sample.tokens)
         self._emit(attempt, sample)
         if request.finish is None:
-            self._exports.offer(attempt)
+            self._writer.offer(attempt)
 
     def _emit(self, attempt: Attempt, sample: Sample) -> None:
         request = attempt.request
         submit, tokens = request.submit, request.chain.tokens
-        scores = request.scores.logprobs(range(len(request.scores))) if request.scores else ()
+        prompt_logprobs = (
+            request.prompt_logprobs.logprobs(range(len(request.prompt_logprobs)))
+            if request.prompt_logprobs
+            else ()
+        )
         if request.finish is not None:
             self._end_if_done(attempt)
-        elif sample.error or not all(map(isfinite, [sample.logprobs[-1], *scores])):
+        elif sample.error or not all(map(isfinite, [sample.logprobs[-1], *prompt_logprobs])):
             self.finish(request, "error", error=sample.error or _NOT_FINITE)
         elif tokens[-1] in submit.stop_tokens:
             self.finish(request, "stop", sample)
         elif len(tokens) - len(submit.prompt) >= submit.max_new_tokens:
             self.finish(request, "length", sample)
         else:
-            self._report.outputs.append(request.output(sample))
+            self._reporter.outputs.append(request.output(sample))
 
     def _end_if_done(self, attempt: Attempt) -> None:
         if attempt.request.finish is not None and not (attempt.over or attempt.in_flight):
@@ -196,9 +200,9 @@ class Roster:
         self._unlist(attempt)
         del self.attempts[attempt.sequence]
         attempt.request.attempt = None
-        self._memory.end(attempt, trusted)
+        self._cache_manager.end(attempt, trusted)
         if trusted:
-            self._exports.offer(attempt)
+            self._writer.offer(attempt)
         self._wake(attempt, None)
 
     def _unlist(self, attempt: Attempt) -> None:

@@ -20,7 +20,7 @@ class StoreSettings:
 @dataclass(frozen=True)
 class SpeculationSettings:
     algorithm: str
-    most_drafts: int  # in one row
+    max_drafts: int  # in one row
     balance: float  # tokens whose arithmetic takes a step as long as reading the weights does
 
 
@@ -28,13 +28,13 @@ class SpeculationSettings:
 class SparseSettings:
     keep: float
     threshold: int  # uncached tokens
-    most_tokens: int  # that the draft model can take
+    max_tokens: int  # that the draft model can take
     # Another choice of runs can give prompts of a few tokens their gaps, as in the simulator.
     choose: Callable[[list[float], float, int], list[range]] = selection.choose
 
 
 @dataclass(frozen=True)
-class Settings:
+class SchedulerSettings:
     layouts: dict[Phase, Layout]  # in the order of use; one only, if the server never flips
     shapes: dict[Pool, PoolShape]
     capacities: dict[Pool, int]

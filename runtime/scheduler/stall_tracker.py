@@ -2,29 +2,27 @@
 
 from collections.abc import Iterable
 
-from runtime.scheduler.plan_builder import Agenda
+from runtime.scheduler.plan_builder import PlanBuilder
 from runtime.scheduler.request import Attempt
-from runtime.scheduler.step import Step
+from runtime.scheduler.step import InFlightStep
 
 
-class Gaps:
+class StallTracker:
     """A commit has no clock, so its tokens are timed by the planning that follows it."""
 
     def __init__(self, max_stall: float) -> None:
         self.overruns = 0
         self._max_stall = max_stall
-        self._committed: list[Agenda] = []
+        self._committed: list[PlanBuilder] = []
 
-    def commit(self, step: Step) -> None:
-        self._committed.append(step.agenda)
+    def commit(self, step: InFlightStep) -> None:
+        self._committed.append(step.plan)
 
     def tick(self, now: float) -> None:
         earliest = now - self._max_stall
-        for agenda in self._committed:
-            self.overruns += sum(
-                each.heard < earliest for each in agenda.attempts[: agenda.decodes]
-            )
-            for attempt in agenda.attempts:
+        for plan in self._committed:
+            self.overruns += sum(each.heard < earliest for each in plan.attempts[: plan.decodes])
+            for attempt in plan.attempts:
                 attempt.heard = now
         self._committed.clear()
 

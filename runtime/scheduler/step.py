@@ -5,29 +5,29 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from runtime.protocol.plan import Phase, StepResult
-from runtime.scheduler.plan_builder import Agenda
+from runtime.scheduler.plan_builder import PlanBuilder
 
 
 @dataclass(slots=True)
-class Step:
-    agenda: Agenda
+class InFlightStep:
+    plan: PlanBuilder
     phase: Phase
-    verdicts: list[StepResult] = field(default_factory=list)  # by rank
+    results: list[StepResult] = field(default_factory=list)  # by rank
 
-    def hear(self, verdict: StepResult) -> None:
-        insort(self.verdicts, verdict, key=attrgetter("rank"))
+    def hear(self, result: StepResult) -> None:
+        insort(self.results, result, key=attrgetter("rank"))
 
     @property
     def outcome(self) -> StepResult:
         """The verdict of the one rank that reports what the last stage gave."""
-        verdicts = self.verdicts
-        return next((each for each in verdicts if each.samples or each.scores), verdicts[0])
+        results = self.results
+        return next((each for each in results if each.samples or each.prompt_logprobs), results[0])
 
     @property
     def move_seconds(self) -> float:
-        return max(verdict.move_seconds for verdict in self.verdicts)
+        return max(result.move_seconds for result in self.results)
 
     @property
     def times_rows(self) -> bool:
         """Whether the ranks' seconds are its rows' alone, with no wait for a skim."""
-        return bool(self.agenda.rows) and self.agenda.skim is None
+        return bool(self.plan.rows) and self.plan.skim is None

@@ -6,7 +6,7 @@ from operator import attrgetter
 from runtime.scheduler.request import Request
 
 # After being passed over this many times, the oldest request goes next, whatever its priority.
-MOST_OVERTAKES = 8
+MAX_OVERTAKES = 8
 
 _PRECEDENCE = attrgetter("precedence")
 _ARRIVAL = attrgetter("arrival")
@@ -41,7 +41,7 @@ class WaitingQueue:
         oldest = self._by_arrival[0]
         self.discard(request)
         self._overtakes = 0 if request is oldest else self._overtakes + 1
-        if self._overtakes >= MOST_OVERTAKES:
+        if self._overtakes >= MAX_OVERTAKES:
             self.discard(oldest)
             oldest.protected = True
             self.add(oldest)

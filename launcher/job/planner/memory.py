@@ -14,7 +14,7 @@ from launcher.job.sizing import (
     weight_bytes,
 )
 from runtime.layout import max_cells
-from runtime.scheduler.settings import Settings
+from runtime.scheduler.settings import SchedulerSettings
 
 _PROCESS_BYTES = 256 << 20  # of host memory: Python and torch
 _GPU_CONTEXT_BYTES = 512 << 20  # CUDA's and NCCL's
@@ -32,7 +32,7 @@ class RankMemory:
 class Footprint:
     job: Job
     memories: tuple[DeviceMemory, ...]
-    settings: Settings
+    settings: SchedulerSettings
 
     @property
     def kv_tokens(self) -> int:

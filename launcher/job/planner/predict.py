@@ -8,7 +8,7 @@ from launcher.job.planner.cluster import ClusterSpec
 from launcher.job.planner.moves import predict_move
 from launcher.job.planner.steps import StepModel, StepShape, cluster_efficiency
 from runtime.layout import Layout
-from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 
 
 @dataclass(frozen=True)
@@ -59,5 +59,5 @@ def _layout_costs(
     ]
     # A curve never falls, though a short chunk can be cheaper than a token of many streams.
     slowest, latency = (tuple(accumulate(each, max)) for each in zip(*times, strict=True))
-    curves = Curve(tuple(sizes), slowest), Curve(tuple(sizes), latency)
+    curves = TimeCurve(tuple(sizes), slowest), TimeCurve(tuple(sizes), latency)
     return LayoutCosts(layout.pp, *curves, model.link_seconds())

@@ -15,8 +15,8 @@ from launcher.tools.api_key import bearer
 from launcher.tools.http_errors import complaint
 from launcher.tools.urls import http_url
 from runtime.errors import BootError
-from runtime.phase_flip.policies import POLICIES, Policy
-from runtime.protocol.plan import Phase, other
+from runtime.phase_flip.policies import POLICIES, FlipPolicy
+from runtime.protocol.plan import Phase, other_phase
 
 _TOP_LOGPROBS = 5
 _CONNECT_SECONDS = 10
@@ -40,7 +40,7 @@ class ServerInfo(Struct):
     disable_radix_cache: bool
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> FlipPolicy:
         """A newer server's may be unknown here, and is then steered from outside."""
         return POLICIES.get(self.flip_policy, POLICIES["manual"])
 
@@ -112,7 +112,7 @@ class VerifyClient:
         return self._call("/phase", PhaseInfo)
 
     def flip(self, phase: Phase) -> None:
-        self._send("/phase_flip", {"direction": f"{other(phase)}_to_{phase}"}, admin=True)
+        self._send("/phase_flip", {"direction": f"{other_phase(phase)}_to_{phase}"}, admin=True)
 
     def tokenize(self, text: str) -> list[int]:
         body = {"prompt": text, "add_special_tokens": False}

@@ -9,7 +9,7 @@ from itertools import cycle, islice, pairwise
 
 from launcher.tools.verify.client import GreedyReply, KeyRefused, ServerInfo, VerifyClient
 from runtime.errors import BootError
-from runtime.protocol.plan import Phase, other
+from runtime.protocol.plan import Phase, other_phase
 
 # Names and numbers recur, so that the next token depends on text far back.
 _TEXT = """\
@@ -74,7 +74,7 @@ class VerifyConversation:
         for number in range(2, _TURNS + 1):
             last = self.turns[-1]
             if steer:
-                self._flip(other(last.decoded or self._client.phase().phase))
+                self._flip(other_phase(last.decoded or self._client.phase().phase))
             self._ask(f"turn {number}", self._grown(last.answer.prompt + last.answer.tokens))
 
     def _grown(self, history: list[int]) -> list[int]:

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from runtime.api.client.inbox import Inbox
 from runtime.api.client.suspects import TOKENS_OF_PROGRESS, Suspects
-from runtime.protocol.messages import Finish, Output, Submit
+from runtime.protocol.messages import FinishReason, RequestOutput, SubmitRequest
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Backlog:
         self.open[inbox.submit.key] = self.held[inbox.submit.key] = inbox
         self.empty.clear()
 
-    def release(self, context_length: int) -> list[Submit]:
+    def release(self, context_length: int) -> list[SubmitRequest]:
         """What to send now, to a leader that is ready."""
         if self._on_trial is not None or not self.held:
             return []
@@ -55,7 +55,7 @@ class Backlog:
             self._admitted.add(key)
             self.open[key].ever_admitted = True
 
-    def deliver(self, output: Output) -> bool:
+    def deliver(self, output: RequestOutput) -> bool:
         """Pass on what the leader said. True if that is progress."""
         if (inbox := self.open.get(output.key)) is None:
             return False
@@ -76,9 +76,11 @@ class Backlog:
             self._close(inbox, output)
         return progress
 
-    def end(self, inbox: Inbox, finish: Finish, error: str | None = None) -> None:
+    def end(self, inbox: Inbox, finish: FinishReason, error: str | None = None) -> None:
         """Finish a request that the leader does not have."""
-        self._close(inbox, Output(inbox.submit.key, None, inbox.cached_tokens, finish, error))
+        self._close(
+            inbox, RequestOutput(inbox.submit.key, None, inbox.cached_tokens, finish, error)
+        )
 
     def take_back(self, cause: str, were_running: bool) -> bool:
         """The ranks are lost. True if a request that may have caused it, or the loss before, is
@@ -133,7 +135,7 @@ class Backlog:
             self.end(inbox, "error", error)
         return False
 
-    def _hand_over(self, inbox: Inbox, context_length: int, tokens: int) -> Submit:
+    def _hand_over(self, inbox: Inbox, context_length: int, tokens: int) -> SubmitRequest:
         """`tokens` is the most that the request may add to its reply."""
         submit, reply = inbox.submit, inbox.reply
         del self.held[submit.key]
@@ -151,7 +153,7 @@ class Backlog:
             inbox.submit = structs.replace(inbox.submit, sparse_after=None)
             self.held[inbox.submit.key] = inbox
 
-    def _close(self, inbox: Inbox, last: Output) -> None:
+    def _close(self, inbox: Inbox, last: RequestOutput) -> None:
         del self.open[last.key]
         self.held.pop(last.key, None)
         # Or a client that hangs up after each crash, and tries again, would end the server.

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 
 from runtime.api.errors import ApiError, busy, unavailable
-from runtime.protocol.messages import Action, Command, Ping, Stats
+from runtime.protocol.messages import Action, Command, Ping, SchedulerStats
 
 MAX_OPEN_COMMANDS = 64
 
@@ -14,14 +14,14 @@ class Commands:
     def __init__(self, send: Callable[[Command], None]) -> None:
         self._send = send
         self._tickets = itertools.count()
-        self._open: dict[int, asyncio.Future[ApiError | Stats]] = {}
+        self._open: dict[int, asyncio.Future[ApiError | SchedulerStats]] = {}
         self._ping: int | None = None  # the ticket of the one that is unanswered
 
     def check_room(self) -> None:
         if len(self._open) >= MAX_OPEN_COMMANDS:
             raise busy(f"{MAX_OPEN_COMMANDS} commands are waiting for the leader; retry later")
 
-    async def carry_out(self, action: Action) -> Stats:
+    async def carry_out(self, action: Action) -> SchedulerStats:
         ticket = next(self._tickets)
         outcome = self._open[ticket] = asyncio.get_running_loop().create_future()
         self._send(Command(ticket, action))
@@ -35,7 +35,7 @@ class Commands:
             self._ping = next(self._tickets)
             self._send(Command(self._ping, Ping()))
 
-    def settle(self, ticket: int, refused: str | None, stats: Stats) -> bool:
+    def settle(self, ticket: int, refused: str | None, stats: SchedulerStats) -> bool:
         """Pass on the leader's answer. True if it was to the ping."""
         if ticket == self._ping:
             self._ping = None

@@ -7,7 +7,7 @@ from array import array
 from runtime.api.budget import Claim, NoClaim
 from runtime.api.errors import ApiError, failed, unavailable
 from runtime.observability.metrics import Metrics
-from runtime.protocol.messages import Finish, Output, Submit
+from runtime.protocol.messages import FinishReason, RequestOutput, SubmitRequest
 from runtime.protocol.token_table import ENTRY_BYTES, TokenTable
 
 _TOKEN_BYTES = 16  # beside its row in the table: its id in `reply`, and its offset in the text
@@ -16,11 +16,11 @@ _TOKEN_BYTES = 16  # beside its row in the table: its id in `reply`, and its off
 class Inbox:
     """Collects what the leader says of one request, whether or not its client is reading."""
 
-    def __init__(self, submit: Submit, arrived: float, metrics: Metrics) -> None:
+    def __init__(self, submit: SubmitRequest, arrived: float, metrics: Metrics) -> None:
         self.submit = submit
         self.reply = array("i")
         self.table = TokenTable()  # the reply with its logprobs
-        self.finish: Finish | None = None  # never "error", which is a `failure`
+        self.finish: FinishReason | None = None  # never "error", which is a `failure`
         self.failure: ApiError | None = None
         self.cached_tokens = 0  # as of the first token: a replay's hit saves the client nothing
         self.skipped_tokens = 0  # likewise: a replay is dense, but cannot take a token back
@@ -38,7 +38,7 @@ class Inbox:
         """Whether it has its first token, or will never have one."""
         return bool(self.reply or self.finish or self.failure)
 
-    def put(self, output: Output) -> None:
+    def put(self, output: RequestOutput) -> None:
         metrics, now = self._metrics, time.monotonic()
         if output.sample is not None and (count := len(output.sample.tokens)):
             if self.reply:
@@ -48,7 +48,7 @@ class Inbox:
                 metrics.inter_token_latency.observe(0.0, count - 1)
                 self.cached_tokens = output.cached_tokens
                 self.skipped_tokens = output.skipped_tokens
-                self.scores = output.scores or self.scores
+                self.scores = output.prompt_logprobs or self.scores
             self.table.extend(output.sample)
             self.reply.extend(output.sample.tokens)
             self._last_token_at = now

@@ -16,17 +16,17 @@ from runtime.observability.log_limit import LogLimit
 from runtime.observability.metrics import LauncherStats, Metrics
 from runtime.observability.store_stats import StoreStats, StoreTier
 from runtime.protocol.messages import (
-    Abort,
+    AbortRequest,
     Action,
-    Dropped,
+    DroppedFrames,
     FlipTo,
     FromLeader,
+    LeaderUpdate,
     Pause,
     Ready,
-    Stats,
-    Submit,
+    SchedulerStats,
+    SubmitRequest,
     ToLeader,
-    Update,
 )
 
 # Lines a minute. /phase_flip can make hundreds of flips a second that run nothing.
@@ -68,8 +68,8 @@ class SchedulerClient:
         self._heard_ready = asyncio.Event()
         self._ready: Ready | None = None
         self._metrics: Metrics | None = None
-        self._earlier: Stats | None = None  # the totals of the leaders before this one
-        self._latest: Stats | None = None  # this leader's own
+        self._earlier: SchedulerStats | None = None  # the totals of the leaders before this one
+        self._latest: SchedulerStats | None = None  # this leader's own
         self._outage: str | None = STARTING
         self._closing: str | None = None
 
@@ -85,7 +85,7 @@ class SchedulerClient:
         return self._metrics
 
     @property
-    def stats(self) -> Stats:
+    def stats(self) -> SchedulerStats:
         return self.metrics.stats
 
     @property
@@ -109,7 +109,7 @@ class SchedulerClient:
     def new_key(self) -> int:
         return next(self._keys)
 
-    def submit(self, submit: Submit, arrived: float) -> Inbox:
+    def submit(self, submit: SubmitRequest, arrived: float) -> Inbox:
         """`arrived` is the `time.monotonic()` from which the request's latencies count."""
         self.check_admitting()
         inbox = Inbox(submit, arrived, self.metrics)
@@ -126,7 +126,7 @@ class SchedulerClient:
         if key in self._backlog.held:
             self._backlog.end(inbox, "abort")
         else:
-            self._send(Abort(key))
+            self._send(AbortRequest(key))
 
     def abort_named(self, rid: str | None) -> int:
         """Abort the requests with this rid, or all for None, and return how many there were."""
@@ -135,7 +135,7 @@ class SchedulerClient:
             self.abort(key)
         return len(keys)
 
-    async def command(self, action: Action) -> Stats:
+    async def command(self, action: Action) -> SchedulerStats:
         """Return once the leader has carried the action out, with the stats as they were then."""
         self._check_leader()
         self._commands.check_room()
@@ -223,11 +223,11 @@ class SchedulerClient:
         assert self._receiver is not None
         for message in self._receiver.drain():
             match message:
-                case Update():
+                case LeaderUpdate():
                     self._apply(message)
                 case Ready():
                     self._greet(message)
-                case Dropped():
+                case DroppedFrames():
                     self._dropped_by_ranks += message.count
                 case _:
                     assert_never(message)
@@ -239,7 +239,7 @@ class SchedulerClient:
         self._ready, self._latest = ready, ready.stats
         self._heard_ready.set()
 
-    def _apply(self, update: Update) -> None:
+    def _apply(self, update: LeaderUpdate) -> None:
         # No reader wakes before this returns, so whoever sees a reply also sees it counted.
         assert self._latest is not None
         # An update alone proves nothing: a leader reports arrivals while a follower hangs.
@@ -255,7 +255,7 @@ class SchedulerClient:
             self._backlog.admit(key)
         for output in update.outputs:
             self.served |= self._backlog.deliver(output)
-        for receipt in update.receipts:
+        for receipt in update.command_results:
             self.steps_seen += receipt.refused is None
             self.served |= self._commands.settle(receipt.ticket, receipt.refused, self.stats)
 
@@ -272,5 +272,5 @@ class SchedulerClient:
         return LauncherStats(self.restarts, len(self._backlog.held), dropped, healthy, store)
 
 
-def _work_done(stats: Stats) -> object:
-    return stats.computed_tokens, stats.skimmed_tokens
+def _work_done(stats: SchedulerStats) -> object:
+    return stats.computed_tokens, stats.scored_tokens

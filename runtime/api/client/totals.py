@@ -4,20 +4,20 @@ from typing import Any
 
 from msgspec import structs
 
-from runtime.protocol.messages import Stats
+from runtime.protocol.messages import SchedulerStats
 
-# Every other field of `Stats` is a counter, or a dict of them.
+# Every other field of `SchedulerStats` is a counter, or a dict of them.
 _GAUGES = frozenset({"phase", "reason", "paused", "running", "waiting", "pools"})
-_COUNTERS = tuple(name for name in Stats.__struct_fields__ if name not in _GAUGES)
+_COUNTERS = tuple(name for name in SchedulerStats.__struct_fields__ if name not in _GAUGES)
 
 
-def without_ranks(stats: Stats) -> Stats:
+def without_ranks(stats: SchedulerStats) -> SchedulerStats:
     """What is left of a leader's last stats once it is gone."""
     pools = {pool: (sum(counts), 0, 0) for pool, counts in stats.pools.items()}
     return structs.replace(stats, running=0, waiting=0, pools=pools)
 
 
-def on_top_of(earlier: Stats, stats: Stats) -> Stats:
+def on_top_of(earlier: SchedulerStats, stats: SchedulerStats) -> SchedulerStats:
     sums = {name: _add(getattr(earlier, name), getattr(stats, name)) for name in _COUNTERS}
     return structs.replace(stats, **sums)
 

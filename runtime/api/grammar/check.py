@@ -7,7 +7,7 @@ from runtime.api.errors import ApiError, busy
 from runtime.api.facts import ServerFacts
 from runtime.api.grammar.trial import GrammarTrial
 from runtime.api.request import GenerationRequest
-from runtime.protocol.masks import Failure
+from runtime.protocol.masks import MaskFailure
 
 _QUICK_SECONDS, _SLOW_SECONDS = 0.1, 1.0  # of processor time
 _QUICK_TRIALS, _SLOW_TRIALS = 4, 1  # at once
@@ -26,7 +26,7 @@ class _Lane:
         self._max_waiting = max_waiting
         self._waiting = self._bytes = 0
 
-    async def run(self, grammar: str) -> Failure | None:
+    async def run(self, grammar: str) -> MaskFailure | None:
         if self._waiting >= self._max_waiting or self._bytes + len(grammar) > _MAX_WAITING_BYTES:
             raise busy("too many grammars are waiting to be checked; retry later")
         self._waiting, self._bytes = self._waiting + 1, self._bytes + len(grammar)

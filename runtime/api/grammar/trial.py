@@ -7,7 +7,7 @@ from pathlib import Path
 from runtime.api.errors import unavailable
 from runtime.grammar import MAX_GRAMMAR_CHARACTERS
 from runtime.masks.process import MaskProcess
-from runtime.protocol.masks import Failure, Grammar, MaskRequest, Release
+from runtime.protocol.masks import GrammarSpec, MaskFailure, MaskRelease, MaskRequest
 
 
 class GrammarTrial:
@@ -18,20 +18,20 @@ class GrammarTrial:
         self._arguments = folder, size, at_once
         self._server: MaskProcess | None = None
         self._keys = count()
-        self._pending: dict[int, asyncio.Future[Failure | None]] = {}
+        self._pending: dict[int, asyncio.Future[MaskFailure | None]] = {}
 
-    async def run(self, grammar: str, seconds: float) -> Failure | None:
+    async def run(self, grammar: str, seconds: float) -> MaskFailure | None:
         """Why the grammar cannot be used, if that shows before the first token."""
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             cause = (
                 f"it has {len(grammar):,} characters, over the limit of {MAX_GRAMMAR_CHARACTERS:,}"
             )
-            return Failure("grammar", cause)
+            return MaskFailure("grammar", cause)
         if self._server is not None and not self._pending:
             self._poll()  # notices a death while it was idle
         server = self._server = self._server or MaskProcess(*self._arguments)
         key = next(self._keys)
-        server.channel.send(MaskRequest(key, Grammar(grammar, key, seconds), [], []))
+        server.channel.send(MaskRequest(key, GrammarSpec(grammar, key, seconds), [], []))
         verdict = self._pending[key] = asyncio.get_running_loop().create_future()
         self._watch(server)
         try:
@@ -39,7 +39,7 @@ class GrammarTrial:
         finally:
             if self._server is server:
                 del self._pending[key]
-                server.channel.send(Release(key))
+                server.channel.send(MaskRelease(key))
                 self._watch(server)
 
     def _poll(self) -> None:

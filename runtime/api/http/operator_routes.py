@@ -16,7 +16,7 @@ from runtime.api.http.transport import json_response, read
 from runtime.api.protocols.openapi import takes
 from runtime.observability.metrics import CONTENT_TYPE
 from runtime.observability.store_stats import StoreTier
-from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause, RankInfo, Stats
+from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause, RankInfo, SchedulerStats
 
 
 class FlipBody(Struct, frozen=True):
@@ -155,7 +155,7 @@ def _rank(info: RankInfo) -> dict[str, int | str]:
     }
 
 
-def _phase(frontend: Frontend, stats: Stats) -> Response:
+def _phase(frontend: Frontend, stats: SchedulerStats) -> Response:
     return json_response(
         {
             "phase": stats.phase,

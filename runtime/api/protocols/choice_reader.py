@@ -8,7 +8,7 @@ from typing import Literal
 from runtime.api.chat.events import CallEnd, CallStart, Event, joined
 from runtime.api.chat.reply_parser import ReplyParser
 from runtime.api.generation import Delta
-from runtime.protocol.messages import Finish
+from runtime.protocol.messages import FinishReason
 
 
 def call_id(prefix: str) -> str:
@@ -17,7 +17,7 @@ def call_id(prefix: str) -> str:
 
 class ChoiceReader:
     def __init__(self, parser: ReplyParser) -> None:
-        self.finish: Finish | Literal["tool_calls"] | None = None
+        self.finish: FinishReason | Literal["tool_calls"] | None = None
         self._parser = parser
         self._called = False
         self._offsets = array("i")

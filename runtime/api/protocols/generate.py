@@ -99,7 +99,7 @@ class GenerateBody(Struct, frozen=True, kw_only=True):
             prompt=TextPrompt(prompt) if isinstance(prompt, str) else prompt,
             default_max_tokens=128,
             top_logprobs=_pick(self.top_logprobs_num, at) if wants_logprobs else None,
-            score_prompt=wants_logprobs and _pick(self.logprob_start_len, at) >= 0,
+            wants_prompt_logprobs=wants_logprobs and _pick(self.logprob_start_len, at) >= 0,
             rid=rid,
             priority=self.priority,
             cache_salt=_pick(self.cache_salt, at),
@@ -186,7 +186,7 @@ class _Answer:
         generation = self._generation
         fields: dict[str, Iterator[list[Any]]] = {}
         request, scores = generation.request, generation.scores
-        if request.score_prompt:
+        if request.wants_prompt_logprobs:
             # As in SGLang, the token at `logprob_start_len` is listed without a logprob.
             head = [self._entry(id, None) for id in generation.prompt[self._start :][:1]]
             scored = range(self._start, len(scores))

@@ -17,7 +17,7 @@ def json_bytes(choice: Generation, tokens: int, with_prompt: bool) -> int:
     """Estimate the JSON of `tokens` of a choice, and of what it repeats of its prompt."""
     request = choice.request
     logprobs = 0 if request.top_logprobs is None else 1 + request.top_logprobs
-    if with_prompt and (request.echo or request.score_prompt):
+    if with_prompt and (request.echo or request.wants_prompt_logprobs):
         tokens += len(choice.prompt)
     return tokens * (_PLAIN_BYTES + logprobs * _LOGPROB_BYTES)
 

@@ -16,31 +16,31 @@ from runtime.executor.work import (
     StepWork,
 )
 from runtime.hicache.work import EntryLabel, ExportWork, LoadWork
-from runtime.mem_cache.ledger import Entry, Ledger
+from runtime.mem_cache.ledger import Ledger, LedgerEntry
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.observability.markers import MarkerLog
 from runtime.protocol.plan import (
-    Accept,
-    Attach,
-    Close,
-    Drop,
-    Export,
+    AcceptDrafts,
+    AddDrafts,
+    CloseSequence,
+    DropBlock,
+    ExportBlocks,
     Flip,
     Forward,
-    Load,
+    LoadPrefetch,
     Move,
-    Open,
+    OpenSequence,
     Phase,
     Pool,
-    Publish,
+    PublishAnchor,
     Row,
     Sample,
-    Skim,
-    Skip,
-    Speculate,
+    ScoreTokens,
+    SetPages,
+    SkipTokens,
     Stamp,
     StepPlan,
-    other,
+    other_phase,
 )
 
 
@@ -68,20 +68,20 @@ class PlanChecker:
             raise RuntimeError(f"plan {plan.step} arrived after plan {self._work.step}")
         work = self._work = StepWork(plan.step, self._work.phase)
         self._recorder.refusals = work.refusals
-        speculations: dict[int, Speculate] = {}
+        speculations: dict[int, AddDrafts] = {}
         for operation in plan.operations:
             match operation:
                 case Forward():
                     self._forward(operation.rows, speculations)
-                case Speculate():
+                case AddDrafts():
                     speculations[operation.sequence] = operation
-                case Accept():
+                case AcceptDrafts():
                     self._accept(operation)
-                case Attach():
+                case SetPages():
                     self._attach(operation)
-                case Open():
+                case OpenSequence():
                     self._open(operation)
-                case Close():
+                case CloseSequence():
                     closed = self.sequences.pop(operation.sequence)
                     closed.unsettled = None  # a cycle, which would hold on to device memory
                     for index in closed.pages:
@@ -91,17 +91,17 @@ class PlanChecker:
                     self._recorder.disturbances += 1
                 case Move():
                     self._move(operation)
-                case Publish():
+                case PublishAnchor():
                     self._publish(operation)
-                case Drop():
+                case DropBlock():
                     self._recorder.forget(operation.pool, operation.stamp.index)
-                case Export():
+                case ExportBlocks():
                     self._export(operation)
-                case Load():
+                case LoadPrefetch():
                     self._load(operation)
-                case Skim():
+                case ScoreTokens():
                     work.skim = operation
-                case Skip():
+                case SkipTokens():
                     self._skip(operation)
                 case _:
                     assert_never(operation)
@@ -130,7 +130,7 @@ class PlanChecker:
         phase = self._work.phase
         for stamp in move.stamps:
             reason = self.ledger.compare(move.pool, stamp)
-            if reason is None and stamp.layout != other(phase):
+            if reason is None and stamp.layout != other_phase(phase):
                 reason = "layout"
             if self._recorder.passes(move.pool, stamp, reason, None):
                 entry = self.ledger.entry(move.pool, stamp.index)
@@ -139,7 +139,7 @@ class PlanChecker:
                 entry.layout = phase
         self._work.transfers.append(MoveWork(move.pool, [stamp.index for stamp in move.stamps]))
 
-    def _export(self, export: Export) -> None:
+    def _export(self, export: ExportBlocks) -> None:
         outgoing = ExportWork(export.ticket, export.pool, [], [], [])
         for stamp in export.stamps:
             sound = self._recorder.passes(
@@ -151,7 +151,7 @@ class PlanChecker:
             outgoing.labels.append(EntryLabel(entry.position, entry.digest) if entry else None)
         self._work.upkeep.append(outgoing)
 
-    def _load(self, load: Load) -> None:
+    def _load(self, load: LoadPrefetch) -> None:
         """What the parcel lacks stays blank, and is refused when it is attached."""
         targets: dict[Pool, list[Stamp]] = {"kv": load.pages}
         if load.anchor is not None:
@@ -162,14 +162,14 @@ class PlanChecker:
                 label = labels.pop() if labels else None
                 self._recorder.disturbances += pool == "kv" and self._readers[stamp.index] > 0
                 if self._recorder.claim(pool, stamp, None) and label:
-                    entry = Entry(stamp.generation, self._work.phase, *label, pool != "kv")
+                    entry = LedgerEntry(stamp.generation, self._work.phase, *label, pool != "kv")
                     self.ledger.entries[pool][stamp.index] = entry
                     if entry.anchor:
                         self._markers.anchor_load(stamp.index, entry)
         indices = {pool: [stamp.index for stamp in stamps] for pool, stamps in targets.items()}
         self._work.loads.append(LoadWork(load.ticket, indices))
 
-    def _open(self, operation: Open) -> None:
+    def _open(self, operation: OpenSequence) -> None:
         slot, anchor = operation.slot, operation.anchor
         sequence = SequenceState(operation.sequence, operation.sampling, operation.salt, slot)
         self.sequences[sequence.id] = sequence
@@ -187,11 +187,11 @@ class PlanChecker:
         if self._recorder.passes(self._anchor_pool, anchor, reason, sequence) and claimed:
             source = self.ledger.entry(self._anchor_pool, anchor.index)
             self._markers.resume(operation.rid, anchor.index, source, self._work.phase, slot.index)
-            self.ledger.entries["state"][slot.index] = Entry(
+            self.ledger.entries["state"][slot.index] = LedgerEntry(
                 slot.generation, source.layout, source.position, source.digest
             )
 
-    def _attach(self, attach: Attach) -> None:
+    def _attach(self, attach: SetPages) -> None:
         sequence = self.sequences[attach.sequence]
         for at, stamp in enumerate(attach.pages, attach.at):
             if stamp.layout is None:
@@ -209,7 +209,7 @@ class PlanChecker:
                 sequence.pages.append(stamp.index)
                 sequence.generations.append(stamp.generation)
 
-    def _publish(self, publish: Publish) -> None:
+    def _publish(self, publish: PublishAnchor) -> None:
         """A refusal names the anchor, since the leader may have given the slot to another."""
         slot, anchor, pool = publish.slot, publish.anchor, self._anchor_pool
         reason = self.ledger.compare_shared("state", slot)
@@ -224,12 +224,12 @@ class PlanChecker:
             self.ledger.entries[pool][anchor.index] = entry
             self._markers.anchor_write(publish.rid, anchor.index, entry)
 
-    def _skip(self, skip: Skip) -> None:
+    def _skip(self, skip: SkipTokens) -> None:
         sequence = self.sequences[skip.sequence]
         sequence.gap_rows = [row for row, _ in skip.gaps]
         sequence.skipped = [0, *accumulate(count for _, count in skip.gaps)]
 
-    def _forward(self, rows: list[Row], speculations: dict[int, Speculate]) -> None:
+    def _forward(self, rows: list[Row], speculations: dict[int, AddDrafts]) -> None:
         work, append, place = self._work, self._rows.append, 0
         for row in rows:
             sequence = self.sequences[row.sequence]
@@ -239,7 +239,7 @@ class PlanChecker:
                 sequence.drawn, sequence.token = (work.step, place), None
                 place += chunk.draws
 
-    def _accept(self, accept: Accept) -> None:
+    def _accept(self, accept: AcceptDrafts) -> None:
         phase, settle = self._work.phase, self._rows.accept
         chunks = [settle(self.sequences[row.sequence], row, phase) for row in accept.rows]
         self._work.upkeep.append(DraftAcceptance(phase, chunks))

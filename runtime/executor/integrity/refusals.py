@@ -7,7 +7,7 @@ thinks of the bytes. It only keeps the leader from committing the result.
 from runtime.executor.work import SequenceState
 from runtime.mem_cache.ledger import Ledger
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.plan import Pool, Reason, Refusal, Stamp
+from runtime.protocol.plan import Pool, Refusal, RefusalReason, Stamp
 
 
 class RefusalRecorder:
@@ -27,7 +27,11 @@ class RefusalRecorder:
         return self.passes(pool, stamp, self._ledger.claim(pool, stamp), writer)
 
     def passes(
-        self, pool: Pool, stamp: Stamp, objection: Reason | None, reader: SequenceState | None
+        self,
+        pool: Pool,
+        stamp: Stamp,
+        objection: RefusalReason | None,
+        reader: SequenceState | None,
     ) -> bool:
         """True if there is no objection. Otherwise refuse the bytes, and their reader."""
         if objection is None:

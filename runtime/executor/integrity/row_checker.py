@@ -2,9 +2,17 @@
 
 from runtime.executor.integrity.refusals import RefusalRecorder
 from runtime.executor.work import Chunk, SequenceState
-from runtime.mem_cache.digest import extend
-from runtime.mem_cache.ledger import Entry, Ledger
-from runtime.protocol.plan import Accepted, Capture, OutputOf, Phase, Row, Speculate, Stamp
+from runtime.mem_cache.digest import extend_digest
+from runtime.mem_cache.ledger import Ledger, LedgerEntry
+from runtime.protocol.plan import (
+    AcceptedRow,
+    AddDrafts,
+    FutureToken,
+    Phase,
+    Row,
+    Stamp,
+    StateCapture,
+)
 
 
 class RowChecker:
@@ -13,13 +21,13 @@ class RowChecker:
         self._recorder = recorder
         self._page_size = page_size
         # By sequence: entries whose digest lacks a token that has not reached the host yet.
-        self._incomplete: dict[int, list[Entry]] = {}
+        self._incomplete: dict[int, list[LedgerEntry]] = {}
 
     def append(
-        self, sequence: SequenceState, row: Row, speculation: Speculate | None, phase: Phase
+        self, sequence: SequenceState, row: Row, speculation: AddDrafts | None, phase: Phase
     ) -> Chunk:
         tokens, feedback = row.tokens, None
-        if isinstance(tokens, OutputOf):
+        if isinstance(tokens, FutureToken):
             step, place = sequence.drawn
             if tokens.step != step:
                 raise RuntimeError(f"sequence {sequence.id} did not sample in step {tokens.step}")
@@ -43,7 +51,7 @@ class RowChecker:
             self._record(chunk, row.captures, phase)
         return chunk
 
-    def accept(self, sequence: SequenceState, accepted: Accepted, phase: Phase) -> Chunk:
+    def accept(self, sequence: SequenceState, accepted: AcceptedRow, phase: Phase) -> Chunk:
         """What remains of a row with drafts. Until now the ledger has stood before it."""
         row, sequence.unsettled = sequence.unsettled, None
         if row is None or row.output_index is None:
@@ -63,7 +71,7 @@ class RowChecker:
     def complete(self, sequence: SequenceState, token: int) -> None:
         """The token that its latest row took on the device has reached the host."""
         for entry in self._incomplete.pop(sequence.id, ()):
-            entry.digest = extend(entry.digest, [token])
+            entry.digest = extend_digest(entry.digest, [token])
 
     def _check(self, chunk: Chunk, row: Row, phase: Phase) -> None:
         sequence = chunk.sequence
@@ -94,14 +102,14 @@ class RowChecker:
             stamp = Stamp(index, generation, phase, position, entry.digest if entry else 0)
             self._recorder.compare("kv", stamp, sequence)
 
-    def _previous(self, chunk: Chunk) -> Entry:
+    def _previous(self, chunk: Chunk) -> LedgerEntry:
         """What the ledger says of the tokens before a chunk."""
         sequence = chunk.sequence
         page = sequence.pages[(chunk.start - 1) // self._page_size] if chunk.start else None
         entry = None if page is None else self._ledger.entries["kv"][page]
-        return entry or Entry(0, digest=sequence.salt)
+        return entry or LedgerEntry(0, digest=sequence.salt)
 
-    def _record(self, chunk: Chunk, captures: tuple[Capture, ...], phase: Phase) -> None:
+    def _record(self, chunk: Chunk, captures: tuple[StateCapture, ...], phase: Phase) -> None:
         sequence, ledger, size = chunk.sequence, self._ledger, self._page_size
         for capture in () if sequence.refused else captures:
             self._recorder.claim("state", capture.slot, sequence)
@@ -115,7 +123,7 @@ class RowChecker:
             tokens = chunk.tokens[done : done + size - position % size]
             done, position = done + len(tokens), position + len(tokens)
             if chunk.feedback is None:
-                digest = extend(digest, tokens)
+                digest = extend_digest(digest, tokens)
             entries = [ledger.entry("kv", sequence.pages[at])]
             if done - 1 in captured:
                 entries.append(ledger.entry("state", captured[done - 1]))
@@ -138,5 +146,5 @@ class RowChecker:
             forget("state", index)
 
 
-def _offsets(captures: tuple[Capture, ...], start: int) -> list[tuple[int, int]]:
+def _offsets(captures: tuple[StateCapture, ...], start: int) -> list[tuple[int, int]]:
     return [(each.position - start - 1, each.slot.index) for each in captures]

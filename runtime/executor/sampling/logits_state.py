@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from runtime.protocol.plan import History, Sampling
+from runtime.protocol.plan import Sampling, TokenHistory
 
 Terms = tuple[np.ndarray, np.ndarray]
 """Distinct tokens, and what to add to the logit of each."""
@@ -32,7 +32,7 @@ def needs_logits_state(sampling: Sampling) -> bool:
 class LogitsState:
     """Holds a few bits per token of the vocabulary, and an entry per token of the reply."""
 
-    def __init__(self, sampling: Sampling, history: History | None) -> None:
+    def __init__(self, sampling: Sampling, history: TokenHistory | None) -> None:
         if sampling.needs_history and history is None:
             raise RuntimeError("a sequence with penalties came without its history")
         self.needs_history = sampling.needs_history

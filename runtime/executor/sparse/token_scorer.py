@@ -18,7 +18,7 @@ from runtime.models.rope import inverse_frequencies
 from runtime.models.shard import Shard
 from runtime.models.spec import ModelSpec
 from runtime.phase_flip.costs import chunk_tokens
-from runtime.protocol.plan import Skim
+from runtime.protocol.plan import ScoreTokens
 
 
 class TokenScorer:
@@ -64,7 +64,7 @@ class TokenScorer:
             lambda layer: pools[spec.mixers[layer]].views(layout, layer),
         )
 
-    def run(self, skim: Skim) -> Tensor | None:
+    def run(self, skim: ScoreTokens) -> Tensor | None:
         """After a prompt's last piece, rank 0 returns each token's relevance: float32 [length]."""
         start, end = skim.start, skim.start + len(skim.tokens)
         assert start < end <= skim.length <= self.max_tokens

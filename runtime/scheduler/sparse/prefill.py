@@ -8,42 +8,52 @@ from itertools import pairwise
 from math import isfinite
 
 from runtime.mem_cache.digest import TokenChain
-from runtime.protocol.plan import Skim
-from runtime.scheduler.cache_manager import Memory
-from runtime.scheduler.plan_builder import Agenda
-from runtime.scheduler.request import EVERYTHING, Attempt
-from runtime.scheduler.request_table import Roster
-from runtime.scheduler.settings import Settings, SparseSettings
-from runtime.scheduler.step import Step
+from runtime.protocol.plan import ScoreTokens
+from runtime.scheduler.cache_manager import CacheManager
+from runtime.scheduler.plan_builder import PlanBuilder
+from runtime.scheduler.request import ALL_TOKENS, Attempt
+from runtime.scheduler.request_table import RequestTable
+from runtime.scheduler.settings import SchedulerSettings, SparseSettings
+from runtime.scheduler.step import InFlightStep
 
 
-class Skims:
+class DensePrefill:
     """This base leaves every prompt dense."""
 
     def consider(self, attempt: Attempt) -> None:
         """Before it starts, say which of its tokens are to be skimmed."""
 
-    def add(self, attempt: Attempt, agenda: Agenda, budget: int) -> int:
+    def add(self, attempt: Attempt, plan: PlanBuilder, budget: int) -> int:
         """Skim the next piece of those, if it is its turn. Returns the tokens taken."""
         return 0
 
-    def commit(self, step: Step) -> None:
+    def commit(self, step: InFlightStep) -> None:
         """After a prompt's last piece, choose what the attempt runs."""
 
 
-def make_skims(settings: Settings, roster: Roster, memory: Memory) -> Skims:
+def make_skims(
+    settings: SchedulerSettings, requests: RequestTable, cache_manager: CacheManager
+) -> DensePrefill:
     sparse = settings.sparse
-    return SparseSkims(sparse, settings.page_size, roster, memory) if sparse else Skims()
+    return (
+        SparsePrefill(sparse, settings.page_size, requests, cache_manager)
+        if sparse
+        else DensePrefill()
+    )
 
 
-class SparseSkims(Skims):
+class SparsePrefill(DensePrefill):
     def __init__(
-        self, settings: SparseSettings, page_size: int, roster: Roster, memory: Memory
+        self,
+        settings: SparseSettings,
+        page_size: int,
+        requests: RequestTable,
+        cache_manager: CacheManager,
     ) -> None:
         self._settings = settings
         self._page_size = page_size
-        self._roster = roster
-        self._memory = memory
+        self._requests = requests
+        self._cache_manager = cache_manager
         self._reading: Attempt | None = None  # the draft model holds one prompt at a time
 
     def consider(self, attempt: Attempt) -> None:
@@ -53,30 +63,30 @@ class SparseSkims(Skims):
         if head is None or request.tried or request.answering or request.scoring:
             return
         if length - max(attempt.start, head) >= settings.threshold:
-            attempt.unskimmed = range(max(attempt.start, length - settings.most_tokens), length)
+            attempt.unskimmed = range(max(attempt.start, length - settings.max_tokens), length)
             attempt.cacheable = min(attempt.cacheable, max(attempt.unskimmed.start, head))
 
-    def add(self, attempt: Attempt, agenda: Agenda, budget: int) -> int:
+    def add(self, attempt: Attempt, plan: PlanBuilder, budget: int) -> int:
         if self._reading is None or self._reading.over or not self._reading.unskimmed:
             self._reading = attempt
         piece = attempt.unskimmed[attempt.skimmed : attempt.skimmed + budget]
         if self._reading is not attempt or not piece:
             return 0
         tokens = attempt.chain.tokens[piece.start : piece.stop].tolist()
-        agenda.skim = attempt, Skim(attempt.skimmed, tokens, len(attempt.unskimmed))
+        plan.skim = attempt, ScoreTokens(attempt.skimmed, tokens, len(attempt.unskimmed))
         attempt.skimmed += len(tokens)
         return len(tokens)
 
-    def commit(self, step: Step) -> None:
-        if step.agenda.skim is None:
+    def commit(self, step: InFlightStep) -> None:
+        if step.plan.skim is None:
             return
-        attempt, skim = step.agenda.skim
+        attempt, skim = step.plan.skim
         if attempt.over or skim.start + len(skim.tokens) < skim.length:
             return
         span, submit = attempt.unskimmed, attempt.request.submit
         assert submit.sparse_after is not None
         attempt.unskimmed = range(0)
-        runs, relevance = [range(len(span))], step.verdicts[0].relevance
+        runs, relevance = [range(len(span))], step.results[0].relevance
         if len(relevance) == len(span) and all(map(isfinite, relevance)):
             head = max(0, submit.sparse_after - span.start)
             runs = self._settings.choose(relevance, self._settings.keep, head)
@@ -94,7 +104,7 @@ class SparseSkims(Skims):
         if gaps:
             attempt.gaps, attempt.reply_start = gaps, len(tokens)
             attempt.chain = TokenChain(tokens, submit.cache_salt, self._page_size)
-            self._memory.shrink(attempt)
-        elif self._memory.caches(attempt.request):
-            attempt.cacheable = EVERYTHING
-        self._roster.changes += 1
+            self._cache_manager.shrink(attempt)
+        elif self._cache_manager.caches(attempt.request):
+            attempt.cacheable = ALL_TOKENS
+        self._requests.changes += 1

@@ -42,7 +42,7 @@ class Drafter(ABC):
         """The next ones, as far as they are at hand."""
 
 
-class Lookup(Drafter):
+class NgramDrafter(Drafter):
     """Expects what followed the last tokens when they last occurred."""
 
     def __init__(self, tokens: "array[int]") -> None:
@@ -78,7 +78,7 @@ class Lookup(Drafter):
         return [tail[at % len(tail)] for at in range(count)] if tail else []
 
 
-class Head(Drafter):
+class NextnDrafter(Drafter):
     """Expects what the checkpoint's draft head proposed."""
 
     proposes = True
@@ -113,7 +113,7 @@ class Head(Drafter):
         return self._proposal[:count]
 
 
-DRAFTERS: dict[str, type[Drafter]] = {"NGRAM": Lookup, "NEXTN": Head}
+DRAFTERS: dict[str, type[Drafter]] = {"NGRAM": NgramDrafter, "NEXTN": NextnDrafter}
 """By the name of --speculative-algorithm."""
 
 

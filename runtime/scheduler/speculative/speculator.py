@@ -8,21 +8,28 @@ from collections.abc import Collection
 from itertools import accumulate
 from operator import mul
 
-from runtime.protocol.plan import MOST_DRAFTS, Accept, Accepted, OutputOf, Sample, Speculate
-from runtime.scheduler.cache_manager import Memory
-from runtime.scheduler.plan_builder import Agenda, Agendas
+from runtime.protocol.plan import (
+    MAX_DRAFTS,
+    AcceptDrafts,
+    AcceptedRow,
+    AddDrafts,
+    FutureToken,
+    Sample,
+)
+from runtime.scheduler.cache_manager import CacheManager
+from runtime.scheduler.plan_builder import NextPlan, PlanBuilder
 from runtime.scheduler.request import Attempt, Request
-from runtime.scheduler.request_table import Roster
-from runtime.scheduler.settings import Settings, SpeculationSettings
+from runtime.scheduler.request_table import RequestTable
+from runtime.scheduler.settings import SchedulerSettings, SpeculationSettings
 from runtime.scheduler.speculative.drafters import DRAFTERS, Drafter
-from runtime.scheduler.step import Step
+from runtime.scheduler.step import InFlightStep
 
 # As shares of a plain step. One with drafts is neither replayed nor planned ahead.
 _OVERHEAD = 0.2
 _HOPELESS = 0.9  # drafts that cost more than this are not even looked for
 
 
-class Speculator:
+class NoSpeculation:
     """This base never drafts."""
 
     def waits(self) -> bool:
@@ -33,38 +40,45 @@ class Speculator:
         """The drafts that an attempt's next row is likely to get, which need masks beforehand."""
         return []
 
-    def extend(self, agenda: Agenda) -> None:
+    def extend(self, plan: PlanBuilder) -> None:
         """Once its decode rows are chosen."""
 
-    def accept(self, step: Step) -> None:
+    def accept(self, step: InFlightStep) -> None:
         """Before a step's rows are committed. Cuts each sample where its reply ends."""
 
-    def commit(self, step: Step) -> None:
+    def commit(self, step: InFlightStep) -> None:
         """After they are. Takes in what the draft head has proposed."""
 
 
 def make_speculator(
-    settings: Settings, roster: Roster, memory: Memory, agendas: Agendas
-) -> Speculator:
+    settings: SchedulerSettings,
+    requests: RequestTable,
+    cache_manager: CacheManager,
+    next_plan: NextPlan,
+) -> NoSpeculation:
     speculation = settings.speculation
-    return Drafting(settings, speculation, roster, memory, agendas) if speculation else Speculator()
+    return (
+        Speculator(settings, speculation, requests, cache_manager, next_plan)
+        if speculation
+        else NoSpeculation()
+    )
 
 
-class Drafting(Speculator):
+class Speculator(NoSpeculation):
     def __init__(
         self,
-        settings: Settings,
+        settings: SchedulerSettings,
         speculation: SpeculationSettings,
-        roster: Roster,
-        memory: Memory,
-        agendas: Agendas,
+        requests: RequestTable,
+        cache_manager: CacheManager,
+        next_plan: NextPlan,
     ) -> None:
         self._size = settings.page_size
-        self._most = min(speculation.most_drafts, settings.page_size - 1)
+        self._most = min(speculation.max_drafts, settings.page_size - 1)
         self._balance = speculation.balance
-        self._roster = roster
-        self._memory = memory
-        self._agendas = agendas
+        self._requests = requests
+        self._cache_manager = cache_manager
+        self._next_plan = next_plan
         geometry = settings.geometry
         self._kind = DRAFTERS[speculation.algorithm]
         layers, head = len(geometry.mixers), geometry.head_layers
@@ -72,76 +86,76 @@ class Drafting(Speculator):
 
     def waits(self) -> bool:
         """All or none, or the batch would fall into two that each read the weights."""
-        streams = self._roster.decoding.values()
+        streams = self._requests.decoding.values()
         if any(each.planned > len(each.chain.tokens) for each in streams):
             return True  # drafts are in flight
         return self._promising(streams)
 
     def foresee(self, attempt: Attempt) -> list[int]:
-        if (cost := self._cost(len(self._roster.decoding))) > _HOPELESS:
+        if (cost := self._cost(len(self._requests.decoding))) > _HOPELESS:
             return []
         drafter = self._drafter(attempt)
         tokens = drafter.drafts(self._most)
         return tokens[: _best(drafter.odds(len(tokens)), cost)[0]]
 
-    def extend(self, agenda: Agenda) -> None:
-        if (cost := self._cost(agenda.decodes)) > _HOPELESS:
+    def extend(self, plan: PlanBuilder) -> None:
+        if (cost := self._cost(plan.decodes)) > _HOPELESS:
             return
-        drafts, gain, room = [], 0.0, MOST_DRAFTS
-        for attempt, row in zip(agenda.attempts, agenda.rows, strict=True):
+        drafts, gain, room = [], 0.0, MAX_DRAFTS
+        for attempt, row in zip(plan.attempts, plan.rows, strict=True):
             # A row that ends with its page needs no other page, and captures at most its end.
             most = min(self._most, room, -attempt.planned % self._size, _to_come(attempt) - 1)
             drafter = self._drafter(attempt)
-            tokens = [] if isinstance(row.tokens, OutputOf) else drafter.drafts(most)
+            tokens = [] if isinstance(row.tokens, FutureToken) else drafter.drafts(most)
             if row.mask is not None:
                 tokens = attempt.request.drafts[:most]
             count, surplus = _best(drafter.odds(len(tokens)), cost)
             drafts.append(tokens[:count])
             gain, room = gain + surplus, room - count
-        worth = gain > _OVERHEAD * agenda.decodes or self._kind.proposes  # those are paid for
-        wanted = self._kind.proposes and self._promising(agenda.attempts)
-        for number, attempt in enumerate(agenda.attempts):
+        worth = gain > _OVERHEAD * plan.decodes or self._kind.proposes  # those are paid for
+        wanted = self._kind.proposes and self._promising(plan.attempts)
+        for number, attempt in enumerate(plan.attempts):
             tokens = drafts[number] if worth else []
             attempt.planned += len(tokens)
-            agenda.drafts += len(tokens)
-            agenda.tokens += len(tokens)
+            plan.drafts += len(tokens)
+            plan.tokens += len(tokens)
             propose = self._to_propose(attempt, cost, wanted)
             if tokens or propose:
                 masks = attempt.request.masks[1 : 1 + len(tokens)]
-                agenda.speculations[number] = Speculate(attempt.sequence, tokens, propose, masks)
+                plan.speculations[number] = AddDrafts(attempt.sequence, tokens, propose, masks)
 
-    def accept(self, step: Step) -> None:
-        agenda, samples, accepted = step.agenda, step.outcome.samples, []
-        for number, speculation in agenda.speculations.items():
-            attempt, start = agenda.attempts[number], agenda.rows[number].start
+    def accept(self, step: InFlightStep) -> None:
+        plan, samples, accepted = step.plan, step.outcome.samples, []
+        for number, speculation in plan.speculations.items():
+            attempt, start = plan.attempts[number], plan.rows[number].start
             if attempt.over or not speculation.drafts:
                 continue
             samples[number] = sample = _until_stop(samples[number], attempt.request)
             count = len(sample.tokens)
             attempt.planned = start
-            captures = self._memory.write(attempt, start + count, step.phase)
+            captures = self._cache_manager.write(attempt, start + count, step.phase)
             attempt.planned += count
             if attempt.planned == len(attempt.pages) * self._size:
-                self._roster.growing.append(attempt)
+                self._requests.growing.append(attempt)
             if captures:  # a snapshot may be published only once every rank has vouched for it
                 attempt.settling += 1
-                self._agendas.current.settles.append(attempt)
-            accepted.append(Accepted(attempt.sequence, count, captures))
-            agenda.accepted += count - 1
+                self._next_plan.builder.settles.append(attempt)
+            accepted.append(AcceptedRow(attempt.sequence, count, captures))
+            plan.accepted += count - 1
         if accepted:
-            self._agendas.current.upkeep.append(Accept(accepted))
+            self._next_plan.builder.upkeep.append(AcceptDrafts(accepted))
 
-    def commit(self, step: Step) -> None:
-        agenda = step.agenda
-        proposers = (number for number, each in agenda.speculations.items() if each.propose)
+    def commit(self, step: InFlightStep) -> None:
+        plan = step.plan
+        proposers = (number for number, each in plan.speculations.items() if each.propose)
         for number, proposal in zip(proposers, step.outcome.proposals, strict=True):
-            self._drafter(agenda.attempts[number]).hear(proposal)
+            self._drafter(plan.attempts[number]).hear(proposal)
 
     def _promising(self, batch: Collection[Attempt]) -> bool:
         if (cost := self._cost(len(batch)) + self._making) > _HOPELESS:
             return False
         best = [_best(self._drafter(each).odds(self._most), cost) for each in batch]
-        fitting = MOST_DRAFTS / max(MOST_DRAFTS, sum(count for count, _ in best))
+        fitting = MAX_DRAFTS / max(MAX_DRAFTS, sum(count for count, _ in best))
         return fitting * sum(gain for _, gain in best) > _OVERHEAD * len(batch)
 
     def _cost(self, rows: int) -> float:
@@ -162,8 +176,8 @@ class Drafting(Speculator):
             return 0
         # The head writes its own rows ahead, into the next page if one can be spared.
         lacking = attempt.planned + count > len(attempt.pages) * self._size
-        if lacking and self._memory.cache.pages.available > self._roster.running:
-            self._memory.grow(attempt)
+        if lacking and self._cache_manager.cache.pages.available > self._requests.running:
+            self._cache_manager.grow(attempt)
         return min(count, len(attempt.pages) * self._size - attempt.planned)
 
 

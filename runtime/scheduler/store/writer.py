@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from itertools import count
 
 from runtime.mem_cache.digest import TokenChain
-from runtime.mem_cache.radix import Node
+from runtime.mem_cache.radix import RadixNode
 from runtime.mem_cache.shapes import anchor_pool
-from runtime.protocol.plan import Export, Pool, Stamp
-from runtime.protocol.store import Prefix, Save, Saved
-from runtime.scheduler.plan_builder import Agendas
+from runtime.protocol.plan import ExportBlocks, Pool, Stamp
+from runtime.protocol.store import SaveReply, SaveRequest, TokenPrefix
+from runtime.scheduler.plan_builder import NextPlan
 from runtime.scheduler.request import Attempt
-from runtime.scheduler.settings import Settings, StoreSettings
+from runtime.scheduler.settings import SchedulerSettings, StoreSettings
 
-_MOST_WAITING = 256  # prefixes; one more drops the oldest
+_MAX_WAITING = 256  # prefixes; one more drops the oldest
 
 
 @dataclass(slots=True)
@@ -26,12 +26,12 @@ class _Offer:
 
     salt: str
     chain: TokenChain
-    nodes: list[Node]
+    nodes: list[RadixNode]
     done: int = 0  # of the nodes
     repeated: bool = False
 
 
-class Exports:
+class NoWriter:
     """This base has no store to write to."""
 
     @property
@@ -41,24 +41,26 @@ class Exports:
     def offer(self, attempt: Attempt) -> None:
         """Write what it has cached so far."""
 
-    def answered(self, answer: Saved) -> None:
+    def answered(self, answer: SaveReply) -> None:
         """The keeper is done with a write."""
 
 
-def make_exports(settings: Settings, agendas: Agendas) -> Exports:
-    return StoreExports(settings, settings.store, agendas) if settings.store else Exports()
+def make_exports(settings: SchedulerSettings, next_plan: NextPlan) -> NoWriter:
+    return StoreWriter(settings, settings.store, next_plan) if settings.store else NoWriter()
 
 
-class StoreExports(Exports):
-    def __init__(self, settings: Settings, store: StoreSettings, agendas: Agendas) -> None:
+class StoreWriter(NoWriter):
+    def __init__(
+        self, settings: SchedulerSettings, store: StoreSettings, next_plan: NextPlan
+    ) -> None:
         self._page_size = settings.page_size
         self._anchor_pool = anchor_pool(settings.shapes)
         pools: tuple[Pool, ...] = "kv", self._anchor_pool
         self._bytes = {pool: settings.block_bytes(pool) for pool in pools}
         self._room = store.write_window  # may be overdrawn by one page and its anchor
-        self._agendas = agendas
+        self._next_plan = next_plan
         self._tickets = count()
-        self._waiting: deque[_Offer] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[_Offer] = deque(maxlen=_MAX_WAITING)
         self._sent: dict[int, tuple[_Offer, int]] = {}  # by ticket, with its bytes
 
     @property
@@ -77,7 +79,7 @@ class StoreExports(Exports):
             self._waiting.append(_Offer(request.submit.cache_salt, request.chain, nodes))
             self._send()
 
-    def answered(self, answer: Saved) -> None:
+    def answered(self, answer: SaveReply) -> None:
         offer, size = self._sent.pop(answer.ticket)
         self._room += size
         if answer.lacking is not None and not offer.repeated:
@@ -109,15 +111,17 @@ class StoreExports(Exports):
                     block.stored = True
                     stamps[pool].append(block.stamp(position, offer.chain.digest(position)))
                     size += self._bytes[pool]
-        ticket, agenda = next(self._tickets), self._agendas.current
+        ticket, plan = next(self._tickets), self._next_plan.builder
         size = max(size, self._bytes["kv"])  # so that the window bounds mere reminders too
         self._room -= size
         self._sent[ticket] = offer, size
-        agenda.upkeep += [Export(ticket, pool, each) for pool, each in stamps.items() if each]
-        agenda.saves.append(
-            Save(
+        plan.upkeep += [ExportBlocks(ticket, pool, each) for pool, each in stamps.items() if each]
+        plan.saves.append(
+            SaveRequest(
                 ticket,
-                Prefix(offer.salt, offer.chain.tokens[: offer.done * self._page_size].tobytes()),
+                TokenPrefix(
+                    offer.salt, offer.chain.tokens[: offer.done * self._page_size].tobytes()
+                ),
                 pages=[stamp.position // self._page_size - 1 for stamp in stamps["kv"]],
                 anchors=[stamp.position // self._page_size for stamp in stamps[self._anchor_pool]],
             )

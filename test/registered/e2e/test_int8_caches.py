@@ -14,7 +14,7 @@ from devtools.rigs.server import Server
 from launcher.config.parser import parse_config
 from launcher.job.resolve import find_job
 from launcher.serve.page_store import open_store
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 
 FLAGS = "--dtype float32 --flip-policy strict --context-length 512 --max-mamba-cache-size 32"
 INT8 = "--kv-cache-dtype int8 --anchor-dtype int8"
@@ -105,7 +105,7 @@ def test_another_layout_and_chunking_give_the_same_answers_from_the_store(writte
 def test_entries_of_another_dtype_are_a_miss(written, hybrid, dtypes, pages):
     config = parse_config(f"--model {hybrid} {FLAGS} {dtypes}".split())
     store = open_store(find_job(replace(config, hicache_storage=str(written[0]))))
-    trail = store.trail(Prefix("", array("i", PROMPTS[-1][:96]).tobytes()))
+    trail = store.trail(TokenPrefix("", array("i", PROMPTS[-1][:96]).tobytes()))
     assert (store.reach(trail, 0), store.last_anchor(trail, 0, 6)) == (pages, pages)
 
 

@@ -13,7 +13,7 @@ from devtools.store_fixture import stored_entries
 from launcher.config.parser import parse_config
 from launcher.job.resolve import find_job
 from launcher.serve.page_store import open_store
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 
 HERE = Path(__file__).parent
 MODEL = HERE / "store_v1" / "model"
@@ -44,7 +44,7 @@ def test_every_entry_is_still_found_and_sound(name, tmp_path):
     store, read = open_store(find_job(config)), 0
     for salt, prompt in prompts(name).items():
         pages = len(prompt) // PAGE
-        trail = store.trail(Prefix(salt, array("i", prompt[: pages * PAGE]).tobytes()))
+        trail = store.trail(TokenPrefix(salt, array("i", prompt[: pages * PAGE]).tobytes()))
         assert store.reach(trail, 0) == store.last_anchor(trail, 0, pages) == pages
         read += len(store.read(trail, "kv", range(1, pages + 1)))
         read += len(store.read(trail, "state", range(pages, pages + 1)))

@@ -2,7 +2,7 @@ import pytest
 
 from devtools.model_maker import cached_model
 from devtools.models.oracle import Oracle
-from devtools.scripted.engine import Engine
+from devtools.scripted.engine import ScriptedEngine
 from devtools.scripted.ranks import start_ranks
 
 
@@ -31,17 +31,17 @@ def dense_oracle():
 
 @pytest.fixture
 def engine(hybrid_ranks, hybrid_oracle):
-    return Engine(hybrid_ranks, hybrid_oracle)
+    return ScriptedEngine(hybrid_ranks, hybrid_oracle)
 
 
 @pytest.fixture
 def canary_engine(canary_ranks, hybrid_oracle):
-    return Engine(canary_ranks, hybrid_oracle)
+    return ScriptedEngine(canary_ranks, hybrid_oracle)
 
 
 @pytest.fixture
 def dense_engine(dense_ranks, dense_oracle):
-    return Engine(dense_ranks, dense_oracle)
+    return ScriptedEngine(dense_ranks, dense_oracle)
 
 
 @pytest.fixture(params=["engine", "dense_engine"], ids=["hybrid", "dense"])

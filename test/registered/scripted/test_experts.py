@@ -6,10 +6,10 @@ from devtools.model_maker import cached_model
 from devtools.models.draft_head import HeadOracle, make_drafting_model
 from devtools.models.oracle import Oracle
 from devtools.models.quantiser import QuantisedPair, block_fp8
-from devtools.scripted.engine import Engine, scripted, tokens
+from devtools.scripted.engine import ScriptedEngine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.messages import FlipTo
-from runtime.protocol.plan import other
+from runtime.protocol.plan import other_phase
 from runtime.scheduler.settings import SpeculationSettings
 
 MODELS = "tiny-qwen3-moe", "tiny-qwen3-next", "tiny-hybrid-moe", "tiny-hybrid-moe-published"
@@ -21,7 +21,7 @@ def expert_engine(request):
     name, ranks = request.param
     model = cached_model(name)
     with start_ranks(model, pp=ranks, max_total_tokens=1024) as started:
-        yield Engine(started, Oracle(model))
+        yield ScriptedEngine(started, Oracle(model))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_head_with_experts_drafts_what_transformers_layers_do(name, fp8, flags
         while first.finish is None or second.finish is None:
             for _ in range(5):
                 yield
-            yield from engine.command(FlipTo(other(engine.stats.phase)))
+            yield from engine.command(FlipTo(other_phase(engine.stats.phase)))
         resumed = yield from engine.answer(first.text[:81], 24)
         assert resumed.cached_tokens == 80
         assert all(kinds["decode"] for kinds in engine.stats.computed_tokens.values())
@@ -77,6 +77,6 @@ def test_a_head_with_experts_drafts_what_transformers_layers_do(name, fp8, flags
 
     with start_ranks(pair.quantised, speculative_algorithm="NEXTN", **flags) as started:
         oracle = Oracle(pair.widened)
-        engine = Engine(started, oracle)
-        engine.configure(speculation=SpeculationSettings("NEXTN", most_drafts=3, balance=1000))
+        engine = ScriptedEngine(started, oracle)
+        engine.configure(speculation=SpeculationSettings("NEXTN", max_drafts=3, balance=1000))
         engine.run(script(engine, HeadOracle(oracle, pair.widened)))

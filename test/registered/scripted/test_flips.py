@@ -4,7 +4,7 @@ import pytest
 
 from devtools.scripted.engine import STEP_SECONDS, scripted, tokens
 from runtime.protocol.messages import FlipTo
-from runtime.protocol.plan import other
+from runtime.protocol.plan import other_phase
 
 
 @scripted
@@ -28,7 +28,7 @@ def test_a_flip_after_every_few_steps_recomputes_nothing(any_engine):
     request = any_engine.start(tokens(150), 12)
     yield
     while request.finish is None:
-        assert not (yield from any_engine.command(FlipTo(other(any_engine.stats.phase))))
+        assert not (yield from any_engine.command(FlipTo(other_phase(any_engine.stats.phase))))
 
     computed = any_engine.stats.computed_tokens
     assert all(count for kinds in computed.values() for count in kinds.values()), computed
@@ -91,4 +91,4 @@ def test_a_resume_is_restored_before_it_runs(engine, overlap, policy, late):
     assert resumed[0].attempts[0].slot.index == tenant.attempts[0].slot.index
     assert engine.trace.times_moved("state", first.anchors[48]) == 1
     assert resumed[0].ran_ahead == overlap
-    assert bool(engine.ranks.census()[1].delays) == bool(late)
+    assert bool(engine.ranks.statuses()[1].delays) == bool(late)

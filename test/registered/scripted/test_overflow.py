@@ -6,7 +6,7 @@ from devtools.model_maker import cached_model
 from devtools.models.draft_head import make_drafting_model
 from devtools.models.oracle import Oracle
 from devtools.models.overflow import OVERFLOWING, make_overflowing_model
-from devtools.scripted.engine import Engine, scripted, tokens
+from devtools.scripted.engine import ScriptedEngine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.plan import Sampling
 from runtime.scheduler.settings import SparseSettings, SpeculationSettings
@@ -38,12 +38,12 @@ def drafting(hybrid, tmp_path_factory):
 
 @pytest.fixture
 def hybrid_engine(drafting):
-    return Engine(*drafting)
+    return ScriptedEngine(*drafting)
 
 
 @pytest.fixture(params=["llama", "drafting"])
 def engine(request):
-    return Engine(*request.getfixturevalue(request.param))
+    return ScriptedEngine(*request.getfixturevalue(request.param))
 
 
 def failed(request):
@@ -103,7 +103,7 @@ def test_rejected_drafts_that_overflow_change_nothing(hybrid_engine, monkeypatch
     engine, drafter = hybrid_engine, DRAFTERS["NGRAM"]
     monkeypatch.setattr(drafter, "drafts", lambda _, most: [OVERFLOWING] * most)
     monkeypatch.setattr(drafter, "odds", lambda _, count: [0.9] * count)
-    engine.configure(speculation=SpeculationSettings("NGRAM", most_drafts=5, balance=1000))
+    engine.configure(speculation=SpeculationSettings("NGRAM", max_drafts=5, balance=1000))
     request = yield from engine.answer(tokens(25), 12)
     assert request.finish == "length" and len(request.attempts[0].drafts[28]) == 3  # fills a page
     later = yield from engine.answer(request.text, 2)
@@ -113,7 +113,7 @@ def test_rejected_drafts_that_overflow_change_nothing(hybrid_engine, monkeypatch
 @scripted
 def test_an_overflow_in_the_draft_head_costs_only_drafts_and_hits(hybrid_engine):
     engine, prompt = hybrid_engine, [*tokens(20), IN_HEAD, *tokens(20, seed=1)]
-    engine.configure(speculation=SpeculationSettings("NEXTN", most_drafts=3, balance=1000))
+    engine.configure(speculation=SpeculationSettings("NEXTN", max_drafts=3, balance=1000))
     request = yield from engine.answer(prompt, 12)
     assert request.finish == "length" and request.attempts[0].drafts
     assert engine.stats.pools["kv"][1] == 1 and not request.anchors
@@ -123,7 +123,9 @@ def test_an_overflow_in_the_draft_head_costs_only_drafts_and_hits(hybrid_engine)
 def test_a_prompt_logprob_that_is_not_finite_fails_its_request(hybrid_engine):
     prompt = [*tokens(5), AT_THE_END, *tokens(5, seed=1)]
     plain = yield from hybrid_engine.answer(prompt, 2, sampling=UNJUDGED)
-    scored = yield from hybrid_engine.answer(prompt, 2, sampling=UNJUDGED, score_prompt=True)
+    scored = yield from hybrid_engine.answer(
+        prompt, 2, sampling=UNJUDGED, wants_prompt_logprobs=True
+    )
     assert plain.finish == "length" and failed(scored)
 
 

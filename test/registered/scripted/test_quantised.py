@@ -19,10 +19,10 @@ from devtools.models.quantiser import (
 )
 from devtools.rigs.load import ask_together, check_answers, random_prompts
 from devtools.rigs.server import Server
-from devtools.scripted.engine import Engine, scripted, tokens
+from devtools.scripted.engine import ScriptedEngine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.messages import FlipTo
-from runtime.protocol.plan import other
+from runtime.protocol.plan import other_phase
 
 SPARED = ["lm_head", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba"]
 IGNORED = [rf"re:(.*\.)?{each}$" for each in SPARED]
@@ -90,7 +90,7 @@ def quantised_engine(request, tmp_path):
     flags = {"pp": ranks, "flip_policy": "manual", "max_total_tokens": 1024}
     quantization = "int8" if name.startswith("load") else None
     with start_ranks(pair.quantised, quantization=quantization, **flags) as started:
-        yield Engine(started, Oracle(pair.widened))
+        yield ScriptedEngine(started, Oracle(pair.widened))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_quantised_weights_answer_alike_in_both_layouts_and_after_a_hit(quantise
     first, second = engine.start(tokens(150), 12), engine.start(tokens(5, seed=1), 12)
     yield
     while first.finish is None or second.finish is None:
-        assert not (yield from engine.command(FlipTo(other(engine.stats.phase))))
+        assert not (yield from engine.command(FlipTo(other_phase(engine.stats.phase))))
     computed = engine.stats.computed_tokens
     assert all(count for kinds in computed.values() for count in kinds.values()), computed
 

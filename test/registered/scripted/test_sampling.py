@@ -20,7 +20,7 @@ from launcher.worker.assembly import boot_rank
 from launcher.worker.hardware import Hardware
 from runtime.distributed.world import World
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.messages import Continue, FlipTo, Pause, Submit
+from runtime.protocol.messages import Continue, FlipTo, Pause, SubmitRequest
 from runtime.protocol.plan import Sampling
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.masks import MAX_COMPILING_CALLS
@@ -66,8 +66,8 @@ def judge(hybrid, hybrid_oracle):
         rows = logits[:-1].log_softmax(1)
         own = rows[range(len(rows)), (prompt + reply)[1:]].tolist()
         assert request.logprobs == pytest.approx(own[len(prompt) - 1 :], abs=TOLERANCE)
-        if submit.score_prompt:
-            table, scored = request.scores, range(len(request.scores))
+        if submit.wants_prompt_logprobs:
+            table, scored = request.prompt_logprobs, range(len(request.prompt_logprobs))
             assert table.ids(scored) == prompt[1:]
             assert table.logprobs(scored) == pytest.approx(own[: len(prompt) - 1], abs=TOLERANCE)
             if top := sampling.top_logprobs:
@@ -86,7 +86,7 @@ def order(at):
     return (
         tokens([70, 33, 1, 20, 9, 97][at], at),
         length,
-        fields | {"score_prompt": at in (0, 1, 5)},
+        fields | {"wants_prompt_logprobs": at in (0, 1, 5)},
     )
 
 
@@ -226,7 +226,7 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
         """Returns how often a launch waited for the step before it."""
         for at in which:
             key, (prompt, length, fields) = len(trace.requests), order(at)
-            submit = Submit(key, str(key), prompt, length, **fields)
+            submit = SubmitRequest(key, str(key), prompt, length, **fields)
             leader.receive(submit)
             trace.note_submit(submit)
         waits = 0
@@ -238,7 +238,7 @@ def test_a_token_still_on_the_device_is_awaited_only_by_rows_that_need_it(
             if not executor.unfinished:
                 return waits
             leader.commit(executor.finish())
-            for output in update.outputs if (update := leader.update()) else ():
+            for output in update.outputs if (update := leader.take_update()) else ():
                 trace.note_output(output)
 
     assert run(4, 5) == 0

@@ -7,10 +7,10 @@ from torch.testing import assert_close
 
 from devtools.model_maker import cached_model
 from devtools.models.sparse_oracle import DraftOracle, check_sparse
-from devtools.scripted.engine import Engine, scripted, tokens
+from devtools.scripted.engine import ScriptedEngine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.messages import Continue, FlipTo, Pause
-from runtime.protocol.plan import Sampling, Skim, StepPlan, other
+from runtime.protocol.plan import Sampling, ScoreTokens, StepPlan, other_phase
 from runtime.scheduler.settings import SparseSettings
 from runtime.scheduler.sparse.selection import choose
 
@@ -39,7 +39,7 @@ def draft_oracle():
 
 @pytest.fixture
 def engine(ranks, hybrid_oracle):
-    engine = Engine(ranks, hybrid_oracle)
+    engine = ScriptedEngine(ranks, hybrid_oracle)
     engine.configure(sparse=SparseSettings(KEEP, THRESHOLD, MOST))
     return engine
 
@@ -64,8 +64,10 @@ def test_relevance_is_the_same_over_stages_and_shards(ranks, draft_oracle):
     ranks.reset()
     prompt, starts = tokens(210), range(0, 210, 50)
     for step, start in enumerate(starts):
-        ranks.tell_all(StepPlan(step, [Skim(start, prompt[start : start + 50], len(prompt))]))
-    *early, last = (ranks.verdicts(step)[0].relevance for step in range(len(starts)))
+        ranks.tell_all(
+            StepPlan(step, [ScoreTokens(start, prompt[start : start + 50], len(prompt))])
+        )
+    *early, last = (ranks.results(step)[0].relevance for step in range(len(starts)))
     assert not any(early)
     assert_close(torch.tensor(last), draft_oracle.relevance(prompt), rtol=2e-3, atol=1e-6)
 
@@ -74,7 +76,7 @@ def test_relevance_is_the_same_over_stages_and_shards(ranks, draft_oracle):
 def test_keeping_everything_gives_the_dense_answer(engine):
     engine.configure(sparse=SparseSettings(1.0, THRESHOLD, MOST))
     request = yield from engine.answer(tokens(300), 6, sparse_after=0)
-    assert (engine.stats.skimmed_tokens, engine.stats.skipped_tokens) == (300, 0)
+    assert (engine.stats.scored_tokens, engine.stats.skipped_tokens) == (300, 0)
     assert request.prefilled == 300
 
 
@@ -97,7 +99,7 @@ def test_skimming_and_sparse_chunks_go_on_across_flips(engine, judge):
     request = engine.start(tokens(400), 6, sparse_after=0, sampling=UNJUDGED)
     yield
     while request.finish is None:
-        assert not (yield from engine.command(FlipTo(other(engine.stats.phase))))
+        assert not (yield from engine.command(FlipTo(other_phase(engine.stats.phase))))
     assert all(kinds["prefill"] for kinds in engine.stats.computed_tokens.values())
     assert engine.stats.skipped_tokens == judge(request)
 
@@ -108,7 +110,7 @@ def test_a_hit_is_kept_whole_and_sparse_bytes_serve_no_dense_request(engine, jud
     yield from engine.answer(prompt[:100], 2)
     sparse = yield from engine.answer(prompt, 8, sparse_after=10, sampling=UNJUDGED)
     assert sparse.cached_tokens == 96
-    assert (engine.stats.skimmed_tokens, engine.stats.skipped_tokens) == (424, judge(sparse))
+    assert (engine.stats.scored_tokens, engine.stats.skipped_tokens) == (424, judge(sparse))
     (first_gap, _), *_ = sparse.attempts[0].gaps
     again = yield from engine.answer(prompt, 8, sparse_after=10, sampling=UNJUDGED)
     assert (again.cached_tokens, again.tokens) == (96, sparse.tokens)
@@ -122,25 +124,25 @@ def test_a_hit_is_kept_whole_and_sparse_bytes_serve_no_dense_request(engine, jud
 
 @scripted
 def test_a_failed_scoring_falls_back_to_dense(engine, monkeypatch):
-    def spoilt(step, verdicts=engine.ranks.verdicts):
+    def spoilt(step, verdicts=engine.ranks.results):
         first, *rest = verdicts(step)
         relevance = [*first.relevance[:-1], float("nan")] if first.relevance else []
         return [structs.replace(first, relevance=relevance), *rest]
 
-    monkeypatch.setattr(engine.ranks, "verdicts", spoilt)
+    monkeypatch.setattr(engine.ranks, "results", spoilt)
     request = yield from engine.answer(tokens(300), 4, sparse_after=0)
-    assert (engine.stats.skimmed_tokens, request.prefilled, request.skipped_tokens) == (300, 300, 0)
+    assert (engine.stats.scored_tokens, request.prefilled, request.skipped_tokens) == (300, 300, 0)
 
 
 @scripted
 def test_an_abort_in_mid_skim_leaves_nothing_to_the_next_prompt(engine, judge):
     doomed = engine.start(tokens(900, 1), 4, sparse_after=0)
     after = engine.start(tokens(400), 4, sparse_after=0, sampling=UNJUDGED)
-    yield from engine.until(lambda: engine.stats.skimmed_tokens)
+    yield from engine.until(lambda: engine.stats.scored_tokens)
     engine.abort(doomed)
     yield from engine.finish(doomed, after)
     assert (doomed.finish, doomed.prefilled) == ("abort", 0)
-    assert 400 < engine.stats.skimmed_tokens < 1300
+    assert 400 < engine.stats.scored_tokens < 1300
     judge(after)
 
 

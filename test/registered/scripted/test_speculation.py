@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from devtools.model_maker import cached_model
 from devtools.models.draft_head import HeadOracle, make_drafting_model
 from devtools.models.oracle import TOLERANCE, Oracle
-from devtools.scripted.engine import STEP_SECONDS, Engine, scripted, tokens
+from devtools.scripted.engine import STEP_SECONDS, ScriptedEngine, scripted, tokens
 from devtools.scripted.ranks import start_ranks
 from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause
-from runtime.protocol.plan import Sampling, other
+from runtime.protocol.plan import Sampling, other_phase
 from runtime.scheduler.settings import SpeculationSettings
 from runtime.scheduler.speculative import speculator as speculation
 
@@ -39,19 +39,19 @@ def ranks(model):
 
 
 def eager(engine, algorithm):
-    engine.configure(speculation=SpeculationSettings(algorithm, most_drafts=5, balance=1000))
+    engine.configure(speculation=SpeculationSettings(algorithm, max_drafts=5, balance=1000))
     return engine
 
 
 @pytest.fixture
 def head_engine(ranks, oracle):
-    return eager(Engine(ranks, oracle), "NEXTN")
+    return eager(ScriptedEngine(ranks, oracle), "NEXTN")
 
 
 @pytest.fixture(params=["NEXTN", "NGRAM"])
 def engine(request, ranks, oracle):
     """Ranks verify whatever the leader drafts, so one set serves both."""
-    return eager(Engine(ranks, oracle), request.param)
+    return eager(ScriptedEngine(ranks, oracle), request.param)
 
 
 def outcomes(request):
@@ -91,7 +91,7 @@ def churn(engine):
         if rng.random() < 0.3:
             engine.abort(rng.choice(requests[-2:]))
         if rng.random() < 0.4:
-            yield from engine.command(FlipTo(other(engine.stats.phase)))
+            yield from engine.command(FlipTo(other_phase(engine.stats.phase)))
     yield from engine.finish(*requests)
     assert engine.stats.epoch >= 12 and engine.stats.cached_tokens["device"]
     assert {request.finish for request in requests} == {"length", "abort"}
@@ -117,7 +117,7 @@ def test_answers_are_exact_under_random_aborts_and_flips(engine):
 def test_so_they_are_in_other_layouts(name, algorithm, flags, tmp_path):
     model = make_drafting_model(cached_model(name), tmp_path / "model")
     with start_ranks(model, speculative_algorithm=algorithm, **POOLS, **flags) as ranks:
-        engine = eager(Engine(ranks, Oracle(model)), algorithm)
+        engine = eager(ScriptedEngine(ranks, Oracle(model)), algorithm)
         engine.run(churn(engine))
 
 
@@ -132,7 +132,7 @@ def test_the_head_drafts_what_transformers_layers_do_across_flips_and_from_ancho
     while first.finish is None:
         for _ in range(5):
             yield
-        yield from engine.command(FlipTo(other(engine.stats.phase)))
+        yield from engine.command(FlipTo(other_phase(engine.stats.phase)))
     resumed = []
     for length in 33, 81:  # just past an anchor of the prompt, and one of the reply
         resumed.append((yield from engine.answer(first.text[:length], 24)))

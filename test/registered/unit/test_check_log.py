@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from devtools.check_log import MOST_IDLE_FLIPS, check_log, main
+from devtools.check_log import MAX_IDLE_FLIPS, check_log, main
 from devtools.simulator.simulation import simulate
 
 CANONICAL = """\
@@ -35,7 +35,7 @@ def round_trips(times, requests, reason):
 
 
 HEALTHY = BOOT + WRITE + flip("pp_to_tp", 1) + MOVE + READ + DROP
-LIMIT = MOST_IDLE_FLIPS
+LIMIT = MAX_IDLE_FLIPS
 FINE = {
     "a whole life": HEALTHY,
     "a load": BOOT + LOAD + READ,

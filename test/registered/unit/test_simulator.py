@@ -4,23 +4,23 @@ from itertools import count
 
 import pytest
 
-from devtools.simulator.ranks import Rank, Ranks
+from devtools.simulator.ranks import SimRank, SimRanks
 from devtools.simulator.simulation import SeedFailure, simulate
 from runtime.executor.integrity.refusals import RefusalRecorder
 from runtime.executor.work import SequenceState
-from runtime.mem_cache.radix import Hit, PrefixCache
-from runtime.scheduler.cache_manager import Memory
-from runtime.scheduler.plan_builder import Agenda
-from runtime.scheduler.recovery import Recovery
-from runtime.scheduler.request import EVERYTHING, State
-from runtime.scheduler.sparse.prefill import SparseSkims
-from runtime.scheduler.store.prefetcher import StoreImports
+from runtime.mem_cache.radix import CacheHit, PrefixCache
+from runtime.scheduler.cache_manager import CacheManager
+from runtime.scheduler.plan_builder import PlanBuilder
+from runtime.scheduler.refusals import RefusalHandler
+from runtime.scheduler.request import ALL_TOKENS, CapturedState
+from runtime.scheduler.sparse.prefill import SparsePrefill
+from runtime.scheduler.store.prefetcher import StorePrefetcher
 
 FEATURES = [
     *("flips", "resumes", "bytes moved for hits", "preemptions"),
     *("look-ahead rows", "mixed batches", "kv evictions", "state evictions", "anchor evictions"),
-    *("device tokens", "host tokens", "storage tokens", "Export", "Load"),
-    *("accepted drafts", "rejected drafts", "proposals", "Skim", "Skip"),
+    *("device tokens", "host tokens", "storage tokens", "ExportBlocks", "LoadPrefetch"),
+    *("accepted drafts", "rejected drafts", "proposals", "ScoreTokens", "SkipTokens"),
     *("stop", "length", "abort", "error"),
     *(f"{why} refusals" for why in ("missing", "generation", "layout", "position", "checksum")),
 ]
@@ -45,30 +45,32 @@ def test_a_seed_replays_exactly():
 
 
 def skipped_move(patch):
-    patch.setattr(Agenda, "move", lambda *_: None)
+    patch.setattr(PlanBuilder, "move", lambda *_: None)
 
 
 def move_that_leaves_the_states_behind(patch):
-    move = Ranks.move
-    patch.setattr(Ranks, "move", lambda self, pool, *rest: pool == "kv" and move(self, pool, *rest))
+    move = SimRanks.move
+    patch.setattr(
+        SimRanks, "move", lambda self, pool, *rest: pool == "kv" and move(self, pool, *rest)
+    )
 
 
 def anchor_labelled_a_page_early(patch):
-    publish = Memory._publish
+    publish = CacheManager._publish
 
     def early(self, attempt, state):
         position = max(self._page_size, state.position - self._page_size)
-        publish(self, attempt, State(position, state.slot))
+        publish(self, attempt, CapturedState(position, state.slot))
 
-    patch.setattr(Memory, "_publish", early)
+    patch.setattr(CacheManager, "_publish", early)
 
 
 def resume_that_does_not_copy(patch):
-    patch.setattr(Rank, "restore", lambda *_: None)
+    patch.setattr(SimRank, "restore", lambda *_: None)
 
 
 def publish_that_does_not_narrow(patch):
-    patch.setattr(Rank, "narrow", lambda *_: None)
+    patch.setattr(SimRank, "narrow", lambda *_: None)
 
 
 def leaked_page(patch):
@@ -83,32 +85,32 @@ def hit_a_page_past_its_anchor(patch):
         hit, matched = match(self, chain, most_pages)
         if hit.anchor and matched > len(hit.pages):
             node = hit.pages[-1].node.children[chain.page_key(len(hit.pages))]
-            hit = Hit((*hit.pages, node.page), hit.anchor)
+            hit = CacheHit((*hit.pages, node.page), hit.anchor)
         return hit, matched
 
     patch.setattr(PrefixCache, "match", longer)
 
 
 def ignored_refusal(patch):
-    patch.setattr(Recovery, "refuse", lambda *_: None)
+    patch.setattr(RefusalHandler, "refuse", lambda *_: None)
 
 
 def load_that_does_not_copy(patch):
-    patch.setattr(Rank, "load", lambda *_: None)
+    patch.setattr(SimRank, "load", lambda *_: None)
 
 
 def parcel_that_is_never_discarded(patch):
-    patch.setattr(StoreImports, "_discard", lambda self, request: self._parcels.pop(request))
+    patch.setattr(StorePrefetcher, "_discard", lambda self, request: self._prefetches.pop(request))
 
 
 def rejected_draft_that_stays_in_the_state(patch):
-    accept = Rank.accept
+    accept = SimRank.accept
 
     def leaving_a_trace(self, acceptance):
         accept(self, acceptance)
         for chunk in acceptance.chunks:
             for run, at, cell, inputs, _ in chunk.pending_inputs:
-                if run is Rank.recur and len(inputs) > len(chunk.tokens):
+                if run is SimRank.recur and len(inputs) > len(chunk.tokens):
                     run(
                         self,
                         at,
@@ -118,7 +120,7 @@ def rejected_draft_that_stays_in_the_state(patch):
                         [0] * 16,
                     )
 
-    patch.setattr(Rank, "accept", leaving_a_trace)
+    patch.setattr(SimRank, "accept", leaving_a_trace)
 
 
 def accepted_run_that_crosses_a_stop(patch):
@@ -126,13 +128,13 @@ def accepted_run_that_crosses_a_stop(patch):
 
 
 def sparse_pages_in_the_cache(patch):
-    keep = SparseSkims._keep
+    keep = SparsePrefill._keep
 
     def caching(self, attempt, runs):
         keep(self, attempt, runs)
-        attempt.cacheable = EVERYTHING * bool(attempt.cacheable)
+        attempt.cacheable = ALL_TOKENS * bool(attempt.cacheable)
 
-    patch.setattr(SparseSkims, "_keep", caching)
+    patch.setattr(SparsePrefill, "_keep", caching)
 
 
 def sparse_positions_without_their_gaps(patch):

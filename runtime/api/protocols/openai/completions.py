@@ -34,7 +34,7 @@ class CompletionBody(OpenAIBody, frozen=True, kw_only=True):
                 prompt_field=field,
                 default_max_tokens=16,
                 top_logprobs=self.logprobs,
-                score_prompt=self.echo and self.logprobs is not None,
+                wants_prompt_logprobs=self.echo and self.logprobs is not None,
                 echo=self.echo,
                 **grammar,
             )

@@ -18,18 +18,18 @@ from runtime.api.facts import ServerFacts
 from runtime.api.http.app import create_app
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
 from runtime.protocol.messages import (
-    Dropped,
+    DroppedFrames,
     FromLeader,
-    Output,
+    LeaderUpdate,
     RankInfo,
     Ready,
-    Stats,
+    RequestOutput,
+    SchedulerStats,
     ToLeader,
-    Update,
 )
 from runtime.protocol.plan import Sample
 
-IDLE = Stats(
+IDLE = SchedulerStats(
     phase="pp",
     epoch=0,
     reason="boot",
@@ -141,9 +141,9 @@ class Rig:
         await self.until(lambda: self.generations > generation or self.supervising.done())
 
     async def settle(self):
-        """Until the front end has read all that was told: a `Dropped` marks the end of it."""
+        """Until the front end has read all that was told: a `DroppedFrames` marks the end of it."""
         before = await self.metric("dropped_frames_total")
-        self.updates.send(Dropped(1))
+        self.updates.send(DroppedFrames(1))
         async with asyncio.timeout(20):
             while await self.metric("dropped_frames_total") == before:
                 await asyncio.sleep(0.001)
@@ -174,12 +174,12 @@ class Rig:
 
     def tell(self, outputs=(), receipts=(), flips=(), admitted=(), **stats):
         keys, now = [submit.key for submit in admitted], structs.replace(IDLE, **stats)
-        self.updates.send(Update([*outputs], [*receipts], [*flips], now, keys))
+        self.updates.send(LeaderUpdate([*outputs], [*receipts], [*flips], now, keys))
 
     def emit(self, submit, tokens, finish=None, error=None, **stats):
         top = [[(token, -0.5), (49199, -2.0)][: submit.sampling.top_logprobs] for token in tokens]
         sample = Sample(tokens, [-0.5] * len(tokens), top) if tokens else None
-        self.tell([Output(submit.key, sample, 1, finish, error)], **stats)
+        self.tell([RequestOutput(submit.key, sample, 1, finish, error)], **stats)
 
     async def submitted(self, route, **body):
         """What the leader gets for a body."""

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from runtime.protocol.messages import Abort
+from runtime.protocol.messages import AbortRequest
 
 pytestmark = pytest.mark.anyio
 
@@ -51,7 +51,7 @@ async def test_when_replies_outgrow_the_budget_only_the_largest_ends(rig, monkey
     await rig.settle()
     rig.emit(small_submit, [100] * 2500, "length")
     assert (await small).json()["output_ids"] == [100] * 2500
-    assert await rig.hear() == Abort(large_submit.key)
+    assert await rig.hear() == AbortRequest(large_submit.key)
     error = (events_of(await large)[-1] if stream else (await large).json())["error"]
     assert (error["code"], "the largest" in error["message"]) == ("queue_full", True)
 
@@ -131,7 +131,7 @@ async def test_the_bytes_of_a_cumulative_stream_grow_linearly(rig, monkeypatch, 
 async def test_a_request_is_counted_by_the_reason_that_its_client_sees(rig, tokenizer):
     stopped = rig.post("/v1/completions", prompt="a", stop="Paris")
     rig.emit(submit := await rig.hear(), tokenizer.encode(" Paris", 9))
-    assert await rig.hear() == Abort(submit.key)
+    assert await rig.hear() == AbortRequest(submit.key)
     rig.emit(submit, [], "abort")
     assert (await stopped).json()["choices"][0]["finish_reason"] == "stop"
     failed = rig.post("/generate", text="a")

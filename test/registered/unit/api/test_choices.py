@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtime.protocol.messages import Abort, Output
+from runtime.protocol.messages import AbortRequest, RequestOutput
 from runtime.protocol.plan import Sample
 from runtime.protocol.token_table import TokenTable
 
@@ -22,11 +22,11 @@ def first_token(submit, token=100, finish="length"):
     """With the prompt's scores if they were asked for: token `t` has the logprob `-t`."""
     rest, top = submit.prompt[1:], submit.sampling.top_logprobs
     tops = [[(9, -0.25)] for _ in rest] if top else None
-    scores = TokenTable() if submit.score_prompt else None
-    if submit.score_prompt:
+    scores = TokenTable() if submit.wants_prompt_logprobs else None
+    if submit.wants_prompt_logprobs:
         scores.extend(Sample(rest, [-float(each) for each in rest], tops))
     sample = Sample([token], [-0.5], [[(token, -0.5)]] if top else None)
-    return Output(submit.key, sample, 1, finish, scores=scores)
+    return RequestOutput(submit.key, sample, 1, finish, prompt_logprobs=scores)
 
 
 async def test_choices_keep_their_order_and_each_prompt_counts_once(rig, tokenizer):
@@ -81,7 +81,7 @@ async def test_one_failed_choice_fails_the_call_and_frees_the_others(rig):
     first, second = await hear(rig, 2)
     rig.emit(second, [], "error", "the grammar gave up")
     assert (await reply).status_code == 500
-    assert await rig.hear() == Abort(first.key)
+    assert await rig.hear() == AbortRequest(first.key)
 
 
 @pytest.mark.parametrize("retryable", [False, True])
@@ -90,7 +90,7 @@ async def test_the_sdks_are_told_not_to_repeat_a_request_that_caused_its_failure
     rig, route, retryable
 ):
     reply = rig.post(route, model="any", messages=[{"role": "user", "content": "Hi"}], max_tokens=5)
-    rig.tell([Output((await rig.hear()).key, None, 0, "error", "why", retryable=retryable)])
+    rig.tell([RequestOutput((await rig.hear()).key, None, 0, "error", "why", retryable=retryable)])
     assert (await reply).status_code == 500
     assert (await reply).headers.get("x-should-retry") == (None if retryable else "false")
 
@@ -98,7 +98,7 @@ async def test_the_sdks_are_told_not_to_repeat_a_request_that_caused_its_failure
 async def test_one_choice_scores_the_prompt_for_all_even_if_it_is_the_last(rig):
     reply = rig.post(COMPLETE, prompt=[50, 60, 70], n=2, echo=True, logprobs=1, stream=True)
     first, second = await hear(rig, 2)
-    assert (first.score_prompt, second.score_prompt) == (True, False)
+    assert (first.wants_prompt_logprobs, second.wants_prompt_logprobs) == (True, False)
     rig.tell([first_token(second)])
     await rig.settle()
     rig.tell([first_token(first)])

@@ -6,7 +6,15 @@ import logging
 import pytest
 from msgspec import structs
 
-from runtime.protocol.messages import Abort, Dropped, FlipRecord, FlipTo, Output, Pause, Receipt
+from runtime.protocol.messages import (
+    AbortRequest,
+    CommandResult,
+    DroppedFrames,
+    FlipRecord,
+    FlipTo,
+    Pause,
+    RequestOutput,
+)
 from runtime.protocol.plan import Sample
 
 pytestmark = pytest.mark.anyio
@@ -30,7 +38,7 @@ async def hear_all(rig):
     messages = []
     while not hasattr(message := await rig.hear(), "ticket"):
         messages.append(message)
-    rig.tell(receipts=[Receipt(message.ticket)])
+    rig.tell(receipts=[CommandResult(message.ticket)])
     await command
     return messages
 
@@ -38,10 +46,10 @@ async def hear_all(rig):
 async def test_a_replay_differs_only_by_the_reply_and_usage_is_as_without_it(rig):
     reply = ask(rig, "a", 4)
     submit = await rig.hear()
-    rig.tell([Output(submit.key, Sample([100, 101], [-1.0, -1.0]), cached_tokens=2)])
+    rig.tell([RequestOutput(submit.key, Sample([100, 101], [-1.0, -1.0]), cached_tokens=2)])
     await restart(rig)
     assert await rig.hear() == structs.replace(submit, reply=(100, 101))
-    rig.tell([Output(submit.key, Sample([102, 103], [-1.0, -1.0]), 4, "length")])
+    rig.tell([RequestOutput(submit.key, Sample([102, 103], [-1.0, -1.0]), 4, "length")])
     body = (await reply).json()
     assert body["output_ids"] == [100, 101, 102, 103]
     usage = {"prompt_tokens": 3, "completion_tokens": 4, "cached_tokens": 2}
@@ -97,7 +105,7 @@ async def test_counters_and_the_epoch_go_on_from_where_they_were(rig, caplog):
 
 async def test_dropped_frames_are_the_placements_and_the_leaders_together(rig):
     rig.dropped = 100
-    rig.updates.send(Dropped(20))
+    rig.updates.send(DroppedFrames(20))
     await rig.until(lambda: b"dropped_frames_total 120" in rig.scheduler.metrics.render())
 
 
@@ -110,12 +118,12 @@ async def test_a_pause_and_a_manual_phase_are_restored_before_any_replay(rig):
         await restart(rig)
         pause = await rig.hear()
         assert pause.action == Pause("in_place")
-        rig.tell(receipts=[Receipt(pause.ticket)], paused=True)
+        rig.tell(receipts=[CommandResult(pause.ticket)], paused=True)
         flip = await rig.hear()
         assert flip.action == FlipTo("tp")
         assert await rig.health() == 503
         assert (await rig.http.get("/phase")).json().items() >= {"phase": "tp"}.items()
-    rig.tell(receipts=[Receipt(flip.ticket)], paused=True, phase="tp", epoch=1)
+    rig.tell(receipts=[CommandResult(flip.ticket)], paused=True, phase="tp", epoch=1)
     rig.emit(await rig.hear(), [100], "stop")
     assert (await reply).status_code == await rig.health() == 200
 
@@ -255,7 +263,7 @@ async def test_an_abort_that_crosses_the_end_of_a_trial_is_not_replayed(rig):
         await restart(rig)
     submit = await rig.hear()
     await rig.post("/abort_request", rid="a")
-    assert await rig.hear() == Abort(submit.key)
+    assert await rig.hear() == AbortRequest(submit.key)
     rig.emit(submit, [100, 101], "length")
     assert (await reply).json()["meta_info"]["finish_reason"] == {"type": "abort"}
     assert await hear_all(rig) == []
@@ -267,7 +275,7 @@ async def test_crashes_during_a_pause_are_held_against_nobody(rig):
     rig.tell(paused=True)
     for _ in range(4):
         await restart(rig)
-        rig.tell(receipts=[Receipt((await rig.hear()).ticket)], paused=True)
+        rig.tell(receipts=[CommandResult((await rig.hear()).ticket)], paused=True)
         assert await rig.hear() == submit
     rig.emit(submit, [100], "stop")
     assert (await reply).status_code == 200

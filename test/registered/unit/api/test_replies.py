@@ -6,7 +6,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from runtime.protocol.messages import Abort, FlipRecord, FlipTo, FlushCache, Receipt
+from runtime.protocol.messages import AbortRequest, CommandResult, FlipRecord, FlipTo, FlushCache
 
 pytestmark = pytest.mark.anyio
 
@@ -52,7 +52,7 @@ async def test_a_stop_string_aborts_and_later_tokens_do_not_count(rig, tokenizer
     reply = rig.post(COMPLETE, prompt="Count", stop="o th", logprobs=0)
     submit = await rig.hear()
     rig.emit(submit, tokens[:4])
-    assert await rig.hear() == Abort(submit.key)
+    assert await rig.hear() == AbortRequest(submit.key)
     rig.emit(submit, tokens[4:], "abort")
     body = (await reply).json()
     choice = body["choices"][0]
@@ -90,7 +90,7 @@ async def test_a_burst_fills_the_running_places_and_the_queue_exactly(rig):
 
 async def test_a_paused_server_takes_only_what_its_queue_holds(rig):
     pause = rig.post("/pause_generation")
-    rig.tell(receipts=[Receipt((await rig.hear()).ticket)], paused=True)
+    rig.tell(receipts=[CommandResult((await rig.hear()).ticket)], paused=True)
     await pause
     replies = [rig.post(COMPLETE, prompt="Hi") for _ in range(5)]
     for submit in [await rig.hear() for _ in range(3)]:
@@ -123,7 +123,7 @@ async def test_the_leaders_errors_and_refusals_reach_the_client(rig):
     reply = rig.post("/flush_cache")
     command = await rig.hear()
     assert command.action == FlushCache()
-    rig.tell(receipts=[Receipt(command.ticket, "requests are running")])
+    rig.tell(receipts=[CommandResult(command.ticket, "requests are running")])
     reply = await reply
     assert (reply.status_code, reply.json()["error"]["message"]) == (400, "requests are running")
 
@@ -134,7 +134,7 @@ async def test_a_flip_is_logged_and_counted_before_it_is_answered(rig, caplog):
     command = await rig.hear()
     assert command.action == FlipTo("tp")
     flip = FlipRecord("tp", 1, 2, 30, 40, 0, 0.0015, "manual")
-    rig.tell(receipts=[Receipt(command.ticket)], flips=[flip], phase="tp", epoch=1)
+    rig.tell(receipts=[CommandResult(command.ticket)], flips=[flip], phase="tp", epoch=1)
     assert (await reply).json().items() >= {"phase": "tp", "epoch": 1}.items()
     assert [line for line in caplog.messages if line.startswith("[flip]")] == [
         "[flip] pp_to_tp epoch=1 requests=2 kv_bytes=30 gdn_bytes=40 weight_bytes=0 ms=1.50 "

@@ -6,7 +6,7 @@ import pytest
 
 from launcher.serve.supervisor import MAX_FRUITLESS_RESTARTS
 from runtime.errors import BootError
-from runtime.protocol.messages import Ping, Receipt
+from runtime.protocol.messages import CommandResult, Ping
 
 pytestmark = pytest.mark.anyio
 
@@ -81,7 +81,7 @@ async def test_idle_ranks_live_as_long_as_they_answer_pings(rig):
     for _ in range(15):  # each follows two of the watchdog's twenty looks
         ping = await rig.hear()
         assert ping.action == Ping()
-        rig.tell(receipts=[Receipt(ping.ticket)])
+        rig.tell(receipts=[CommandResult(ping.ticket)])
     assert rig.generations == 1
     await rig.until(lambda: rig.generations == 2)
     assert "no progress for 1 s" in (await rig.http.get("/health")).text
@@ -91,7 +91,7 @@ async def test_idle_ranks_live_as_long_as_they_answer_pings(rig):
 async def test_a_long_prefill_is_progress_and_is_not_pinged_but_mere_news_is_not(rig):
     rig.post("/v1/completions", prompt="Hi")
     while not hasattr(message := await rig.hear(), "prompt"):
-        rig.tell(receipts=[Receipt(message.ticket)])
+        rig.tell(receipts=[CommandResult(message.ticket)])
     for chunk in range(1, 9):
         rig.tell(computed_tokens={"pp": {"prefill": chunk}})
         await asyncio.sleep(0.2)

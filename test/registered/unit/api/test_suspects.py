@@ -8,7 +8,7 @@ import pytest
 
 from runtime.api.client.backlog import Backlog
 from runtime.api.client.inbox import Inbox
-from runtime.protocol.messages import Output, Submit
+from runtime.protocol.messages import RequestOutput, SubmitRequest
 from runtime.protocol.plan import Sample
 
 LENGTH = 600
@@ -19,7 +19,7 @@ def serve(crashes, poisons, requests=6, tokens_a_step=1):
     poison, with its reply's length, its tokens since it was sent, and the size of the batch.
     Returns the keys that failed, the restarts, and the tokens that others got while alone."""
     backlog, running, restarts, tokens_alone = Backlog(), [], 0, 0
-    inboxes = [Inbox(Submit(key, "r", [1], LENGTH), 0, Mock()) for key in range(requests)]
+    inboxes = [Inbox(SubmitRequest(key, "r", [1], LENGTH), 0, Mock()) for key in range(requests)]
     for inbox in inboxes:
         backlog.add(inbox)
     while backlog.open:
@@ -38,7 +38,7 @@ def serve(crashes, poisons, requests=6, tokens_a_step=1):
         for submit, at in places:
             end = min(at + tokens_a_step, submit.max_new_tokens)
             finish = "length" if end == submit.max_new_tokens else None
-            backlog.deliver(Output(submit.key, Sample([*range(at, end)], []), 0, finish))
+            backlog.deliver(RequestOutput(submit.key, Sample([*range(at, end)], []), 0, finish))
             tokens_alone += (end - at) * (len(places) == 1 and submit.key not in poisons)
             if finish:
                 running.remove(submit)

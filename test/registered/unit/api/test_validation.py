@@ -9,7 +9,7 @@ from runtime.api.body import MAX_CONTAINERS
 from runtime.api.http.transport import MAX_BODY_BYTES
 from runtime.api.sampling import checkpoint_defaults
 from runtime.errors import BootError
-from runtime.protocol.messages import Submit
+from runtime.protocol.messages import SubmitRequest
 from runtime.protocol.plan import Sampling
 
 pytestmark = pytest.mark.anyio
@@ -264,7 +264,7 @@ async def test_each_request_without_a_seed_gets_its_own(rig):
 async def test_any_body_is_refused_or_reaches_the_leader_whole(rig):
     async def lead():
         while True:
-            if isinstance(submit := await rig.hear(), Submit):
+            if isinstance(submit := await rig.hear(), SubmitRequest):
                 rig.emit(submit, [100], "length")
 
     leader = asyncio.create_task(lead())

@@ -32,7 +32,7 @@ from runtime.models.shard import ShardLoader
 from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.arena import Arena
 from runtime.phase_flip.mover import Mover
-from runtime.protocol.messages import Abort, Command, FlipTo, Submit
+from runtime.protocol.messages import AbortRequest, Command, FlipTo, SubmitRequest
 from runtime.protocol.plan import Forward, Move, Sampling, StepPlan
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.settings import SpeculationSettings
@@ -136,7 +136,7 @@ class Ranks:
 
     def submit(self, first_key):
         for key, sampling in enumerate(SAMPLINGS, first_key):
-            self.leader.receive(Submit(key, str(key), [key % 3] * 29, 20, sampling))
+            self.leader.receive(SubmitRequest(key, str(key), [key % 3] * 29, 20, sampling))
 
     def step(self):
         if (plan := self.masks.plan(0.0)) is None:
@@ -193,11 +193,13 @@ def test_steering_and_scoring_read_nothing_back_and_take_one_more_upload(ranks):
     penalties = {"presence_penalty": 1, "repetition_penalty": 2, "logit_bias": ((7, 1), (250, 1))}
     grammar = {"grammar": "start: /.*/s", "min_tokens": 9, "stop_tokens": (258,)}
     sampling = Sampling(top_k=9, min_p=0.1, top_logprobs=2, **penalties, **grammar)
-    ranks.leader.receive(Submit(9, "9", [1] * 29, 20, sampling, score_prompt=True))
+    ranks.leader.receive(SubmitRequest(9, "9", [1] * 29, 20, sampling, wants_prompt_logprobs=True))
     ranks.submit(0)
-    while len(ranks.leader.roster.decoding) < 4:
+    while len(ranks.leader.requests.decoding) < 4:
         ranks.step()
-    assert sum(len(each.tokens) for result in ranks.results for each in result.scores) == 28
+    assert (
+        sum(len(each.tokens) for result in ranks.results for each in result.prompt_logprobs) == 28
+    )
     ranks.flip("tp")
     for _ in range(2):
         uploads = ranks.device.uploads
@@ -221,10 +223,10 @@ def test_the_step_that_flips_pays_for_the_refill_even_with_nothing_to_run(ranks,
 
 def test_all_that_a_flip_does_before_its_forward_pass_allocates_no_tensor(ranks):
     ranks.submit(0)
-    while len(ranks.leader.roster.decoding) < 3:
+    while len(ranks.leader.requests.decoding) < 3:
         ranks.step()
     ranks.flip("tp")
-    plan = ranks.leader.plan(0.0)
+    plan = ranks.leader.schedule(0.0)
     *operations, forward = plan.operations
     assert isinstance(forward, Forward)
     assert {each.pool for each in operations if isinstance(each, Move)} == {"kv", "state"}
@@ -240,7 +242,7 @@ def test_a_decode_step_takes_one_upload_to_addresses_that_no_step_or_flip_change
 ):
     ranks.flip("tp")
     ranks.submit(0)
-    while len(ranks.leader.roster.decoding) < 3:
+    while len(ranks.leader.requests.decoding) < 3:
         ranks.step()
     uploads = ranks.device.uploads
     ranks.step()
@@ -261,7 +263,7 @@ def test_a_decode_step_takes_one_upload_to_addresses_that_no_step_or_flip_change
         for _ in range(3):
             ranks.step()
     for key in 1, 2:  # leave one request, so that both layouts run the same bucket
-        ranks.leader.receive(Abort(key))
+        ranks.leader.receive(AbortRequest(key))
     for phase in "pp", "tp":
         ranks.flip(phase)
         ranks.step()

@@ -23,7 +23,7 @@ from runtime.errors import BootError
 from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.reference import ReferenceKernels
 from runtime.models.loader import Loader
-from runtime.protocol.plan import Skim
+from runtime.protocol.plan import ScoreTokens
 from runtime.tokenizer_export import export_tokenizer
 
 
@@ -41,7 +41,7 @@ def assemble(job, kernels, folder):
 
 def skim(skimmer, prompt, piece):
     *early, last = (
-        skimmer.run(Skim(start, prompt[start : start + piece], len(prompt)))
+        skimmer.run(ScoreTokens(start, prompt[start : start + piece], len(prompt)))
         for start in range(0, len(prompt), piece)
     )
     assert early == [None] * len(early)
@@ -54,7 +54,7 @@ def test_relevance_is_transformers_attention_however_the_prompt_is_cut(name, hyb
     for kernels in CpuKernels(1), ReferenceKernels():
         skimmer = assemble(job, kernels, tmp_path).scorer
         for length, piece in (150, 150), (150, 13), (129, 64), (5, 1):
-            skimmer.run(Skim(0, tokens(20, "abandoned"), 99))
+            skimmer.run(ScoreTokens(0, tokens(20, "abandoned"), 99))
             prompt = tokens(length, piece)
             expected = oracle.relevance(prompt)
             assert_close(skim(skimmer, prompt, piece), expected, rtol=2e-3, atol=1e-6)

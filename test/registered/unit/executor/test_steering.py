@@ -18,8 +18,8 @@ from runtime.executor.work import Chunk, SequenceState
 from runtime.grammar import load_vocabulary
 from runtime.kernels.cpu import CpuKernels
 from runtime.masks.matchers import GrammarMatchers
-from runtime.protocol.masks import Grammar, MaskRequest
-from runtime.protocol.plan import History, Sampling
+from runtime.protocol.masks import GrammarSpec, MaskRequest
+from runtime.protocol.plan import Sampling, TokenHistory
 
 SIZE, END = 270, 258  # the test tokenizer has 259 tokens, so the model has padding
 DIGITS = LLMatcher.grammar_from_regex("[0-9]+")
@@ -43,12 +43,14 @@ def draw(load):
         for sampling, prompt, reply in rows:
             known, logits_state, masks = len(reply) // 2, None, ()
             if sampling.grammar:
-                grammar = Grammar(sampling.grammar, 0, 1, sampling.stop_tokens, sampling.min_tokens)
+                grammar = GrammarSpec(
+                    sampling.grammar, 0, 1, sampling.stop_tokens, sampling.min_tokens
+                )
                 matchers = GrammarMatchers(load(), SIZE, lambda seconds: None)
                 masks = tuple(matchers.answer(MaskRequest(0, grammar, reply, [])).masks)
                 sampling = structs.replace(sampling, min_tokens=0)
             if needs_logits_state(sampling):
-                logits_state = LogitsState(sampling, History(prompt, reply[:known]))
+                logits_state = LogitsState(sampling, TokenHistory(prompt, reply[:known]))
                 for index in range(known, len(reply)):
                     if index % 3:  # in the other steps, another layout's ranks sampled
                         logits_state.adjustments(index, SIZE)

@@ -22,7 +22,7 @@ from runtime.hicache.format import (
 from runtime.hicache.work import EntryLabel
 from runtime.layout import Axis
 from runtime.mem_cache.shapes import Component, PoolShape
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 
 IDENTITY, KEY = bytes(range(32)), bytes(range(100, 132))
 GEOMETRY = toy_geometry((Axis.STATE_HEAD, Axis.KV_HEAD, Axis.STATE_HEAD), 1, 2, 16, 16)
@@ -33,7 +33,7 @@ SHAPE = EntryShape.of("state", PADDED, GEOMETRY)
 
 
 def keys(tokens, salt="", identity=IDENTITY):
-    return page_keys(identity, Prefix(salt, array("i", tokens).tobytes()), 2)
+    return page_keys(identity, TokenPrefix(salt, array("i", tokens).tobytes()), 2)
 
 
 def sealed(shape=SHAPE, position=48):

@@ -22,7 +22,7 @@ from runtime.models.spec import (
     ModelSpec,
     RopeSpec,
 )
-from runtime.protocol.store import Prefix
+from runtime.protocol.store import TokenPrefix
 
 ROPE = RopeSpec(theta=1e4, dim=4, scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
 SPEC = ModelSpec(
@@ -95,7 +95,7 @@ def test_the_identity_and_keys_of_earlier_releases_stay(tmp_path):
     """If this fails, every user's store would be emptied. Change the code, not the literals."""
     found = identify(saved(tmp_path))
     assert found.hex() == "abfcfe32dd18fc23541edbc25eae6705ad6f8a4ab32e44c1dfd91ce50e02740d"
-    (key,) = page_keys(found, Prefix("salt", array("i", [1, 2]).tobytes()), 2)
+    (key,) = page_keys(found, TokenPrefix("salt", array("i", [1, 2]).tobytes()), 2)
     assert key.hex() == "bf383714673633752366fa2e709dc790df2285977d8c473f94463371cc202ec9"
 
 

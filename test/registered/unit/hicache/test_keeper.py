@@ -11,7 +11,7 @@ from devtools.rigs.store_rig import (
 )
 from runtime.hicache import reads
 from runtime.hicache.store import TieredStore
-from runtime.protocol.store import Discard
+from runtime.protocol.store import DiscardPrefetch
 
 
 def test_any_ranks_load_bit_for_bit_what_any_others_exported(start, tmp_path):
@@ -47,5 +47,5 @@ def test_a_bug_in_a_worker_is_a_miss_and_one_in_the_keeper_a_failure(start, monk
     wait_until(lambda: caplog.text.count("TypeError") == 2, "both tracebacks")
     assert ranks.keeper.failure is None
     monkeypatch.setattr(reads.Reads, "discard", None)
-    ranks.orders.send(Discard(0))
+    ranks.orders.send(DiscardPrefetch(0))
     wait_until(lambda: ranks.keeper.failure, "the keeper to fail")

@@ -17,7 +17,7 @@ from devtools.rigs.store_rig import (
 from runtime.hicache import reads
 from runtime.hicache.prefetch_receiver import PrefetchReceiver
 from runtime.hicache.tiers.directory import DirectoryBackend
-from runtime.protocol.store import Discard, Fetched, Save, Saved
+from runtime.protocol.store import DiscardPrefetch, FetchReply, SaveReply, SaveRequest
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,12 @@ def test_the_answer_waits_for_the_last_rank_and_a_discard_frees_the_parcel(start
     )
     ranks.ask()
     wait_until(lambda: ranks.connectors[0].labels(1, "kv"), "the first rank's parcel")
-    ranks.orders.send(Save(9, prefix(), [], []))
-    assert ranks.hear() == Saved(9)
+    ranks.orders.send(SaveRequest(9, prefix(), [], []))
+    assert ranks.hear() == SaveReply(9)
     late.release.set()
-    assert ranks.hear() == Fetched(1, 6, 6)
+    assert ranks.hear() == FetchReply(1, 6, 6)
     assert all(connector.labels(1, "state") for connector in ranks.connectors)
-    ranks.orders.send(Discard(1))
+    ranks.orders.send(DiscardPrefetch(1))
     wait_until(lambda: not ranks.has_prefetches(), "the parcel to go")
 
 
@@ -65,11 +65,11 @@ def test_a_discard_stops_a_read_that_is_under_way(start, hang):
     slow = hang(DirectoryBackend, "get")
     ranks.ask()
     slow.entered.wait()
-    ranks.orders.send(Discard(1))
-    ranks.orders.send(Save(9, prefix(), [], []))
-    assert ranks.hear() == Saved(9)
+    ranks.orders.send(DiscardPrefetch(1))
+    ranks.orders.send(SaveRequest(9, prefix(), [], []))
+    assert ranks.hear() == SaveReply(9)
     slow.release.set()
-    assert ranks.hear() == Fetched(1)
+    assert ranks.hear() == FetchReply(1)
     stats = ranks.store.stats()
     assert stats.tiers["storage"].reads < 6 and not stats.reads_given_up
     assert not ranks.has_prefetches() and ranks.fetch() == (6, 6)
@@ -84,11 +84,11 @@ def test_a_read_is_given_up_only_once_recomputing_would_have_been_quicker(start,
     slow.entered.wait()
     began = time.monotonic()
     ranks.ask(token_seconds=1e-9)
-    assert ranks.hear() == Fetched(2)
+    assert ranks.hear() == FetchReply(2)
     assert time.monotonic() - began >= 0.5
     slow.release.set()
-    assert ranks.hear() == Fetched(1, 6, 6)
-    ranks.orders.send(Discard(1))
+    assert ranks.hear() == FetchReply(1, 6, 6)
+    ranks.orders.send(DiscardPrefetch(1))
     wait_until(lambda: not ranks.has_prefetches(), "both parcels to go")
     assert ranks.store.stats().reads_given_up == 1
 
@@ -111,11 +111,11 @@ def test_a_read_that_is_given_up_leaves_the_others_their_hits(start, hang, monke
     opened = ranks.keeper._reads.open
     wait_until(lambda: 2 in opened and opened[2].seconds > DEAR, "the second look-up")
     opened[1].seconds = 0
-    assert ranks.hear() == Fetched(1)
+    assert ranks.hear() == FetchReply(1)
     go.set()
     assert ranks.answers.wait() is None
     slow.release.set()
-    assert ranks.hear() == Fetched(2, 6, 6)
+    assert ranks.hear() == FetchReply(2, 6, 6)
 
 
 def test_storage_that_hangs_in_a_look_up_leaves_the_host_its_hits(start, hang, monkeypatch):

@@ -17,7 +17,7 @@ from devtools.rigs.store_rig import (
 from runtime.hicache import writes
 from runtime.hicache.ring import StagingRing
 from runtime.hicache.tiers.directory import DirectoryBackend
-from runtime.protocol.store import Save, Saved
+from runtime.protocol.store import SaveReply, SaveRequest
 
 
 @pytest.mark.parametrize("said", [None, 5], ids=["refused", "another label"])
@@ -74,8 +74,8 @@ def test_storage_that_hangs_in_a_write_holds_up_neither_reads_nor_the_host(
 def test_a_save_is_answered_though_a_rank_sends_nothing(start):
     ranks = start(step_seconds=0.1)
     ranks.export(0, 0, [0], [])
-    ranks.orders.send(Save(0, prefix(), [0], []))
-    assert ranks.hear() == Saved(0)
+    ranks.orders.send(SaveRequest(0, prefix(), [0], []))
+    assert ranks.hear() == SaveReply(0)
     assert ranks.store.stats().tiers["storage"].entries == 0
 
 

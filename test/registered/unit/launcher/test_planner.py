@@ -33,8 +33,8 @@ from launcher.job.planner.warning import layout_warning
 from launcher.job.sizing import weight_bytes
 from launcher.tools.plan.command import main
 from runtime.errors import BootError
-from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
-from runtime.scheduler.report import crossing_bytes
+from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
+from runtime.scheduler.reporter import crossing_bytes
 
 ROOT = Path(__file__).parents[4]
 EXPERTS = ROOT / "devtools" / "configs" / "qwen3-30b-a3b"
@@ -280,7 +280,7 @@ def probed(job, cluster):
     costs, points = predict_costs(job, cluster, Workload(64, 1)), (1, 8, 64)
 
     def sampled(curve):
-        return Curve(points, tuple(map(curve, points)))
+        return TimeCurve(points, tuple(map(curve, points)))
 
     layouts = {
         phase: LayoutCosts(it.stages, sampled(it.slowest), sampled(it.latency))

@@ -13,7 +13,7 @@ from launcher.worker.probe import measure_costs
 from runtime.distributed.group import SoloGroup
 from runtime.files import cache_folder
 from runtime.protocol.plan import Forward, Move, StepResult
-from runtime.scheduler.report import crossing_bytes
+from runtime.scheduler.reporter import crossing_bytes
 
 
 class Twins(SoloGroup):

@@ -162,6 +162,6 @@ def test_the_flags_of_speculation_and_sparse_prefill_reach_the_leader(job, hybri
     flags = "--speculative-algorithm NGRAM --speculative-num-draft-tokens 4 --context-length 512"
     flags += " --sparse-prefill-draft d --sparse-prefill-keep 0.5 --sparse-prefill-threshold 99"
     settings = make_settings(replace(job(flags), scorer_folder=str(hybrid)), plenty)
-    assert (settings.speculation.algorithm, settings.speculation.most_drafts) == ("NGRAM", 3)
+    assert (settings.speculation.algorithm, settings.speculation.max_drafts) == ("NGRAM", 3)
     assert settings.sparse == SparseSettings(0.5, 99, 512)
     assert not replace(job(flags), scorer_folder=str(hybrid)).scorer_job.checkpoint.output_head

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from runtime.grammar import GrammarError, load_vocabulary
 from runtime.masks.matchers import GrammarMatchers
-from runtime.protocol.masks import Grammar, MaskRequest
+from runtime.protocol.masks import GrammarSpec, MaskRequest
 
 SIZE, START, END = 270, 257, 258
 regex, schema = LLMatcher.grammar_from_regex, LLMatcher.grammar_from_json_schema
@@ -30,7 +30,9 @@ def ids(hybrid):
 
 
 def masks_after(vocabulary, grammar, reply, drafts=(), stops=(END,), min_tokens=0, size=SIZE):
-    request = MaskRequest(0, Grammar(grammar, 0, 1, tuple(stops), min_tokens), reply, list(drafts))
+    request = MaskRequest(
+        0, GrammarSpec(grammar, 0, 1, tuple(stops), min_tokens), reply, list(drafts)
+    )
     answer = GrammarMatchers(vocabulary, size, lambda seconds: None).answer(request)
     if answer.failure:
         raise GrammarError(answer.failure.cause)

@@ -16,7 +16,7 @@ from runtime.children import child_environment
 from runtime.grammar import load_vocabulary
 from runtime.masks.channel import Channel
 from runtime.masks.matchers import GrammarMatchers
-from runtime.protocol.masks import Grammar, MaskReply, MaskRequest, Release
+from runtime.protocol.masks import GrammarSpec, MaskRelease, MaskReply, MaskRequest
 
 SIZE = 259
 regex = LLMatcher.grammar_from_regex
@@ -80,7 +80,7 @@ def test_workers_that_are_evicted_and_made_anew_give_the_same_masks(
     bounds, hybrid, vocabulary, ids
 ):
     random, keys = Random(0), range(4)
-    grammars = [Grammar(GROWING, call, 60) for call in (0, 1, 2, 2)]
+    grammars = [GrammarSpec(GROWING, call, 60) for call in (0, 1, 2, 2)]
     alone = [GrammarMatchers(vocabulary, SIZE, lambda seconds: None) for _ in keys]
     with serving(hybrid, **bounds) as client:
         for step in range(100):
@@ -109,29 +109,29 @@ def test_workers_that_are_evicted_and_made_anew_give_the_same_masks(
 def test_a_costly_mask_fails_its_request_and_holds_up_no_other_call(hybrid, ids):
     with serving(hybrid) as client:
         for key in range(4):
-            client.ask(key, ids("00"), Grammar(COSTLY, key, 0.3 if key == 0 else 60))
+            client.ask(key, ids("00"), GrammarSpec(COSTLY, key, 0.3 if key == 0 else 60))
         assert all(client.reply(key).masks for key in range(4))
         for key in range(4):
             client.ask(key, ids("0"))
-        client.ask(9, [], Grammar(regex("a"), 9, 60))
+        client.ask(9, [], GrammarSpec(regex("a"), 9, 60))
         assert client.reply(9).masks
         assert "takes over 0.3 s" in client.reply(0).failure.cause
         workers = client.process.children()
         for key in 0, 1, 2, 9:
-            client.channel.send(Release(key))
+            client.channel.send(MaskRelease(key))
         wait_until(lambda: len(client.process.children()) <= 1, "the released work to end")
     assert not any(map(running, workers))
 
 
 def test_a_draft_whose_mask_is_costly_is_dropped_and_fails_nothing(hybrid, ids):
     with serving(hybrid) as client:
-        client.ask(0, ids("00"), Grammar(COSTLY, 0, 0.3), drafts=ids("0"))
+        client.ask(0, ids("00"), GrammarSpec(COSTLY, 0, 0.3), drafts=ids("0"))
         assert len(client.reply(0).masks) == 1
 
 
 def test_a_grammar_that_needs_too_much_memory_fails_alone(hybrid, ids):
     with serving(hybrid, call_bytes=4 << 20) as client:
-        client.ask(0, ids(Random(0).choices("ab", k=50_000)), Grammar(GROWING, 0, 60))
-        client.ask(1, [], Grammar(GROWING, 0, 60))
+        client.ask(0, ids(Random(0).choices("ab", k=50_000)), GrammarSpec(GROWING, 0, 60))
+        client.ask(1, [], GrammarSpec(GROWING, 0, 60))
         assert "MiB of memory" in client.reply(0).failure.cause
         assert client.reply(1).masks

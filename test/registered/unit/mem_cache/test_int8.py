@@ -21,8 +21,8 @@ from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import pool_shapes
 from runtime.models.config import read_spec
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.messages import Submit
-from runtime.protocol.plan import Publish, Sampling
+from runtime.protocol.messages import SubmitRequest
+from runtime.protocol.plan import PublishAnchor, Sampling
 from runtime.scheduler.leader import Leader
 
 PLENTY = [DeviceMemory([0], False, 1 << 40, 1 << 40)]
@@ -123,14 +123,14 @@ def test_the_canary_refuses_an_anchor_made_from_a_corrupt_state(
     leader, executor = Leader(rank.settings, MarkerLog(logging.getLogger(__name__))), rank.executor
     prompt = list(range(20, 40))
     for key in 0, 1:
-        leader.receive(Submit(key, str(key), prompt, 1, Sampling(temperature=0)))
-        while plan := leader.plan(0.0):
+        leader.receive(SubmitRequest(key, str(key), prompt, 1, Sampling(temperature=0)))
+        while plan := leader.schedule(0.0):
             for operation in plan.operations:
-                if spoil and not key and isinstance(operation, Publish):
+                if spoil and not key and isinstance(operation, PublishAnchor):
                     executor.pools["state"].memory[operation.slot.index, 0, 2] ^= 0x7F
             executor.launch(plan)
             leader.commit(executor.finish())
-    update = leader.update()
+    update = leader.take_update()
     again = update.outputs[-1]
     assert update.stats.refusals == ({"checksum": 1} if spoil else {})
     assert again.cached_tokens == (0 if spoil else 16)

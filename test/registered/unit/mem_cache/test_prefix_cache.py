@@ -1,14 +1,14 @@
 import pytest
 
-from devtools.simulator.cluster import Cluster
+from devtools.simulator.cluster import SimCluster
 from devtools.simulator.servers import make_settings
 from runtime.mem_cache.invariants import InvariantError
 from runtime.protocol.messages import FlushCache
-from runtime.scheduler.anchors import MOST_ANCHORS
+from runtime.scheduler.anchors import MAX_ANCHORS
 
 
 def serve(*layers, **settings):
-    return Cluster(make_settings(*layers, **settings))
+    return SimCluster(make_settings(*layers, **settings))
 
 
 def text(tag, length):
@@ -72,7 +72,7 @@ def test_chunked_and_unchunked_prefill_leave_the_same_eviction_order(layers):
         cluster = serve(layers, chunk_size=chunk_size, min_chunk=chunk_size)
         for tag, length in (1, 41), (2, 9), (3, 21), (2, 13):
             ask(cluster, text(tag, length), 3)
-        cache, keys = cluster.leader.memory.cache, []
+        cache, keys = cluster.leader.cache_manager.cache, []
         while cache.idle_leaves:
             keys.append((node := cache.idle_leaves.pop()).key)
             cache.prune(node)
@@ -111,8 +111,8 @@ def test_a_request_leaves_a_bounded_number_of_anchors():
     for fork in range(8, 100, 4):
         cluster.submit(text(1, fork) + text(2, 1))
     cluster.step()
-    attempt = cluster.leader.roster.requests[first.submit.key].attempt
-    assert len(attempt.wanted_anchors) == MOST_ANCHORS
+    attempt = cluster.leader.requests.by_key[first.submit.key].attempt
+    assert len(attempt.wanted_anchors) == MAX_ANCHORS
     cluster.run()
 
 
@@ -132,6 +132,6 @@ def test_the_checker_passes_a_sound_state_and_names_the_owners_in_a_broken_one(s
         cluster.step()
     leader = cluster.leader
     leader.check_invariants()
-    spoil(leader.memory.cache, *leader.roster.attempts.values())
+    spoil(leader.cache_manager.cache, *leader.requests.attempts.values())
     with pytest.raises(InvariantError, match=owners):
         leader.check_invariants()

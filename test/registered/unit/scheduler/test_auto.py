@@ -8,7 +8,7 @@ import pytest
 from devtools.simulator.servers import make_settings
 from devtools.simulator.timed import TOKEN, TimedServer
 from runtime.mem_cache.shapes import Component, PoolShape
-from runtime.phase_flip.costs import Costs, Curve, LayoutCosts
+from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.scheduler.settings import SparseSettings
 
 SLOW, FAST = 100e6 / 8, 20e9 / 8  # bytes a second, each way
@@ -18,8 +18,8 @@ POINTS = 1, 8, 64
 def costs_at(rate, flip_seconds=0.0):
     stage = 0.03, 0.055, 0.42
     reduces = [48 * (60e-6 + 2048 * tokens / rate) for tokens in POINTS]
-    tp = Curve(POINTS, tuple(a + b for a, b in zip(stage, reduces, strict=True)))
-    pp = LayoutCosts(2, Curve(POINTS, stage), Curve(POINTS, tuple(2 * x for x in stage)))
+    tp = TimeCurve(POINTS, tuple(a + b for a, b in zip(stage, reduces, strict=True)))
+    pp = LayoutCosts(2, TimeCurve(POINTS, stage), TimeCurve(POINTS, tuple(2 * x for x in stage)))
     return Costs({"pp": pp, "tp": LayoutCosts(1, tp, tp)}, 1 / (2 * rate), flip_seconds)
 
 
@@ -174,7 +174,7 @@ def test_skims_stall_a_stream_no_longer_than_allowed(stall, rate):
         server.submit(text(number + 1, 2000), 1, at=1.0, sparse_after=0)
     server.run()
     stats = server.leader.stats()
-    assert stats.skimmed_tokens == 6000 and stats.skipped_tokens > 3000
+    assert stats.scored_tokens == 6000 and stats.skipped_tokens > 3000
     assert stream.longest_gap <= stall
 
 
@@ -221,15 +221,15 @@ def test_a_prompt_that_is_scored_goes_in_smaller_chunks_beside_a_stream():
         server, sizes = serve(costs_at(FAST), stall=0.7, head_layers=24), []
         server.submit(text(0, 4), 300)
         server.submit(text(1, 2000), 1, at=1.0, **fields)
-        plan = server.leader.plan
+        plan = server.leader.schedule
 
         def noted(now):
             if made := plan(now):
-                sizes.append(server.leader.in_flight[-1].agenda.tokens)
+                sizes.append(server.leader.in_flight[-1].plan.tokens)
             return made
 
-        server.leader.plan = noted
+        server.leader.schedule = noted
         server.run()
         return max(sizes)
 
-    assert largest_chunk(score_prompt=True) <= largest_chunk() / 2 + 1
+    assert largest_chunk(wants_prompt_logprobs=True) <= largest_chunk() / 2 + 1

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devtools.simulator import model
-from devtools.simulator.cluster import Cluster
+from devtools.simulator.cluster import SimCluster
 from devtools.simulator.servers import make_settings
 from runtime.scheduler.settings import SpeculationSettings
-from runtime.scheduler.speculative.drafters import Lookup
+from runtime.scheduler.speculative.drafters import NgramDrafter
 
 
 def looked_up(tokens, count=4):
-    lookup = Lookup(array("i", tokens))
+    lookup = NgramDrafter(array("i", tokens))
     lookup.catch_up()
     return lookup.drafts(count)
 
@@ -38,8 +38,8 @@ def test_bytes_that_match_across_tokens_are_no_match(tokens):
 
 
 def run(streams, algorithm, balance=8, tokens=100):
-    speculation = SpeculationSettings(algorithm, most_drafts=7, balance=balance)
-    cluster = Cluster(
+    speculation = SpeculationSettings(algorithm, max_drafts=7, balance=balance)
+    cluster = SimCluster(
         make_settings(
             "ga" * 4,
             pages=640,

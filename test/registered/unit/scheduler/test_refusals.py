@@ -1,6 +1,6 @@
 import pytest
 
-from devtools.simulator.cluster import Cluster
+from devtools.simulator.cluster import SimCluster
 from devtools.simulator.faults import LEDGER_FAULTS, corrupt
 from devtools.simulator.servers import make_settings
 
@@ -11,10 +11,10 @@ PROMPT = list(range(21))
 @pytest.mark.parametrize("fault", [*LEDGER_FAULTS, "checksum"])
 def test_a_refused_hit_falls_back_to_the_earlier_anchor_and_leaks_nothing(pool, fault, caplog):
     settings = make_settings("gagaga", pp=3, anchors=4 * (pool == "anchor"))
-    cluster = Cluster(settings, canary=fault == "checksum")
+    cluster = SimCluster(settings, canary=fault == "checksum")
     cluster.submit(PROMPT, boundaries=(8,))
     cluster.run()
-    node = max(cluster.leader.memory.cache.nodes(), key=lambda node: node.depth)
+    node = max(cluster.leader.cache_manager.cache.nodes(), key=lambda node: node.depth)
     corrupt(cluster, 1, pool, (node.page if pool == "kv" else node.anchor).index, fault)
     record = cluster.submit(PROMPT, 4)
     cluster.run()
@@ -25,13 +25,13 @@ def test_a_refused_hit_falls_back_to_the_earlier_anchor_and_leaks_nothing(pool, 
 
 @pytest.mark.parametrize(("faults", "finish"), [(2, "length"), (3, "error")])
 def test_a_second_refusal_turns_the_cache_off_and_a_third_fails(faults, finish, caplog):
-    cluster = Cluster(make_settings())
+    cluster = SimCluster(make_settings())
     record = cluster.submit(PROMPT, 30)
     for _ in range(faults):
         tokens = len(record.reply)
         while len(record.reply) < tokens + 3:
             cluster.step()
-        (attempt,) = cluster.leader.roster.attempts.values()
+        (attempt,) = cluster.leader.requests.attempts.values()
         corrupt(cluster, 1, "state", attempt.slot.index, "generation")
         while not attempt.over:
             cluster.step()

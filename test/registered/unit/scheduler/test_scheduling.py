@@ -2,13 +2,13 @@
 
 import pytest
 
-from devtools.simulator.cluster import Cluster
+from devtools.simulator.cluster import SimCluster
 from devtools.simulator.servers import make_settings
-from runtime.protocol.messages import Abort, Continue, FlipTo, Pause
+from runtime.protocol.messages import AbortRequest, Continue, FlipTo, Pause
 
 
 def serve(*layers, **settings):
-    return Cluster(make_settings(*layers, **settings))
+    return SimCluster(make_settings(*layers, **settings))
 
 
 def text(tag, length):
@@ -112,7 +112,7 @@ def test_decodes_in_a_pipeline_make_a_micro_batch_for_each_stage():
         cluster.step()
     while cluster.plan():
         pass
-    assert [len(step.agenda.rows) for step in cluster.leader.in_flight] == [2, 2]
+    assert [len(step.plan.rows) for step in cluster.leader.in_flight] == [2, 2]
 
 
 @pytest.mark.parametrize(("policy", "mixes"), [("auto", True), ("strict", False)])
@@ -163,7 +163,7 @@ def test_a_reply_cut_back_to_a_stop_string_is_resumed_from_its_last_page(kept):
     first = cluster.submit(prompt := text(1, 20), 100)
     while len(first.reply) < kept + 3:
         cluster.step()
-    cluster.send(Abort(first.submit.key))
+    cluster.send(AbortRequest(first.submit.key))
     second = cluster.submit(prompt + first.reply[:kept] + text(2, 5), 1)
     cluster.run()
     assert second.cached_tokens == (20 + kept) // 16 * 16

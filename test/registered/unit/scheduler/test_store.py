@@ -1,10 +1,10 @@
 import pytest
 
-from devtools.simulator.cluster import Cluster
+from devtools.simulator.cluster import SimCluster
 from devtools.simulator.servers import make_settings
-from runtime.protocol.messages import Abort, FlushCache
+from runtime.protocol.messages import AbortRequest, FlushCache
 from runtime.protocol.plan import Sample
-from runtime.protocol.store import Fetch
+from runtime.protocol.store import FetchRequest
 
 PROMPT = [n * n % 16 for n in range(33)]
 MODELS = pytest.mark.parametrize("layers", ["aa", "gaga"])
@@ -12,7 +12,7 @@ MODELS = pytest.mark.parametrize("layers", ["aa", "gaga"])
 
 def stored(layers="gaga", write_window=1 << 30, **settings):
     """A server whose store has the prompt, and whose device does not."""
-    cluster = Cluster(make_settings(layers, write_window=write_window, **settings))
+    cluster = SimCluster(make_settings(layers, write_window=write_window, **settings))
     cluster.submit(PROMPT, 3)
     cluster.run()
     cluster.command(FlushCache())
@@ -46,7 +46,7 @@ def test_requests_that_arrive_together_load_their_prefix_once(layers):
 
 @pytest.mark.parametrize(("window", "together"), [(1, False), (1 << 30, True)])
 def test_parcels_keep_to_the_read_window_until_they_are_loaded(window, together):
-    cluster = Cluster(make_settings(write_window=window, pages=128, chunk_size=4))
+    cluster = SimCluster(make_settings(write_window=window, pages=128, chunk_size=4))
     prompts = [[n, *PROMPT] for n in range(4)]
     for prompt in prompts:
         cluster.submit(prompt, 1)
@@ -58,7 +58,9 @@ def test_parcels_keep_to_the_read_window_until_they_are_loaded(window, together)
     store, held = cluster.world.store, []
     while not all(request.finish for request in requests):
         assert cluster.step()
-        held.append(len(store.parcels) + sum(isinstance(each, Fetch) for each in store.orders))
+        held.append(
+            len(store.prefetches) + sum(isinstance(each, FetchRequest) for each in store.orders)
+        )
     assert [request.cached_tokens for request in requests] == [32] * 4
     assert (max(held) > 1) == together
 
@@ -86,11 +88,11 @@ def test_a_read_is_cancelled_when_its_client_leaves_and_a_twin_still_hits(answer
     store = cluster.world.store
     [fetch] = store.orders
     answer = store.answer(fetch) if answered else None
-    cluster.send(Abort(leaving.submit.key))
+    cluster.send(AbortRequest(leaving.submit.key))
     cluster.audit.open.pop(twin.submit.key)  # or an answer on its way would count as a stall
     cluster.plan()
     cluster.audit.open[twin.submit.key] = twin
-    assert not store.parcels if answered else store.cancelled == {fetch.ticket}
+    assert not store.prefetches if answered else store.cancelled == {fetch.ticket}
     if answer:
         cluster.send(answer)
     cluster.run()
@@ -102,7 +104,7 @@ def test_a_read_is_made_while_the_request_waits_for_a_seat():
     running = [cluster.submit([n] * 3, 20) for n in (1, 2)]
     cluster.submit([3] * 3, 2)
     waiting = cluster.submit(PROMPT, 2)
-    while not cluster.world.store.parcels:
+    while not cluster.world.store.prefetches:
         assert cluster.step()
     assert not any(request.finish for request in running)
     cluster.run()
@@ -113,12 +115,12 @@ def test_only_the_anchor_is_read_when_the_device_has_the_pages():
     cluster = stored()
     cluster.submit(PROMPT, 1)
     cluster.run()
-    cache = cluster.leader.memory.cache
+    cache = cluster.leader.cache_manager.cache
     for node in cache.nodes():
         cache.drop_anchor(node)
     request = cluster.submit(PROMPT, 1)
     cluster.plan()
-    [fetch] = (order for order in cluster.world.store.orders if isinstance(order, Fetch))
+    [fetch] = (order for order in cluster.world.store.orders if isinstance(order, FetchRequest))
     assert (fetch.hit, fetch.held) == (0, 8)
     cluster.run()
     assert request.cached_tokens == 32
@@ -137,18 +139,18 @@ def test_what_the_store_has_lost_is_written_again(layers):
 
 
 def test_a_flush_waits_for_the_writes():
-    cluster = Cluster(make_settings(write_window=1))
+    cluster = SimCluster(make_settings(write_window=1))
     request = cluster.submit(PROMPT, 1)
     while not request.finish:
         cluster.step()
     ticket = cluster.command(FlushCache())
     cluster.run()
-    assert cluster.audit.receipts[ticket].refused is None
+    assert cluster.audit.command_results[ticket].refused is None
     assert sorted(pool for pool, *_ in cluster.world.store.entries) == ["kv"] * 8 + ["state"]
 
 
 def test_a_prompt_whose_logits_are_not_finite_is_not_stored(monkeypatch):
-    cluster = Cluster(make_settings(write_window=1 << 30))
+    cluster = SimCluster(make_settings(write_window=1 << 30))
     monkeypatch.setattr("devtools.simulator.model.sample", lambda *_: Sample([0], [float("nan")]))
     monkeypatch.setattr(cluster.audit, "_finished", lambda *_: None)
     request = cluster.submit(PROMPT, 3)

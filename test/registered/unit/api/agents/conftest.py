@@ -102,7 +102,7 @@ class Puppet:
         return await asked
 
     async def _submit(self):
-        while type(message := await self.rig.hear()).__name__ != "Submit":
+        while type(message := await self.rig.hear()).__name__ != "SubmitRequest":
             pass
         return message
 

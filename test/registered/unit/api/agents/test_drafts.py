@@ -6,7 +6,7 @@ import re
 import pytest
 from msgspec import structs
 
-from runtime.protocol.messages import Output
+from runtime.protocol.messages import RequestOutput
 from runtime.protocol.plan import Sample
 
 pytestmark = pytest.mark.anyio
@@ -39,7 +39,7 @@ async def test_every_route_can_opt_out_and_says_what_was_skipped(puppet):
         reply = rig.post(route, **body)
         submit = await rig.hear()
         assert submit.sparse_after is not None
-        rig.tell([Output(submit.key, Sample([5], [-1.0]), 0, "length", skipped_tokens=32)])
+        rig.tell([RequestOutput(submit.key, Sample([5], [-1.0]), 0, "length", skipped_tokens=32)])
         value = (await reply).json()
         for key in SKIPPED[route]:
             value = value[key]
@@ -101,7 +101,9 @@ async def test_a_replay_is_dense_and_usage_is_that_of_the_first_token(puppet):
     rig = (await puppet("hermes", sparse_threshold=50)).rig
     begun, unbegun = rig.post("/generate", text=TEXT), rig.post("/generate", text=TEXT)
     first, second = await rig.hear(), await rig.hear()
-    rig.tell([Output(first.key, Sample([5], [-1.0]), 0, skipped_tokens=32)], skipped_tokens=32)
+    rig.tell(
+        [RequestOutput(first.key, Sample([5], [-1.0]), 0, skipped_tokens=32)], skipped_tokens=32
+    )
     await rig.crash()
     await rig.announce()
     assert await rig.hear() == structs.replace(first, reply=(5,), sparse_after=None)
@@ -116,7 +118,7 @@ async def test_a_replay_is_dense_and_usage_is_that_of_the_first_token(puppet):
 
 async def test_the_watchdog_takes_a_skim_for_progress(rig):
     for skimmed, steps in (512, 1), (512, 1), (1024, 2):
-        rig.tell(skimmed_tokens=skimmed)
+        rig.tell(scored_tokens=skimmed)
         await rig.settle()
         assert (rig.scheduler.steps_seen, await rig.metric("skimmed_tokens_total")) == (
             steps,
@@ -154,7 +156,7 @@ async def answered(puppet, route, fields, run):
         tops = [[(tokens[at], -at / 8)][: submit.sampling.top_logprobs] for at in places]
         sample = Sample([tokens[at] for at in places], [-at / 8 for at in places], tops)
         outputs.append(
-            Output(submit.key, sample, 0, None if places.stop < len(tokens) else "length")
+            RequestOutput(submit.key, sample, 0, None if places.stop < len(tokens) else "length")
         )
     rig.tell(outputs)
     return re.sub(r'"(id|call_id|created|created_at)":[^,]*', "", (await reply).text)

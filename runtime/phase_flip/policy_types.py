@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from runtime.phase_flip.costs import Costs
-from runtime.protocol.messages import Declined
+from runtime.protocol.messages import DeclineReason
 from runtime.protocol.plan import Phase
 
 
-class Outlook(NamedTuple):
+class WorkForecast(NamedTuple):
     """The work as the cost model sees it. Bytes are those that a move would send between ranks,
     and a shared page counts once."""
 
@@ -20,11 +20,11 @@ class Outlook(NamedTuple):
     joining_bytes: int  # the part of that whose last chunk is in flight
     stream_bytes: dict[Phase, int]  # of the decodes, by where they lie
     in_flight: tuple[int, ...]  # the tokens of each step
-    least_chunk: int
-    most_chunk: int
+    min_chunk: int
+    max_chunk: int
 
 
-class Situation(NamedTuple):
+class PolicyInput(NamedTuple):
     """Work counts only once it has its memory, so no flip is made for work that cannot run."""
 
     phase: Phase
@@ -36,16 +36,16 @@ class Situation(NamedTuple):
     last_stall: float  # the same, when the last flip came
     max_stall: float
     favoured: Phase  # the layout in which recent work would best have found the server
-    outlook: Outlook | None  # if the server has measured its costs
+    outlook: WorkForecast | None  # if the server has measured its costs
 
 
-class Decision(NamedTuple):
+class FlipDecision(NamedTuple):
     phase: Phase
     reason: str  # a word, and perhaps numbers as key=value
     prefill: bool
     decode: bool
     chunk: int | None = None  # the most prompt tokens in a step, if fewer than usual
-    declined: Declined | None = None  # why work stays in a layout that is slower for it
+    declined: DeclineReason | None = None  # why work stays in a layout that is slower for it
     favours: Phase | None = None  # where this work would begin, were the flip there free
 
 
@@ -53,6 +53,6 @@ class Decision(NamedTuple):
 _CATCH_UP = 0.25
 
 
-def caught_up(now: Situation) -> bool:
+def caught_up(now: PolicyInput) -> bool:
     """Each visit runs at least one step, so that neither kind of work can starve."""
     return now.steps > 0 and now.seconds >= _CATCH_UP * min(now.last_stall, now.max_stall)

@@ -2,35 +2,43 @@
 
 from runtime.observability.markers import MarkerLog
 from runtime.protocol.plan import Refusal
-from runtime.scheduler.cache_manager import Memory
-from runtime.scheduler.report import Report
+from runtime.scheduler.cache_manager import CacheManager
+from runtime.scheduler.reporter import Reporter
 from runtime.scheduler.request import Attempt
-from runtime.scheduler.request_table import Roster
-from runtime.scheduler.step import Step
+from runtime.scheduler.request_table import RequestTable
+from runtime.scheduler.step import InFlightStep
 
-_MOST_REFUSALS = 3
+_MAX_REFUSALS = 3
 
 
-class Recovery:
-    def __init__(self, roster: Roster, memory: Memory, report: Report, markers: MarkerLog) -> None:
-        self._roster = roster
-        self._memory = memory
-        self._report = report
+class RefusalHandler:
+    def __init__(
+        self,
+        requests: RequestTable,
+        cache_manager: CacheManager,
+        reporter: Reporter,
+        markers: MarkerLog,
+    ) -> None:
+        self._requests = requests
+        self._cache_manager = cache_manager
+        self._reporter = reporter
         self._markers = markers
 
-    def refuse(self, step: Step) -> None:
-        for verdict in step.verdicts:
-            for refusal in verdict.refusals:
-                self._refuse(verdict.rank, refusal)
+    def refuse(self, step: InFlightStep) -> None:
+        for result in step.results:
+            for refusal in result.refusals:
+                self._refuse(result.rank, refusal)
 
     def _refuse(self, rank: int, refusal: Refusal) -> None:
         """Void every attempt that read the bytes, or holds anything computed from them."""
-        attempts = self._roster.attempts
+        attempts = self._requests.attempts
         named = None if refusal.sequence is None else attempts.get(refusal.sequence)
-        block = self._memory.cache.allocator(refusal.pool).find(refusal.index, refusal.generation)
+        block = self._cache_manager.cache.allocator(refusal.pool).find(
+            refusal.index, refusal.generation
+        )
         if block is None and named is None:
             return  # an echo of a refusal that has been dealt with, from another rank or step
-        condemned = self._memory.condemn(refusal.pool, block) if block else set()
+        condemned = self._cache_manager.condemn(refusal.pool, block) if block else set()
 
         readers = [named] if named else []
         bystanders: list[Attempt] = []
@@ -39,19 +47,19 @@ class Recovery:
             if attempt is not named and not condemned.isdisjoint(blocks):
                 (readers if attempt.opened and block in blocks else bystanders).append(attempt)
         for attempt in readers + bystanders:
-            self._roster.void(attempt)
+            self._requests.void(attempt)
 
-        requests = [attempt.request for attempt in readers]
-        for request in requests:
+        refused = [attempt.request for attempt in readers]
+        for request in refused:
             request.refusals += 1
-            if request.refusals >= _MOST_REFUSALS and request.finish is None:
+            if request.refusals >= _MAX_REFUSALS and request.finish is None:
                 error = (
                     f"rank {rank} refused this request's cache {request.refusals} times "
                     f"({refusal.reason}); search the server's log for REFUSING, and retry"
                 )
-                self._roster.finish(request, "error", error=error, retryable=True)
-        worst = max(requests, key=lambda request: request.refusals, default=None)
-        self._report.refusals[refusal.reason] += 1
+                self._requests.finish(request, "error", error=error, retryable=True)
+        worst = max(refused, key=lambda request: request.refusals, default=None)
+        self._reporter.refusals[refusal.reason] += 1
         self._markers.refusal(
             rank, worst.submit.rid if worst else "-", refusal, bool(worst and worst.refusals > 1)
         )

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from copy import deepcopy
 
-from devtools.scripted.orders import Activity, Delay, Plant
+from devtools.scripted.orders import Activity, Delay, InjectFault
 from runtime.executor.executor import Executor
 from runtime.executor.work import StepWork
-from runtime.protocol.plan import StepPlan, StepResult, other
+from runtime.protocol.plan import StepPlan, StepResult, other_phase
 
 
-class Rig:
+class FaultInjector:
     def __init__(self, executor: Executor) -> None:
         self.delays_served = 0
         self._delays: dict[Activity, float] = {}
@@ -36,7 +36,7 @@ class Rig:
     def delay(self, order: Delay) -> None:
         self._delays[order.activity] = order.seconds
 
-    def plant(self, order: Plant) -> None:
+    def plant(self, order: InjectFault) -> None:
         ledger = self._executor.plan_checker.ledger
         entry = ledger.entry(order.pool, order.index)
         match order.fault:
@@ -44,7 +44,7 @@ class Rig:
                 entry.generation -= 1
             case "layout":
                 assert entry.layout is not None
-                entry.layout = other(entry.layout)
+                entry.layout = other_phase(entry.layout)
             case "missing":
                 ledger.entries[order.pool][order.index] = None
             case "checksum":

@@ -4,16 +4,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import get_args
 
-from runtime.mem_cache.radix import Parcel
+from runtime.mem_cache.radix import Prefetch
 from runtime.phase_flip.routes import crossing_cells
-from runtime.protocol.messages import FlipRecord, Output, Receipt
+from runtime.protocol.messages import CommandResult, FlipRecord, RequestOutput
 from runtime.protocol.plan import POOLS, Pool
 from runtime.protocol.store import Tier
-from runtime.scheduler.settings import Settings
-from runtime.scheduler.step import Step
+from runtime.scheduler.settings import SchedulerSettings
+from runtime.scheduler.step import InFlightStep
 
 
-def crossing_bytes(settings: Settings) -> dict[Pool, int]:
+def crossing_bytes(settings: SchedulerSettings) -> dict[Pool, int]:
     """What moving one page or one slot sends between ranks."""
     layouts = list(settings.layouts.values())
     return {
@@ -23,10 +23,10 @@ def crossing_bytes(settings: Settings) -> dict[Pool, int]:
 
 
 @dataclass(slots=True)
-class Report:
+class Reporter:
     crossing_bytes: dict[Pool, int]
-    outputs: list[Output] = field(default_factory=list)
-    receipts: list[Receipt] = field(default_factory=list)
+    outputs: list[RequestOutput] = field(default_factory=list)
+    command_results: list[CommandResult] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)
     flips: list[FlipRecord] = field(default_factory=list)
     computed_tokens: dict[str, dict[str, int]] = field(
@@ -43,47 +43,54 @@ class Report:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     skipped_tokens: int = 0
-    skimmed_tokens: int = 0
+    scored_tokens: int = 0
 
     def __post_init__(self) -> None:
         pools = *POOLS, *self.crossing_bytes
         self.moved_bytes = {cause: dict.fromkeys(pools, 0) for cause in ("flip", "hit")}
 
-    def count_hit(self, tokens: int, parcel: Parcel | None, page_size: int) -> None:
-        loaded = min(tokens, (parcel.end - parcel.hit) * page_size) if parcel else 0
-        stored = min(loaded, parcel.from_storage * page_size) if parcel else 0
+    def count_hit(self, tokens: int, prefetch: Prefetch | None, page_size: int) -> None:
+        loaded = min(tokens, (prefetch.end - prefetch.hit) * page_size) if prefetch else 0
+        stored = min(loaded, prefetch.from_storage * page_size) if prefetch else 0
         self.cached_tokens["device"] += tokens - loaded
         self.cached_tokens["host"] += loaded - stored
         self.cached_tokens["storage"] += stored
 
-    def count_step(self, step: Step) -> None:
-        agenda, verdicts = step.agenda, step.verdicts
+    def count_step(self, step: InFlightStep) -> None:
+        plan, results = step.plan, step.results
         computed = self.computed_tokens[step.phase]
-        computed["decode"] += agenda.decodes + agenda.drafts
-        computed["prefill"] += agenda.tokens - agenda.decodes - agenda.drafts
-        self.draft_tokens += agenda.drafts
-        self.accepted_tokens += agenda.accepted
-        self.skimmed_tokens += agenda.skimmed
-        if agenda.requests:
+        computed["decode"] += plan.decodes + plan.drafts
+        computed["prefill"] += plan.tokens - plan.decodes - plan.drafts
+        self.draft_tokens += plan.drafts
+        self.accepted_tokens += plan.accepted
+        self.scored_tokens += plan.skimmed
+        if plan.num_requests:
             self.steps += 1
-            for verdict in verdicts:
-                self.step_seconds[verdict.rank] = (
-                    self.step_seconds.get(verdict.rank, 0.0) + verdict.seconds
+            for result in results:
+                self.step_seconds[result.rank] = (
+                    self.step_seconds.get(result.rank, 0.0) + result.seconds
                 )
 
         move_seconds = step.move_seconds
-        sent = {key: count * self.crossing_bytes[key[1]] for key, count in agenda.moved.items()}
+        sent = {key: count * self.crossing_bytes[key[1]] for key, count in plan.moved.items()}
         for (cause, pool), size in sent.items():
             self.moved_bytes[cause][pool] += size
             self.move_seconds[cause] += move_seconds * size / max(1, sum(sent.values()))
-        if flip := agenda.flip:
+        if flip := plan.flip:
             kv = sum(size for (_, pool), size in sent.items() if pool == "kv")
             gdn = sum(sent.values()) - kv
-            weights = sum(verdict.refilled_bytes for verdict in verdicts)
+            weights = sum(result.refilled_bytes for result in results)
             seconds = flip.drain_seconds + move_seconds
             self.flips.append(
                 FlipRecord(
-                    flip.phase, flip.epoch, agenda.requests, kv, gdn, weights, seconds, flip.reason
+                    flip.phase,
+                    flip.epoch,
+                    plan.num_requests,
+                    kv,
+                    gdn,
+                    weights,
+                    seconds,
+                    flip.reason,
                 )
             )
-        self.receipts += [Receipt(ticket) for ticket in agenda.tickets]
+        self.command_results += [CommandResult(ticket) for ticket in plan.tickets]
