@@ -7,9 +7,9 @@ from typing import Any
 
 from runtime.errors import BootError
 from runtime.layout import Axis
-from runtime.models.checkpoint.fields import RESTORE, Fields, read_json
+from runtime.models.checkpoint.fields import Fields
 from runtime.models.checkpoint.scheme import parse_scheme
-from runtime.models.checkpoint.source import INDEX, SINGLE_FILE
+from runtime.models.checkpoint.source import INDEX, RESTORE, SINGLE_FILE, read_json
 from runtime.models.families import FAMILIES, Family, Routing
 from runtime.models.spec import (
     AttentionSpec,

@@ -9,9 +9,14 @@ from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
 from runtime.errors import BootError
 from runtime.models.checkpoint.checkpoint import Checkpoint
-from runtime.models.checkpoint.fields import read_json
 from runtime.models.checkpoint.headers import read_index
-from runtime.models.checkpoint.source import CONFIG, INDEX, CheckpointSource, MissingFileError
+from runtime.models.checkpoint.source import (
+    CONFIG,
+    INDEX,
+    CheckpointSource,
+    MissingFileError,
+    read_json,
+)
 from runtime.models.checkpoint.stored import IndexInventory
 from runtime.models.sizes import check_formats
 

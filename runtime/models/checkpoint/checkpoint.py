@@ -45,7 +45,10 @@ _KEPT_AS_STORED = (*_ROUTERS, *(f".in_proj_{part}.weight" for part in ("a", "b",
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, so that sizes can be cached by it
 class Checkpoint:
-    """A module is a weight's key without `.weight`. Fused experts count as [experts * out, in]."""
+    """A model's spec and the files, types and shapes of its tensors, checked against each other.
+
+    A module is a weight's key without `.weight`. Fused experts count as [experts * out, in].
+    """
 
     path: Path
     spec: ModelSpec
@@ -58,7 +61,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, model: str, draft_head: bool = False) -> Self:
-        """`model` is a folder, which touches no network, or a hub name."""
+        """Open a folder, which touches no network, or a hub name, whose weights are fetched."""
         source = CheckpointSource.find(model)
         checkpoint = cls.inspect(source, draft_head)
         source.fetch(checkpoint.files)
@@ -93,7 +96,7 @@ class Checkpoint:
 
     @classmethod
     def describe(cls, config: Path, dtype: str, draft_head: bool = False) -> Self:
-        """What `open` should find, from a config alone. `dtype` is as safetensors spells it."""
+        """Predict what `open` finds, from a config alone. `dtype` is as safetensors spells it."""
         spec, scheme = read_spec(config), read_scheme(config)
         if draft_head:
             _check_draft_head(spec, [_DRAFT_JOIN])
@@ -135,7 +138,7 @@ class Checkpoint:
         return cls(path, spec, tensors, encodings, scheme.method if scheme and encodings else None)
 
     def quantised(self, flag: str | None) -> Self:
-        """As --quantization asks. Only int8 changes anything; the others assert what it is."""
+        """Apply --quantization. Only int8 changes anything; other values assert what is stored."""
         if flag is None or flag == self.quantisation:
             return self
         if self.quantisation is not None:
@@ -151,12 +154,12 @@ class Checkpoint:
         return replace(self, quantisation=flag)
 
     def headless(self) -> Self:
-        """For a model that is run only for its attention."""
+        """Leave out the output head, for a model that is run only for its attention."""
         return replace(self, output_head=False)
 
     @cached_property
     def dtype(self) -> str:
-        """That of the unquantised matrices. If they differ it is float32, which holds them all."""
+        """The dtype of the unquantised matrices, or float32, which holds all, if they differ."""
         plain = [
             (key, tensor)
             for key, tensor in self.tensors.items()
@@ -168,10 +171,10 @@ class Checkpoint:
 
     @cached_property
     def weight_bytes(self) -> int:
-        """As stored, but for what is quantised at load."""
+        """The size of the weights as stored, or in int8 for those that are quantised at load."""
         return sum(
             Format("int8").nbytes(*self.shape(key))
-            if self._rounded(key)
+            if self._quantised_at_load(key)
             else prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
             for key, tensor in self.tensors.items()
         )
@@ -183,7 +186,7 @@ class Checkpoint:
         return frozenset(layer for layer in layers if fused_experts(layer)[0] in self.tensors)
 
     def key(self, module: str) -> str:
-        """A key is returned as it is, but that a tied head is the embedding."""
+        """Return the key of a module's weight; a key stays itself. A tied head is the embedding."""
         key = module if module in self.tensors else module.removesuffix(".weight") + ".weight"
         return EMBEDDING if key == HEAD and self.spec.tied else key
 
@@ -192,14 +195,14 @@ class Checkpoint:
         return prod(rows), columns
 
     def format(self, module: str, dtype: str, columns: range | None = None) -> Format:
-        """In which a module, or these columns of it, is held. `dtype` is for unquantised ones."""
+        """Return the format of a module, or of these columns. `dtype` is for unquantised ones."""
         key = self.key(module)
         if encoding := self.encodings.get(key):
             return encoding.format(columns or range(self._shapes[key][-1]))
-        return Format("int8" if self._rounded(key) else cast(Element, dtype))
+        return Format("int8" if self._quantised_at_load(key) else cast(Element, dtype))
 
     def formats(self, dtype: str, experts: bool = False) -> set[Format]:
-        """Of the routed experts, or of all other matrices."""
+        """Return the formats of the routed experts, or else of all other matrices."""
         return {
             self.format(key, dtype)
             for key, shape in self._shapes.items()
@@ -210,9 +213,9 @@ class Checkpoint:
     def _shapes(self) -> Shapes:
         return expected_shapes(self.spec, self.fused)
 
-    def _rounded(self, key: str) -> bool:
-        """To int8 at load. An embedding that is not also the head is read a row at a time, so
-        rounding it would gain no speed."""
+    def _quantised_at_load(self, key: str) -> bool:
+        """Whether a weight is quantised to int8 at load. An embedding that is not also the head is
+        read a row at a time, so that would gain no speed."""
         return (
             self.quantisation == "int8"
             and _is_matrix(key, self.tensors[key].shape)
@@ -226,7 +229,7 @@ def _is_matrix(key: str, shape: tuple[int, ...]) -> bool:
 
 
 def _as_targeted(spec: ModelSpec, name: str) -> tuple[list[str], str]:
-    """A weight's module as a `QuantScheme` takes it. Its config may use any of the family's prefixes."""
+    """Return the names and class of a weight's module. A config may use any family prefix."""
     module, prefixes = name.removesuffix(".weight"), FAMILIES[spec.architecture].prefixes
     own = max((each for each in prefixes if module.startswith(each)), key=len, default=None)
     names = [each + module.removeprefix(own) for each in prefixes] if own else [module]
@@ -236,7 +239,7 @@ def _as_targeted(spec: ModelSpec, name: str) -> tuple[list[str], str]:
 def _quantised(
     inventory: TensorInventory, scheme: QuantScheme, spec: ModelSpec, name: str, shape: Shape
 ) -> tuple[Encoding, dict[str, StoredTensor]]:
-    """The encoding and the tensors of a weight that is stored with scales.
+    """Find the encoding and the tensors of a weight that is stored with scales.
 
     Tools quantise modules that their config leaves out, such as an embedding under the target
     `Linear`. That takes the first encoding that fits its tensors, the config's own before others.
@@ -257,7 +260,7 @@ def _quantised(
 
 
 def _check_draft_head(spec: ModelSpec, stored: Collection[str]) -> None:
-    """Of a head with several layers only the first is used, for each token that it drafts."""
+    """Refuse a checkpoint without a draft head. Only a head's first layer is ever used."""
     if spec.gdn is None or not {_DRAFT_JOIN, _DRAFT_JOIN + PACKED} & {*stored}:
         raise BootError(
             f"--speculative-algorithm NEXTN needs a hybrid model with its {DRAFT_HEAD}* tensors, "

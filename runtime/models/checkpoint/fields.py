@@ -1,13 +1,12 @@
 """Reads a checkpoint's JSON, and names the field that is missing or of the wrong kind."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from runtime.errors import BootError
+from runtime.models.checkpoint.source import RESTORE
 
 _T = TypeVar("_T")
 
@@ -19,20 +18,6 @@ _KINDS = {
     list: "a list",
     dict: "an object",
 }
-RESTORE = "correct it, or restore the file that came with the weights"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a checkpoint's JSON objects, in any Unicode encoding, with or without a BOM."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise BootError(f"cannot read {path}: {error.strerror}; check the model's folder") from None
-    except ValueError as error:
-        raise BootError(f"{path} is not valid JSON ({error}); {RESTORE}") from None
-    if not isinstance(content, dict):
-        raise BootError(f"{path} does not hold a JSON object; {RESTORE}")
-    return content
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from safetensors import SafetensorError, safe_open
 
 from runtime.errors import BootError
 from runtime.models.checkpoint import hub
-from runtime.models.checkpoint.fields import read_json
 from runtime.models.checkpoint.source import (
     FETCH_AGAIN,
     INDEX,
     SINGLE_FILE,
     CheckpointSource,
     MissingFileError,
+    read_json,
 )
 from runtime.models.tensors import DRAFT_HEAD
 
@@ -26,6 +26,8 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's file, name, dtype and shape, as a safetensors header gives them."""
+
     file: Path
     name: str
     dtype: str  # as safetensors spells it
@@ -36,7 +38,7 @@ Header = dict[str, StoredTensor]
 
 
 def files_by_tensor(source: CheckpointSource) -> dict[str, str]:
-    """Which file holds each tensor.
+    """Map each tensor's name to the file that holds it.
 
     An index counts beside a single file if it names that file, or only adds a draft head. Any
     other was left behind by an earlier save, and as in transformers the single file wins.

@@ -17,7 +17,7 @@ from runtime.errors import BootError
 
 
 def list_newest(repository: str) -> tuple[str, frozenset[str]]:
-    """The newest commit, and the names of its files."""
+    """Return the newest commit, and the names of its files."""
     from huggingface_hub import list_repo_files, repo_info
 
     with _explained(repository):
@@ -27,7 +27,7 @@ def list_newest(repository: str) -> tuple[str, frozenset[str]]:
 
 
 def cached_snapshot(repository: str, file: str) -> Path | None:
-    """The snapshot that the name means offline, if it holds `file`."""
+    """Return the snapshot that the name means offline, if it holds `file`."""
     from huggingface_hub import try_to_load_from_cache
 
     with _explained(repository):
@@ -45,7 +45,7 @@ def download(repository: str, commit: str, files: Collection[str]) -> Path:
 
 
 def read_header(repository: str, commit: str, file: str) -> dict[str, tuple[str, list[int]]]:
-    """The dtype and shape of each tensor, from a request for the start of the file."""
+    """Return the dtype and shape of each tensor, from a request for the start of the file."""
     from huggingface_hub import parse_safetensors_file_metadata
 
     with _explained(repository):

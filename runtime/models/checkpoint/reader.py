@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,13 @@ from runtime.models.checkpoint.scheme import Encoding
 from runtime.models.checkpoint.source import CONFIG
 from runtime.models.checkpoint.stored import OFFSETS, SCALES
 
-_WIDENED_AT_ONCE = 1 << 22  # values; an output head in float32 would take gigabytes
+_MAX_FLOATS = 1 << 22  # values; an output head in float32 would take gigabytes
 
 
 class MatrixReader:
-    """A module is a weight's key without `.weight`. Fused experts count as [experts * out, in].
+    """Reads rows or columns of a checkpoint's matrices, contiguous and in memory of their own.
 
-    Matrices are contiguous and in memory of their own. Those left unquantised come in `dtype`.
+    Modules are named as in `Checkpoint`. Matrices that are left unquantised come in `dtype`.
     """
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
@@ -39,12 +40,12 @@ class MatrixReader:
         return self._read(module, rows or range(height), range(width), biased=True)
 
     def columns(self, module: str, columns: range) -> Matrix:
-        """A shard of an output projection. The first has the bias, so the sum adds it once."""
+        """Read a shard of an output projection. The first has the bias, so the sum adds it once."""
         height, _ = self._checkpoint.shape(module)
         return self._read(module, range(height), columns, biased=columns.start == 0)
 
     def view(self, key: str, *index: slice) -> Tensor:
-        """Of any tensor, as stored. It may alias the file's mapping."""
+        """Return a slice of any tensor, as stored. It may alias the file's mapping."""
         tensor = self._checkpoint.tensors[key]
         with self.opened():
             assert self._open is not None
@@ -53,24 +54,15 @@ class MatrixReader:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Keeps files open, which saves parsing their headers for each of many small reads.
+        """Keep files open, which saves parsing their headers for each of many small reads.
         Otherwise none stays open, so that the pages that were read do not stay resident."""
         if self._open is not None:
             yield
             return
         with ExitStack() as stack:
-            files: dict[Path, Any] = {}
-
-            def open_once(path: Path) -> Any:
-                if path not in files:
-                    files[path] = stack.enter_context(safe_open(path, framework="pt"))
-                return files[path]
-
-            self._open = open_once
-            try:
-                yield
-            finally:
-                self._open = None
+            stack.callback(setattr, self, "_open", None)
+            self._open = cache(lambda path: stack.enter_context(safe_open(path, framework="pt")))
+            yield
 
     def _read(self, module: str, rows: range, columns: range, biased: bool) -> Matrix:
         checkpoint, key = self._checkpoint, self._checkpoint.key(module)
@@ -82,7 +74,7 @@ class MatrixReader:
             if encoding := checkpoint.encodings.get(key):
                 return self._decode(module, encoding, values, rows, columns, bias)
             if self.format(module).element == "int8":
-                return _round_to_int8(values, columns, bias)
+                return _quantize_to_int8(values, columns, bias)
             return Matrix(_own(values[:, _span(columns)], self._dtype), bias)
 
     def _row_view(self, key: str, rows: range) -> Tensor:
@@ -144,7 +136,7 @@ class MatrixReader:
 
 
 def concatenate(blocks: Sequence[Matrix]) -> Matrix:
-    """The rows of all. They share a format."""
+    """Stack the rows of matrices that share a format."""
     assert len({block.format for block in blocks}) == 1, "torch would convert the odd ones"
 
     def joined(parts: list[Tensor | None]) -> Tensor | None:
@@ -160,11 +152,11 @@ def concatenate(blocks: Sequence[Matrix]) -> Matrix:
     )
 
 
-def _round_to_int8(rows: Tensor, columns: range, bias: Tensor | None) -> Matrix:
-    """A scale is that of its whole row, so every cut of the columns holds the same model."""
+def _quantize_to_int8(rows: Tensor, columns: range, bias: Tensor | None) -> Matrix:
+    """Quantize with one scale for each whole row, so every cut of columns holds the same model."""
     weight = torch.empty(len(rows), len(columns), dtype=torch.int8)
     scales = torch.empty(len(rows), 1)
-    step = max(1, _WIDENED_AT_ONCE // rows.shape[1])
+    step = max(1, _MAX_FLOATS // rows.shape[1])
     for start in range(0, len(rows), step):
         run = slice(start, start + step)
         scale = rows[run].abs().amax(1, keepdim=True).float() / 127
@@ -174,7 +166,7 @@ def _round_to_int8(rows: Tensor, columns: range, bias: Tensor | None) -> Matrix:
 
 
 def _unpack(words: Tensor, element: str) -> Tensor:
-    """int32 words hold value + half the range, lowest bits first."""
+    """Unpack int32 words, which hold value + half the range, lowest bits first."""
     raw = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
     if element == "int8":
         return (raw ^ 0x80).view(torch.int8)

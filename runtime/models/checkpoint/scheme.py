@@ -4,15 +4,17 @@ import fnmatch
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import formatannotation
 from itertools import chain
 from math import gcd
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from runtime.errors import BootError
 from runtime.kernels.formats import GROUP_MULTIPLE, Format
-from runtime.models.checkpoint.fields import read_json
-from runtime.models.checkpoint.source import CONFIG, MODELOPT_CONFIG
+from runtime.models.checkpoint.source import CONFIG, MODELOPT_CONFIG, read_json
 
 _REMEDY = (
     "use a compressed-tensors (INT8, INT4, FP8) or FP8 checkpoint, or the 16-bit one with "
@@ -28,7 +30,7 @@ _CONTAINERS = "pack-quantized", "int-quantized", "float-quantized", "naive-quant
 
 @dataclass(frozen=True)
 class Encoding:
-    """weight = (value - offset) * scale, with one scale for each block of the matrix."""
+    """How a quantised weight is stored: (value - offset) * scale, with a scale for each block."""
 
     element: Literal["int8", "int4", "fp8"]
     rows: int | None  # of a block; None is all of them
@@ -36,8 +38,8 @@ class Encoding:
     offsets: bool = False
 
     def format(self, columns: range) -> Format:
-        """What holds these columns exactly. A cut inside a group makes the groups smaller, and
-        one that the kernels cannot follow leaves float32."""
+        """Return the kernels' format that holds these columns exactly. A cut inside a group makes
+        the groups smaller, and one that the kernels cannot follow leaves float32."""
         group, first = self.group, columns.start
         if group is not None:
             alone = first // group == columns[-1] // group
@@ -56,7 +58,8 @@ _MODELOPT = {  # by quant_algo
 
 
 class TargetMatcher:
-    """Names, `re:` patterns and classes. A config may list a hundred thousand modules by name."""
+    """Matches modules against a quantisation config's targets: names, `re:` patterns and classes.
+    Names go in a set, as a config may list a hundred thousand."""
 
     def __init__(self, targets: Iterable[str]) -> None:
         self._plain = set(targets)
@@ -64,14 +67,16 @@ class TargetMatcher:
         self._patterns = {each: _compiled(each[3:]) for each in patterns}
 
     def match(self, names: Sequence[str], kind: str) -> str | None:
-        """In compressed-tensors' order: a name, the alphabetically first pattern, the class."""
+        """Find a module's target in compressed-tensors' order: by name, by the alphabetically first
+        pattern, then by class."""
         named = (name for name in names if name in self._plain)
         patterns = (each for each, it in self._patterns.items() if any(map(it.match, names)))
         return next(chain(named, patterns, {kind} & self._plain), None)
 
 
 class QuantScheme:
-    """A module is given as all the names that it may go by, and as its class in transformers."""
+    """A parsed quantisation config, which gives the `Encoding` of each module. A module is given as
+    all the names that it may go by, and as its class in transformers."""
 
     def __init__(
         self, method: str, encodings: Mapping[str, Encoding | None], ignore: Iterable[str]
@@ -82,12 +87,13 @@ class QuantScheme:
 
     @property
     def encodings(self) -> list[Encoding]:
-        """All that the config uses, that of `Linear` first."""
+        """Every encoding that the config uses, that of `Linear` first."""
         found = self._encodings.get("Linear"), *self._encodings.values()
         return [each for each in dict.fromkeys(found) if each]
 
     def encoding(self, names: Sequence[str], kind: str) -> Encoding | None:
-        """If the module is quantised. Whether it is, only its tensors say for certain."""
+        """Return the module's encoding if it is quantised, which only its tensors say for
+        certain."""
         target = self._targets.match(names, kind)
         return None if target is None else self._encodings[target]
 
@@ -103,14 +109,14 @@ def unsupported(what: str) -> BootError:
 
 
 def read_scheme(config: Path) -> QuantScheme | None:
-    """From a config file, and from the file that NVIDIA's ModelOpt writes beside config.json."""
+    """Read the scheme from a config file, or from the file that ModelOpt writes beside it."""
     content, beside = read_json(config), config.with_name(MODELOPT_CONFIG)
     section = _section(content)
     if config.name != CONFIG or not beside.is_file() or (section and not _is_modelopt(section)):
         return parse_scheme(content)
     content = read_json(beside)
     try:
-        return _modelopt(section | _typed(content, "quantization", dict, content))
+        return _modelopt(section | _field(content, "quantization", dict, content))
     except BootError as error:
         raise BootError(f"{beside}: {error}") from None
 
@@ -122,7 +128,7 @@ def parse_scheme(config: Mapping[str, Any]) -> QuantScheme | None:
     if not section:
         return None
     if _is_modelopt(section):
-        return _modelopt(_typed(section, "quantization", dict, section))
+        return _modelopt(_field(section, "quantization", dict, section))
     method = section.get("quant_method")
     if method == "compressed-tensors":
         return _compressed_tensors(section)
@@ -135,9 +141,9 @@ def parse_scheme(config: Mapping[str, Any]) -> QuantScheme | None:
 
 
 def _section(config: Mapping[str, Any]) -> dict[str, Any]:
-    sections = config, _typed(config, "text_config", dict, {})
+    sections = config, _field(config, "text_config", dict, {})
     found = [
-        _typed(section, name, dict, {})
+        _field(section, name, dict, {})
         for name in ("quantization_config", "compression_config")  # the second is the older name
         for section in sections
     ]
@@ -151,19 +157,19 @@ def _is_modelopt(section: Mapping[str, Any]) -> bool:
 
 def _modelopt(section: Mapping[str, Any]) -> QuantScheme | None:
     def encoding(entry: Mapping[str, Any]) -> Encoding:
-        if (algorithm := _typed(entry, "quant_algo", str, "").upper()) not in _MODELOPT:
+        if (algorithm := _field(entry, "quant_algo", str, "").upper()) not in _MODELOPT:
             raise unsupported(f"ModelOpt's quant_algo {algorithm!r}")
         return _MODELOPT[algorithm]
 
-    if not (algorithm := _typed(section, "quant_algo", str, "")):
+    if not (algorithm := _field(section, "quant_algo", str, "")):
         return None  # it quantises only the cache
-    spared = _names(section, "exclude_modules") + _names(section, "ignore")
+    spared = _names(section, "exclude_modules", "ignore")
     if algorithm.upper() == "MIXED_PRECISION":
-        layers = _typed(section, "quantized_layers", dict, {})
+        layers = _field(section, "quantized_layers", dict, {})
         # It names a layer's experts as one module.
         targets = {
             rf"re:{re.escape(name)}\." if name.endswith(".experts") else name: encoding(
-                _typed(layers, name, dict, {})
+                _field(layers, name, dict, {})
             )
             for name in layers
         }
@@ -175,31 +181,27 @@ def _modelopt(section: Mapping[str, Any]) -> QuantScheme | None:
 
 def _fp8(section: Mapping[str, Any]) -> QuantScheme:
     for name, usual in ("fmt", "e4m3"), ("scale_fmt", "float"):
-        if (value := _typed(section, name, str, usual)) != usual:
+        if (value := _field(section, name, str, usual)) != usual:
             raise unsupported(f"FP8 with {name} {value!r}")
     rows, group = _block(section, "weight_block_size") or (None, None)
-    spared = [
-        *_names(section, "modules_to_not_convert"),
-        *_names(section, "ignored_layers"),
-        "lm_head",
-    ]
+    spared = [*_names(section, "modules_to_not_convert", "ignored_layers"), "lm_head"]
     ignore = [name if re.fullmatch(r"[\w.]*", name) else f"re:(?:{name})$" for name in spared]
     return QuantScheme("fp8", {"Linear": Encoding("fp8", rows, group)}, ignore)
 
 
 def _compressed_tensors(section: Mapping[str, Any]) -> QuantScheme:
-    sparsity = _typed(section, "sparsity_config", dict, {}).get("format", "dense")
+    sparsity = _field(section, "sparsity_config", dict, {}).get("format", "dense")
     if sparsity != "dense":  # dense stores its zeros, and so is an ordinary checkpoint
         raise unsupported(f"sparsity_config with format {sparsity!r}")
     for name, what in ("transform_config", "rotations"), ("moe_sparsity_config", "sparse experts"):
         if section.get(name):
             raise unsupported(f"{name} ({what})")
     targets: dict[str, Encoding | None] = {}
-    for name, group in _typed(section, "config_groups", dict, {}).items():
+    for name, group in _field(section, "config_groups", dict, {}).items():
         if not isinstance(group, dict):
             raise unsupported(f"the config group {name!r}, which only names a preset,")
         encoding = None
-        if weights := _typed(group, "weights", dict, {}):
+        if weights := _field(group, "weights", dict, {}):
             encoding = _encoding(weights, group.get("format") or section.get("format"))
         targets |= dict.fromkeys(_names(group, "targets"), encoding)
     return QuantScheme("compressed-tensors", targets, _names(section, "ignore"))
@@ -208,19 +210,19 @@ def _compressed_tensors(section: Mapping[str, Any]) -> QuantScheme:
 def _encoding(weights: Mapping[str, Any], container: object) -> Encoding:
     if container not in _CONTAINERS:
         raise unsupported(f"compressed-tensors' format {container!r}")
-    kind, bits = _typed(weights, "type", str, "int").lower(), _typed(weights, "num_bits", int, 8)
+    kind, bits = _field(weights, "type", str, "int").lower(), _field(weights, "num_bits", int, 8)
     if (element := _ELEMENTS.get((kind, bits))) is None:
         raise unsupported(f"compressed-tensors with {bits}-bit {kind} weights")
     if weights.get("actorder") not in (None, False, "weight", "static"):
         raise unsupported(f"activation reordering (actorder {weights['actorder']!r}, by g_idx)")
     if weights.get("dynamic"):
         raise unsupported("compressed-tensors with dynamic scales for weights")
-    offsets = not _typed(weights, "symmetric", bool, True)
+    offsets = not _field(weights, "symmetric", bool, True)
     if offsets and element == "fp8":
         raise unsupported("asymmetric FP8")
-    size = _typed(weights, "group_size", int, 0)
+    size = _field(weights, "group_size", int, 0)
     implied = "group" if size > 0 else "channel" if size else "tensor"
-    strategy = _typed(weights, "strategy", str, implied).lower()
+    strategy = _field(weights, "strategy", str, implied).lower()
     if strategy in ("tensor", "channel"):
         return Encoding(element, None if strategy == "tensor" else 1, None, offsets)
     if strategy == "group":
@@ -231,9 +233,9 @@ def _encoding(weights: Mapping[str, Any], container: object) -> Encoding:
 
 
 def _block(section: Mapping[str, Any], name: str) -> tuple[int, int] | None:
-    if not (sides := _typed(section, name, list, [])):
+    if not (sides := _field(section, name, list[int], [])):
         return None
-    if len(sides) != 2 or any(type(side) is not int or side < 1 for side in sides):
+    if len(sides) != 2 or min(sides) < 1:
         raise _malformed(f"{name} must be two positive whole numbers, not {sides!r}")
     return sides[0], _group(name, sides[1])
 
@@ -251,19 +253,19 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         raise _malformed(f"{pattern[:80]!r} is not a pattern ({error})") from None
 
 
-def _names(section: Mapping[str, Any], name: str) -> list[str]:
-    names = _typed(section, name, list, [])
-    if not all(isinstance(each, str) for each in names):
-        raise _malformed(f"{name} must be a list of strings")
-    return names
+def _names(section: Mapping[str, Any], *fields: str) -> list[str]:
+    return [name for field in fields for name in _field(section, field, list[str], [])]
 
 
-def _typed(section: Mapping[str, Any], name: str, kind: type, default: Any) -> Any:
+def _field(section: Mapping[str, Any], name: str, kind: Any, default: Any) -> Any:
+    """Read one field as the type `kind`. Null counts as missing."""
     if (value := section.get(name)) is None:
         return default
-    if type(value) is not kind:
-        raise _malformed(f"{name} must be of type {kind.__name__}, not {repr(value)[:80]}")
-    return value
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        wanted = formatannotation(kind)
+        raise _malformed(f"{name} must be of type {wanted}, not {value!r:.80}") from None
 
 
 def _malformed(problem: str) -> BootError:

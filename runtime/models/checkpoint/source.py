@@ -1,10 +1,12 @@
 """Where a checkpoint's files come from: a folder, or the hub through its cache."""
 
+import json
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from runtime.errors import BootError
 from runtime.models.checkpoint import hub
@@ -14,6 +16,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
 FETCH_AGAIN = "download or copy the checkpoint again"
+RESTORE = "correct it, or restore the file that came with the weights"
 
 _ADAPTER = "adapter_config.json"
 _MODEL_FILES = CONFIG, _ADAPTER, INDEX, MODELOPT_CONFIG
@@ -34,8 +37,21 @@ _GIVE_A_MODEL = "give a checkpoint's folder, or a hub name such as Qwen/Qwen3-0.
 _USE_SAFETENSORS = "use the model's safetensors checkpoint, as transformers saves it"
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a checkpoint's JSON objects, in any Unicode encoding, with or without a BOM."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BootError(f"cannot read {path}: {error.strerror}; check the model's folder") from None
+    except ValueError as error:
+        raise BootError(f"{path} is not valid JSON ({error}); {RESTORE}") from None
+    if not isinstance(content, dict):
+        raise BootError(f"{path} does not hold a JSON object; {RESTORE}")
+    return content
+
+
 class MissingFileError(BootError):
-    """A file is absent or unreadable, which says nothing against the model itself."""
+    """A checkpoint's file is absent or unreadable, which says nothing against the model itself."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +103,7 @@ class CheckpointSource:
         return file in self.on_hub or (self.folder / file).is_file()
 
     def unfetched(self, files: Collection[str]) -> list[str]:
-        """Those of `files` that are only on the hub."""
+        """Return those of `files` that are only on the hub."""
         return [it for it in files if it in self.on_hub and not (self.folder / it).is_file()]
 
     def fetch(self, files: Collection[str]) -> None:
@@ -98,7 +114,7 @@ class CheckpointSource:
             hub.set_offline_snapshot(self.folder, replace=True)
 
     def lacks(self, what: str, remedy: str = _USE_SAFETENSORS) -> BootError:
-        """The error for a missing file, which names another format if that is what is there."""
+        """Build the error for a missing file. It names another format if that is what is there."""
         problem = f"{self.repository or self.folder} has no {what}"
         if self.repository and not self.on_hub:
             return MissingFileError(

@@ -38,7 +38,7 @@ _HARMLESS = (
 
 
 class TensorInventory:
-    """The tensors of a checkpoint's files, checked against the headers."""
+    """Finds the tensors of each weight in a checkpoint's headers, and checks types and shapes."""
 
     def __init__(self, source: CheckpointSource, files: Mapping[str, str]) -> None:
         self.source = source
@@ -70,7 +70,8 @@ class TensorInventory:
         return self._checked(name, FLOATS, shape)
 
     def quantised(self, name: str, shape: Shape, encoding: Encoding) -> dict[str, StoredTensor]:
-        """The values under "", and the others under `SCALES` and `OFFSETS`."""
+        """Return a quantised weight's values under "", and the rest under `SCALES` and
+        `OFFSETS`."""
         packed = name + PACKED in self.files and encoding.element != "fp8"
         values = name + PACKED if packed else name
         scales = self._scales(name)
@@ -98,7 +99,7 @@ class TensorInventory:
         return parts
 
     def implied_encodings(self, name: str, shape: Shape) -> Iterator[Encoding]:
-        """What the weight's tensors may mean by their shapes alone. A ragged last group or a
+        """Yield the encodings that the shapes of a weight's tensors allow. A ragged last group or a
         block of several rows does not show its size, so only a config can describe those."""
         columns, scales = shape[-1], self._scales(name)
         across = prod(self._find(scales).shape[len(shape) - 1 :]) if scales else 1
@@ -122,7 +123,8 @@ class TensorInventory:
         return next((name + end for end in _SCALE_NAMES if name + end in self.files), None)
 
     def _check_zeros(self, name: str) -> None:
-        """Early releases of compressed-tensors saved zero points for symmetric weights too."""
+        """Refuse a symmetric weight's zero points unless they are zero, as early releases of
+        compressed-tensors saved them."""
         offsets = self._find(name)
         zeros = offsets.dtype == "I8"
         if zeros and offsets.file.is_file():  # else this is asked again once it is fetched
@@ -162,8 +164,8 @@ class TensorInventory:
     def _checked(
         self, name: str, dtypes: Collection[str], shape: Shape, loose: bool = False
     ) -> StoredTensor:
-        """`loose` lets trailing axes of length 1 be left out, or one follow each axis, as in
-        ModelOpt's blocks."""
+        """Find a tensor and check its dtype and shape. `loose` lets trailing axes of length 1 be
+        left out, or one follow each axis, as in ModelOpt's blocks."""
         tensor = self._find(name)
         if tensor.dtype not in dtypes:
             raise BootError(
@@ -181,7 +183,7 @@ class TensorInventory:
 
 
 class IndexInventory(TensorInventory):
-    """The tensors that an index names, taken to have the shapes that the config implies."""
+    """A `TensorInventory` from the index file alone, which trusts the config for shapes."""
 
     def __init__(self, source: CheckpointSource, files: Mapping[str, str], dtype: str) -> None:
         """`dtype` is that of the unquantised ones, as safetensors spells it."""
@@ -195,7 +197,7 @@ class IndexInventory(TensorInventory):
         return headers
 
     def _check_zeros(self, name: str) -> None:
-        """An index does not show them."""
+        """Check nothing, since an index does not show values."""
 
     def _checked(
         self, name: str, dtypes: Collection[str], shape: Shape, loose: bool = False
@@ -207,7 +209,7 @@ class IndexInventory(TensorInventory):
 def described_parts(
     file: Path, key: str, shape: Shape, encoding: Encoding, dtype: str
 ) -> dict[str, StoredTensor]:
-    """Like `TensorInventory.quantised`, in size at least, where there are no files to look at."""
+    """Predict tensors as large as those of `TensorInventory.quantised`, from a config alone."""
     *experts, rows, columns = shape
     blocks = (*experts, _blocks(rows, encoding.rows), _blocks(columns, encoding.group))
     width = _blocks(columns, 2) if encoding.element == "int4" else columns

@@ -10,7 +10,7 @@ from runtime.models.loader import Loader
 
 @pytest.mark.parametrize("cap", [1, 5000])
 def test_the_reference_is_the_same_in_blocks_of_queries(cap, hybrid, monkeypatch):
-    monkeypatch.setattr("runtime.kernels.reference.attention._MOST_SCORES", cap)
+    monkeypatch.setattr("runtime.kernels.reference.attention._MAX_SCORES", cap)
     job = Job(parse_config(["--model", "m"]), str(hybrid), "")
     shapes = {job.shapes["kv"].axis: job.shapes["kv"]}
     loader, cpu = Loader(job.checkpoint, torch.float32), torch.device("cpu")
