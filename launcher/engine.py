@@ -18,11 +18,10 @@ from runtime.api.body import BodyBuffer, parse
 from runtime.api.budget import NoClaim
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
-from runtime.api.protocols.admission import AdmittedCall, CallType, admit_call
+from runtime.api.protocols.admission import AdmittedCall, admit_call
 from runtime.api.protocols.generate import GenerateBody
 from runtime.api.protocols.lazy_json import encode
 from runtime.api.protocols.openai.chat_body import ChatBody
-from runtime.api.protocols.turn import ChatCall
 from runtime.errors import BootError
 from runtime.protocol.messages import FlushCache
 
@@ -34,7 +33,6 @@ _HTTP_ONLY = (
 )
 _RETRY_SECONDS = 0.02
 _PATIENCE_SECONDS = 60.0
-_GENERATE, _CHAT = CallType(GenerateBody), CallType(ChatBody, ChatCall)
 
 
 class Engine:
@@ -88,7 +86,7 @@ class Engine:
         body |= _plain(fields)
         prompts = body["input_ids"] if prompt is None else body["text"]
         if not isinstance(prompts, list) or (prompt is None and not _nested(prompts)):
-            return self._one(_GENERATE, body, stream)
+            return self._one(GenerateBody, body, stream)
         bodies: list[dict[str, Any]] = [{} for _ in prompts]
         for name, value in body.items():
             values = value if isinstance(value, list) else [value] * len(prompts)
@@ -103,7 +101,7 @@ class Engine:
         if isinstance(rid := body.get("rid"), str) and rid:
             for at, each in enumerate(bodies):
                 each["rid"] = f"{rid}_{at}"
-        answers = self._many(_GENERATE, bodies, stream, progress)
+        answers = self._many(GenerateBody, bodies, stream, progress)
         return [one for each in answers for one in (each if isinstance(each, list) else [each])]
 
     def chat(
@@ -114,8 +112,8 @@ class Engine:
         messages = _plain(messages)
         if _nested(messages):
             bodies = [{"messages": each, **fields} for each in messages]
-            return self._many(_CHAT, bodies, stream, progress)
-        return self._one(_CHAT, {"messages": messages, **fields}, stream)
+            return self._many(ChatBody, bodies, stream, progress)
+        return self._one(ChatBody, {"messages": messages, **fields}, stream)
 
     def flush_cache(self) -> None:
         """Empty the device tier, as `POST /flush_cache` does."""
@@ -125,7 +123,7 @@ class Engine:
     def _frontend(self) -> Frontend:
         return self._thread.frontend
 
-    def _one(self, kind: CallType, body: dict[str, Any], stream: bool) -> Any:
+    def _one(self, kind: type[Any], body: dict[str, Any], stream: bool) -> Any:
         data = _encode({**body, "stream": stream})
         if not stream:
             return self._thread.call(self._whole(kind, data))
@@ -133,7 +131,7 @@ class Engine:
         return self._stream(kind, data)
 
     def _many(
-        self, kind: CallType, bodies: list[dict[str, Any]], stream: bool, progress: bool
+        self, kind: type[Any], bodies: list[dict[str, Any]], stream: bool, progress: bool
     ) -> list[Any]:
         if stream:
             raise ApiError("a batch cannot be streamed; stream one prompt at a time", "stream")
@@ -145,15 +143,15 @@ class Engine:
         with tqdm(total=len(encoded), unit="prompt", disable=not progress) as bar:
             return self._thread.call(self._batch(kind, encoded, bar.update))
 
-    def _check(self, kind: CallType, data: bytes, tried: set[str]) -> None:
+    def _check(self, kind: type[Any], data: bytes, tried: set[str]) -> None:
         """`tried` are the grammars that have passed, as a batch tends to share one."""
-        requests = kind.to_call(parse(data, kind.body)).requests(self._frontend)
+        requests = parse(data, kind).requests(self._frontend)
         self._frontend.prepare(requests)
         if grammars := {each.grammar for each in requests if each.grammar} - tried:
             self._thread.call(_patiently(partial(self._frontend.check_grammars, requests)))
             tried |= grammars
 
-    def _stream(self, kind: CallType, data: bytes) -> Iterator[Any]:
+    def _stream(self, kind: type[Any], data: bytes) -> Iterator[Any]:
         admitted = self._thread.call(self._begin(kind, data))
         try:
             rounds = admitted.events(_PATIENCE_SECONDS)
@@ -162,7 +160,7 @@ class Engine:
         finally:
             self._thread.soon(admitted.abort)
 
-    async def _batch(self, kind: CallType, encoded: list[bytes], done: Callable[[], Any]) -> Any:
+    async def _batch(self, kind: type[Any], encoded: list[bytes], done: Callable[[], Any]) -> Any:
         answers: list[Any] = [None] * len(encoded)
         todo = enumerate(encoded)
 
@@ -182,14 +180,14 @@ class Engine:
                 worker.cancel()
         return answers
 
-    async def _whole(self, kind: CallType, data: bytes) -> Any:
+    async def _whole(self, kind: type[Any], data: bytes) -> Any:
         admitted = await self._begin(kind, data)
         try:
             return _received((await admitted.whole())[0])
         finally:
             admitted.abort()
 
-    async def _begin(self, kind: CallType, data: bytes) -> AdmittedCall:
+    async def _begin(self, kind: type[Any], data: bytes) -> AdmittedCall:
         return await _patiently(
             lambda: admit_call(self._frontend, BodyBuffer(data), kind, NoClaim())
         )

@@ -60,7 +60,7 @@ class Frontend:
         self.tokenizer = tokenizer
         self.facts = facts
         self.defaults = checkpoint_defaults(facts.model_folder)
-        self.check_grammars = GrammarCheck(facts)
+        self._check_grammars = GrammarCheck(facts)
         self.budget = Budget(facts.max_calls)
         self.encoder = Worker("replies")
         self._prompts, self._large_prompts = Worker("prompts"), Worker("large prompts")
@@ -97,6 +97,9 @@ class Frontend:
                     field,
                 )
         return prepared
+
+    async def check_grammars(self, requests: list[GenerationRequest]) -> None:
+        await self._check_grammars({it.grammar: it.grammar_field for it in requests if it.grammar})
 
     def check_room(self, choices: int) -> None:
         self.scheduler.check_admitting()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from runtime.api.budget import Claim
+from runtime.api.chat.events import CallEnd
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.client.inbox import Inbox
 from runtime.api.client.scheduler_client import SchedulerClient
@@ -21,6 +22,7 @@ from runtime.protocol.token_table import TokenTable
 
 _TOKENS_PER_TURN = 2048  # that one reply decodes before the loop serves the others
 _HOLD_SECONDS = 0.25  # between two looks at tokens that are held back
+_WHOLE_CALL = CallEnd(whole=True)
 
 
 class Delta(Struct, frozen=True, gc=False):
@@ -75,7 +77,8 @@ class Generation:
         self._text = ReplyText(options.stops, options.no_stop_trim, options.min_tokens)
         skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         self._hidden = skipped - request.visible_tokens if request.visible_tokens else skipped
-        self._watcher = request.new_watcher() if request.new_watcher else None
+        new_parser = request.new_parser if request.stop_after_call else None
+        self._parser = new_parser() if new_parser else None
         self._cut: FinishReason | None = None  # set once later tokens no longer count
         self._new_text, self._new_offsets = bytearray(), array("i")
 
@@ -143,7 +146,7 @@ class Generation:
         self.completion_tokens += 1
         if token in self.inbox.submit.stop_tokens or self._text.matched is not None:
             self.matched = self._text.matched or token
-        if self.matched is not None or (self._watcher and self._watcher(text)):
+        if self.matched is not None or (self._parser and _WHOLE_CALL in self._parser.feed(text)):
             self._cut, self.inbox.stopped = "stop", True
             self.abort()
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from runtime.api.chat.reply_parser import ReplyParser
 from runtime.api.chat.template import Message
 from runtime.api.grammar.constraints import Constraint, ConstraintFields
 from runtime.protocol.plan import MAX_TOP_LOGPROBS
@@ -69,9 +70,6 @@ class Chat:
 
 Prompt = TextPrompt | Chat | list[int]
 
-Watcher = Callable[[str], bool]
-"""Is given one choice's text, token by token, and says when that choice is complete."""
-
 
 @dataclass(frozen=True)
 class GenerationRequest:
@@ -87,7 +85,8 @@ class GenerationRequest:
     echo: bool = False  # each choice's text begins with the prompt's
     grammar: str | None = None  # llguidance's, not yet validated
     visible_tokens: frozenset[int] = frozenset()  # special, but a parser needs their text
-    new_watcher: Callable[[], Watcher] | None = None
+    new_parser: Callable[[], ReplyParser] | None = None  # of a chat's reply, one for each choice
+    stop_after_call: bool = False  # a choice ends with the first tool call that its parser finds
     rid: str | None = None
     priority: int = 0
     cache_salt: str = ""

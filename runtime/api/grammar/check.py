@@ -1,12 +1,12 @@
 """Refuses a bad grammar before its request is admitted."""
 
 import asyncio
+from collections.abc import Mapping
 from hashlib import sha256
 
 from runtime.api.errors import ApiError, busy
 from runtime.api.facts import ServerFacts
 from runtime.api.grammar.trial import GrammarTrial
-from runtime.api.request import GenerationRequest
 from runtime.protocol.masks import MaskFailure
 
 _QUICK_SECONDS, _SLOW_SECONDS = 0.1, 1.0  # of processor time
@@ -47,9 +47,8 @@ class GrammarCheck:
         self._slow = _Lane(trial, _SLOW_SECONDS, _SLOW_TRIALS, MAX_SLOW_WAITING)
         self._passed: dict[bytes, None] = {}  # digests, the least recently used first
 
-    async def __call__(self, requests: list[GenerationRequest]) -> None:
-        """Check the requests of one call. Cancelling this ends its trial."""
-        fields = {each.grammar: each.grammar_field for each in requests if each.grammar}
+    async def __call__(self, fields: Mapping[str, str]) -> None:
+        """Check one call's grammars, each given with its field. Cancelling this ends the trial."""
         for grammar, field in fields.items():
             digest = sha256(grammar.encode(errors="surrogatepass")).digest()
             if digest not in self._passed:

@@ -1,9 +1,8 @@
 """Puts the routes together."""
 
-import time
-from typing import Any, cast
+from typing import cast
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -16,15 +15,14 @@ from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import ApiError
 from runtime.api.facts import ServerFacts
 from runtime.api.frontend import Frontend
-from runtime.api.http import chat_routes, dashboard
+from runtime.api.http import dashboard
 from runtime.api.http.access import Access
+from runtime.api.http.model_routes import error_body, model_routes
 from runtime.api.http.operator_routes import control_routes, status_routes
 from runtime.api.http.origins import OriginPolicy
 from runtime.api.http.response_log import ResponseLog
 from runtime.api.http.token_routes import token_routes
-from runtime.api.http.transport import add_generation_route, json_response
-from runtime.api.protocols.generate import GenerateBody, SamplingParams
-from runtime.api.protocols.openai.completions import CompletionBody
+from runtime.api.http.transport import json_response
 from runtime.api.protocols.openapi import schema_routes
 
 
@@ -37,10 +35,7 @@ def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFa
     )
     app = FastAPI(title="Flipserve", openapi_url=None)
     routers = [
-        *(
-            make(frontend)
-            for make in (_model_routes, chat_routes.routes, token_routes, status_routes)
-        ),
+        *(make(frontend) for make in (model_routes, token_routes, status_routes)),
         dashboard.routes(),
         schema_routes(app),
     ]
@@ -54,7 +49,7 @@ def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFa
     @app.exception_handler(ApiError)
     async def refuse(http: Request, error: ApiError) -> Response:
         http.scope["flipserve.error"] = error
-        body = chat_routes.error_body(http.scope["path"], error)
+        body = error_body(http.scope["path"], error)
         return json_response(body, error.status, error.headers)
 
     @app.exception_handler(HTTPException)
@@ -96,32 +91,3 @@ def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFa
 
     routes = [route for router in (*routers, control) for route in router.routes]
     return ResponseLog(dispatch, cast(list[Route], routes), scheduler.metrics)
-
-
-def _model_routes(frontend: Frontend) -> APIRouter:
-    router = APIRouter()
-    add_generation_route(router, frontend, "/v1/completions", CompletionBody)
-    add_generation_route(router, frontend, "/generate", GenerateBody, nested=[SamplingParams])
-    name, created = frontend.facts.model_name, int(time.time())
-
-    def card() -> dict[str, Any]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "flipserve",
-            "max_model_len": frontend.scheduler.ready.context_length,
-        }
-
-    @router.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
-
-    @router.get("/v1/models/{id:path}")
-    async def model(id: str) -> Response:
-        if id != name:
-            message = f"this server has no such model; ask for {name}"
-            raise ApiError(message, "model", status=404, code="model_not_found")
-        return json_response(card())
-
-    return router

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from copy import copy
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from runtime.api.budget import Claim, NoClaim
 from runtime.api.errors import ApiError
 from runtime.api.frontend import RID, Frontend
 from runtime.api.http.response_writer import ResponseWriter
-from runtime.api.protocols.admission import AdmittedCall, CallType, admit_call
+from runtime.api.protocols.admission import AdmittedCall, admit_call
 from runtime.api.protocols.formatter import StreamEvent
 from runtime.api.protocols.lazy_json import encode
 from runtime.api.protocols.openapi import takes
@@ -60,21 +60,14 @@ def computed_response(frontend: Frontend, job: Callable[[bytes], Any]) -> Respon
 
 
 def add_generation_route(
-    router: APIRouter,
-    frontend: Frontend,
-    path: str,
-    body: type[S],
-    to_call: Callable[[Any], Any] = lambda call: call,
-    nested: Sequence[type[msgspec.Struct]] = (),
+    router: APIRouter, frontend: Frontend, path: str, body_type: type[Any], *nested: type[Any]
 ) -> None:
-    """`to_call` is for a body that is not a `Call` itself. It may run on another thread."""
+    """Serve an `ApiBody` at `path`. `nested` are further structs for its OpenAPI schema."""
 
     async def respond(
         rid: str | None, arrived: float, data: BodyBuffer, writer: ResponseWriter
     ) -> None:
-        admitted = await admit_call(
-            frontend, data, CallType(body, to_call), writer.claim, rid, arrived
-        )
+        admitted = await admit_call(frontend, data, body_type, writer.claim, rid, arrived)
         try:
             await (_send_events if admitted.stream else _send_whole)(admitted, writer)
         finally:
@@ -87,7 +80,7 @@ def add_generation_route(
         rid = offered if RID.fullmatch(offered) else None
         return _BudgetedResponse(frontend, partial(respond, rid, time.monotonic()))
 
-    name, schema = path.rpartition("/")[2], takes(body, *nested)
+    name, schema = path.rpartition("/")[2], takes(body_type, *nested)
     router.add_api_route(path, generate, methods=["POST"], name=name, openapi_extra=schema)
 
 
@@ -170,11 +163,11 @@ async def _send_whole(admitted: AdmittedCall, writer: ResponseWriter) -> None:
 
 
 async def _send_events(admitted: AdmittedCall, writer: ResponseWriter) -> None:
-    wording = admitted.wording
-    ending = b"data: [DONE]\n\n" if wording.ends_with_done else b""
-    keep_alive = b"".join(_encoded([wording.keep_alive])) if wording.keep_alive else None
+    formatter = admitted.formatter
+    ending = b"data: [DONE]\n\n" if formatter.ends_with_done else b""
+    keep_alive = b"".join(_encoded([formatter.keep_alive])) if formatter.keep_alive else None
     writer.headers |= _STREAM_HEADERS | {"X-Request-Id": admitted.reply.rid}
-    await writer.start(lambda error: b"".join(_encoded(wording.failure(error))) + ending)
+    await writer.start(lambda error: b"".join(_encoded(formatter.failure(error))) + ending)
     # Tokens may arrive while a parser holds their text back, so the clock decides.
     async for events, size in admitted.events(KEEP_ALIVE_SECONDS / 2):
         await writer.send_pieces(_encoded(events), size)

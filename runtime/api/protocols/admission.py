@@ -2,26 +2,17 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
-from typing import Any, NamedTuple
-
-from msgspec import Struct
+from typing import Any
 
 from runtime.api.body import BodyBuffer, parse
 from runtime.api.budget import Claim, size_in_memory
 from runtime.api.frontend import Frontend, Prepared
 from runtime.api.generation import Delta, Reply
-from runtime.api.protocols.formatter import Call, StreamEvent, Wording
+from runtime.api.protocols.formatter import ApiBody, ResponseFormatter, StreamEvent
 from runtime.api.protocols.lazy_json import Lazy, lazy_value
 from runtime.api.protocols.spacing import EventSpacing, json_bytes
-
-
-class CallType(NamedTuple):
-    """How to read the calls of one route."""
-
-    body: type[Struct]
-    to_call: Callable[[Any], Call] = lambda body: body  # for a body that is not a `Call` itself
 
 
 class AdmittedCall:
@@ -31,9 +22,9 @@ class AdmittedCall:
     can choose the thread that evaluates them.
     """
 
-    def __init__(self, reply: Reply, wording: Wording, stream: bool) -> None:
+    def __init__(self, reply: Reply, formatter: ResponseFormatter, stream: bool) -> None:
         self.reply = reply
-        self.wording = wording
+        self.formatter = formatter
         self.stream = stream
 
     def abort(self) -> None:
@@ -41,22 +32,22 @@ class AdmittedCall:
 
     async def whole(self) -> tuple[Lazy, int]:
         choices = await self.reply.whole()
-        return lazy_value(partial(self.wording.whole, choices)), self._size(choices)
+        return lazy_value(partial(self.formatter.whole, choices)), self._size(choices)
 
     async def events(self, patience: float) -> AsyncIterator[tuple[Iterable[StreamEvent], int]]:
         """Yield batches, maybe empty, at most `patience` seconds apart. A failure is raised."""
         spacing = EventSpacing(len(self.reply.choices))
-        is_due = spacing.is_due if self.wording.cumulative else lambda _: True
-        yield self.wording.opening(), 0
+        is_due = spacing.is_due if self.formatter.cumulative else lambda _: True
+        yield self.formatter.opening(), 0
         async for deltas in self.reply.deltas(is_due, patience):
-            events = (event for delta in deltas for event in self.wording.events(delta))
+            events = (event for delta in deltas for event in self.formatter.events(delta))
             yield events, self._size(deltas)
-        yield self.wording.closing(), 0
+        yield self.formatter.closing(), 0
 
     def _size(self, deltas: list[Delta]) -> int:
         size = 0
         for delta in deltas:
-            start = 0 if self.wording.cumulative else delta.start
+            start = 0 if self.formatter.cumulative else delta.start
             size += json_bytes(self.reply.choices[delta.index], delta.rows.stop - start, not start)
         return size
 
@@ -64,7 +55,7 @@ class AdmittedCall:
 async def admit_call(
     frontend: Frontend,
     data: BodyBuffer,
-    kind: CallType,
+    body_type: type[Any],
     claim: Claim,
     rid: str | None = None,
     arrived: float | None = None,
@@ -72,21 +63,21 @@ async def admit_call(
     """Parse, check and admit a JSON body, or raise `ApiError`. `rid` is for a body without one."""
     arrived = arrived or time.monotonic()
 
-    def prepare() -> tuple[Call, list[Prepared], int]:
-        call = kind.to_call(body := parse(data.take(), kind.body))
-        prepared = frontend.prepare(call.requests(frontend))
+    def prepare() -> tuple[ApiBody, list[Prepared], int]:
+        body: ApiBody = parse(data.take(), body_type)
+        prepared = frontend.prepare(body.requests(frontend))
         # Lists of token ids are counted with their choices.
         prompts = [each.prompt for each in prepared]
         kept = size_in_memory([body, *(each.request for each in prepared)], skip=prompts)
-        return call, prepared, kept + sum(each.nbytes for each in prepared)
+        return body, prepared, kept + sum(each.nbytes for each in prepared)
 
     frontend.check_room(1)
-    call, prepared, size = await frontend.compute(data.size, prepare)
+    body, prepared, size = await frontend.compute(data.size, prepare)
     claim.admit(size)
     await frontend.check_grammars([each.request for each in prepared])
     reply = frontend.start(prepared, rid or secrets.token_hex(16), arrived, claim)
     try:
-        return AdmittedCall(reply, call.wording(frontend, reply), call.stream)
+        return AdmittedCall(reply, body.formatter(frontend, reply), body.stream)
     except Exception:
         reply.abort()
         raise

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from typing import Literal
 
 from runtime.api.chat.events import CallEnd, CallStart, Event, joined
-from runtime.api.chat.reply_parser import ReplyParser
 from runtime.api.generation import Delta
+from runtime.api.request import GenerationRequest
 from runtime.protocol.messages import FinishReason
 
 
@@ -16,9 +16,10 @@ def call_id(prefix: str) -> str:
 
 
 class ChoiceReader:
-    def __init__(self, parser: ReplyParser) -> None:
+    def __init__(self, request: GenerationRequest) -> None:
+        assert request.new_parser is not None, "only a chat has a parser"
         self.finish: FinishReason | Literal["tool_calls"] | None = None
-        self._parser = parser
+        self._parser = request.new_parser()
         self._called = False
         self._offsets = array("i")
 

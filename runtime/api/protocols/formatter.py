@@ -14,7 +14,7 @@ class StreamEvent(NamedTuple):
     name: str | None = None
 
 
-class Wording(ABC):
+class ResponseFormatter(ABC):
     """How one API words one reply. Its methods run one at a time, but not all on one thread.
 
     A stream is `opening`, `events` for each delta, and `closing` or else `failure`. What
@@ -41,7 +41,7 @@ class Wording(ABC):
         return [StreamEvent(error.body())]
 
 
-class Call(Protocol):
+class ApiBody(Protocol):
     """A parsed body that asks for generations."""
 
     @property
@@ -50,4 +50,4 @@ class Call(Protocol):
     def requests(self, frontend: Frontend) -> list[GenerationRequest]:
         """At least one. This may run on another thread."""
 
-    def wording(self, frontend: Frontend, reply: Reply) -> Wording: ...
+    def formatter(self, frontend: Frontend, reply: Reply) -> ResponseFormatter: ...

@@ -12,7 +12,7 @@ from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Generation, Reply
-from runtime.api.protocols.formatter import StreamEvent, Wording
+from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
 from runtime.api.protocols.lazy_json import Lazy, lazy_list
 from runtime.api.protocols.openai.completions import prompts_of
 from runtime.api.protocols.openapi import like
@@ -82,8 +82,8 @@ class GenerateBody(Struct, frozen=True, kw_only=True):
             sampled = [_sampled(self.sampling_params, "sampling_params.")] * len(prompts)
         return [self._request(at, *each, sampled[at]) for at, each in enumerate(prompts.items())]
 
-    def wording(self, frontend: Frontend, reply: Reply) -> "_Wording":
-        return _Wording(frontend, reply, self)
+    def formatter(self, frontend: Frontend, reply: Reply) -> "GenerateFormatter":
+        return GenerateFormatter(frontend, reply, self)
 
     def _request(
         self, at: int, field: str, prompt: str | list[int], sampled: dict[str, Any]
@@ -137,7 +137,7 @@ def _pick(value: T | list[T], at: int) -> T:
     return value[at] if isinstance(value, list) else value
 
 
-class _Wording(Wording):
+class GenerateFormatter(ResponseFormatter):
     cumulative = True
 
     def __init__(self, frontend: Frontend, reply: Reply, body: GenerateBody) -> None:

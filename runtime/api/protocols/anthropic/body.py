@@ -1,5 +1,6 @@
 """The body of Anthropic's Messages API."""
 
+from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -10,11 +11,10 @@ from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply
 from runtime.api.grammar.constraints import json_constraint
-from runtime.api.protocols.anthropic.formatter import AnthropicWording
+from runtime.api.protocols.anthropic.formatter import MessagesFormatter
+from runtime.api.protocols.chat_request import AgentBody, ChatInput, chat_request
 from runtime.api.protocols.history import History
 from runtime.api.protocols.messages import MAX_MESSAGES, Part, checked_variables, part_text, text_of
-from runtime.api.protocols.shared_fields import SharedFields
-from runtime.api.protocols.turn import Conversation, Turn
 from runtime.api.request import MAX_STOPS, Chat, GenerationRequest, Stop
 
 # Claude Code starts its system prompt with such a block. It differs from request to request, so
@@ -65,7 +65,7 @@ class _OutputConfig(Struct, frozen=True):
     format: _Format | None = None
 
 
-class MessagesBody(SharedFields, frozen=True, kw_only=True):
+class MessagesBody(AgentBody, frozen=True, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     system: str | list[Part] = ""
@@ -82,7 +82,7 @@ class MessagesBody(SharedFields, frozen=True, kw_only=True):
     inference_geo: Any = None
     speed: Any = None
 
-    def conversation(self) -> Conversation:
+    def chat_input(self) -> ChatInput:
         history = History()
         if system := self._system():
             history.say("system", system)
@@ -96,13 +96,14 @@ class MessagesBody(SharedFields, frozen=True, kw_only=True):
         field = "output_config.format" if self.output_config.format else "output_format"
         constraint = json_constraint(wanted.schema, f"{field}.schema") if wanted else None
         continues = history.messages[-1]["role"] == "assistant"
-        return Conversation(chat, self._toolbox(), self.constraint(other=constraint), continues)
+        return ChatInput(chat, self._toolbox(), self.constraint(other=constraint), continues)
 
-    def generation(self, chat: Chat) -> GenerationRequest:
-        return self.request(chat, self.max_tokens, "messages", self.stop_sequences)
+    def requests(self, frontend: Frontend) -> list[GenerationRequest]:
+        make = partial(self.request, self.max_tokens, "messages", self.stop_sequences)
+        return [chat_request(frontend, self.chat_input(), make)]
 
-    def wording(self, frontend: Frontend, reply: Reply, turn: Turn) -> AnthropicWording:
-        return AnthropicWording(frontend.facts.model_name, reply, turn.reader())
+    def formatter(self, frontend: Frontend, reply: Reply) -> MessagesFormatter:
+        return MessagesFormatter(frontend.facts.model_name, reply)
 
     def _system(self) -> str:
         if isinstance(self.system, str):

@@ -8,7 +8,7 @@ from runtime.api.chat.events import Arguments, CallEnd, CallStart, Reasoning, Te
 from runtime.api.errors import ApiError
 from runtime.api.generation import Delta, Reply
 from runtime.api.protocols.choice_reader import ChoiceReader, call_id
-from runtime.api.protocols.formatter import StreamEvent, Wording
+from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -30,14 +30,14 @@ def error_body(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": f"{lead}{error}"}}
 
 
-class AnthropicWording(Wording):
+class MessagesFormatter(ResponseFormatter):
     ends_with_done = False
     keep_alive = StreamEvent({"type": "ping"}, "ping")
 
-    def __init__(self, model: str, reply: Reply, reader: ChoiceReader) -> None:
+    def __init__(self, model: str, reply: Reply) -> None:
         self._model = model
         self._reply = reply
-        self._reader = reader
+        self._reader = ChoiceReader(reply.choices[0].request)
         self._index = -1
         self._open: str | None = None  # the type of the block at `_index`, until it stops
 

@@ -8,10 +8,10 @@ from runtime.api.chat.tools import Tool, Toolbox, ToolChoice
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply
+from runtime.api.protocols.chat_request import ChatInput, Effort, chat_request, effort_variables
 from runtime.api.protocols.messages import Messages, to_chat
-from runtime.api.protocols.openai.chat_formatter import ChatWording
+from runtime.api.protocols.openai.chat_formatter import ChatFormatter
 from runtime.api.protocols.openai.common import OpenAIBody
-from runtime.api.protocols.turn import Conversation, Effort, Turn, effort_variables
 from runtime.api.request import Chat, GenerationRequest, TopLogprobs
 
 
@@ -50,7 +50,10 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def conversation(self) -> Conversation:
+    def requests(self, frontend: Frontend) -> list[GenerationRequest]:
+        return [chat_request(frontend, self.chat_input(), self._request)]
+
+    def chat_input(self) -> ChatInput:
         if not self.separate_reasoning:
             raise ApiError(
                 "separate_reasoning cannot be false; remove it, or start the server with "
@@ -66,16 +69,16 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
             for at, each in enumerate(functions)
         )
         toolbox = Toolbox(tools, self._choice())
-        return Conversation(chat, toolbox, self.constraint(), self.continue_final_message)
+        return ChatInput(chat, toolbox, self.constraint(), self.continue_final_message)
 
-    def generation(self, chat: Chat) -> GenerationRequest:
+    def _request(self, chat: Chat) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs; set logprobs to true", "top_logprobs")
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.request(chat, prompt_field="messages", top_logprobs=top_logprobs)
 
-    def wording(self, frontend: Frontend, reply: Reply, turn: Turn) -> ChatWording:
-        return ChatWording(frontend, reply, self, turn, self.logprobs)
+    def formatter(self, frontend: Frontend, reply: Reply) -> ChatFormatter:
+        return ChatFormatter(frontend, reply, self, self.logprobs)
 
     def _choice(self) -> ToolChoice:
         choice, parallel = self.tool_choice, self.parallel_tool_calls

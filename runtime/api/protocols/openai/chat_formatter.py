@@ -6,21 +6,18 @@ from runtime.api.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Reply
 from runtime.api.protocols.choice_reader import ChoiceReader, call_id
-from runtime.api.protocols.openai.common import OpenAIBody, OpenAIWording
+from runtime.api.protocols.openai.common import OpenAIBody, OpenAIFormatter
 from runtime.api.protocols.openai.logprobs import chat_logprobs
-from runtime.api.protocols.turn import Turn
 
 
-class ChatWording(OpenAIWording):
+class ChatFormatter(OpenAIFormatter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, frontend: Frontend, reply: Reply, body: OpenAIBody, turn: Turn, logprobs: bool
-    ) -> None:
+    def __init__(self, frontend: Frontend, reply: Reply, body: OpenAIBody, logprobs: bool) -> None:
         super().__init__(frontend, reply, body)
         self._wants_logprobs = logprobs
-        self._readers = [turn.reader() for _ in reply.choices]
+        self._readers = [ChoiceReader(choice.request) for choice in reply.choices]
         self._calls: dict[int, int] = {}  # started so far, by each choice that has sent a chunk
 
     def whole_choice(self, delta: Delta) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Reply
-from runtime.api.protocols.formatter import StreamEvent, Wording
+from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
 from runtime.api.protocols.lazy_json import lazy_list, lazy_value
 from runtime.api.request import (
     ChoiceCount,
@@ -54,7 +54,7 @@ class OpenAIBody(Options, frozen=True, kw_only=True):
         )
 
 
-class OpenAIWording(Wording):
+class OpenAIFormatter(ResponseFormatter):
     whole_object: str
     chunk_object: str
 

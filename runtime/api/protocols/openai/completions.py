@@ -9,7 +9,7 @@ from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Generation, Reply
-from runtime.api.protocols.openai.common import OpenAIBody, OpenAIWording
+from runtime.api.protocols.openai.common import OpenAIBody, OpenAIFormatter
 from runtime.api.protocols.openai.logprobs import TokenRun, completion_logprobs
 from runtime.api.request import (
     MAX_CHOICES,
@@ -41,8 +41,8 @@ class CompletionBody(OpenAIBody, frozen=True, kw_only=True):
             for field, prompt in prompts_of(self.prompt, "prompt").items()
         ]
 
-    def wording(self, frontend: Frontend, reply: Reply) -> "_Wording":
-        return _Wording(frontend, reply, self)
+    def formatter(self, frontend: Frontend, reply: Reply) -> "CompletionFormatter":
+        return CompletionFormatter(frontend, reply, self)
 
 
 def prompts_of(value: str | list[Any], field: str) -> dict[str, str | list[int]]:
@@ -57,7 +57,7 @@ def prompts_of(value: str | list[Any], field: str) -> dict[str, str | list[int]]
     return {f"{field}[{index}]": prompt for index, prompt in enumerate(value)}
 
 
-class _Wording(OpenAIWording):
+class CompletionFormatter(OpenAIFormatter):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, frontend: Frontend, reply: Reply, body: CompletionBody) -> None:

@@ -1,5 +1,6 @@
 """The body of OpenAI's Responses API. Nothing is stored, so each request brings its history."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,13 +11,18 @@ from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply
 from runtime.api.grammar.constraints import Constraint, json_constraint, object_constraint
+from runtime.api.protocols.chat_request import (
+    AgentBody,
+    ChatInput,
+    Effort,
+    chat_request,
+    effort_variables,
+)
 from runtime.api.protocols.history import History
 from runtime.api.protocols.messages import MAX_MESSAGES, Part, checked_variables, text_of
 from runtime.api.protocols.responses import tools as responses_tools
-from runtime.api.protocols.responses.formatter import ResponsesWording
+from runtime.api.protocols.responses.formatter import ResponsesFormatter
 from runtime.api.protocols.responses.tools import FREE_TEXT, Choice, ResponsesTool, full_name
-from runtime.api.protocols.shared_fields import SharedFields
-from runtime.api.protocols.turn import Conversation, Effort, Turn, effort_variables
 from runtime.api.request import Chat, GenerationRequest
 
 _STATELESS = "nothing is stored here, so send the whole conversation as input"
@@ -48,7 +54,7 @@ class _Reasoning(Struct, frozen=True):
     effort: Effort | None = None
 
 
-class ResponsesBody(SharedFields, frozen=True, kw_only=True):
+class ResponsesBody(AgentBody, frozen=True, kw_only=True):
     input: str | Annotated[list[_Item], Meta(max_length=MAX_MESSAGES)] = ""
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -70,7 +76,7 @@ class ResponsesBody(SharedFields, frozen=True, kw_only=True):
     stream_options: Any = None
     truncation: Any = None
 
-    def conversation(self) -> Conversation:
+    def chat_input(self) -> ChatInput:
         self._refuse_unsupported()
         history = History()
         items = (
@@ -86,12 +92,13 @@ class ResponsesBody(SharedFields, frozen=True, kw_only=True):
         chat = Chat(history.messages, variables | checked_variables(self.chat_template_kwargs))
         tools = tuple(each.tool for each in responses_tools.offered(self.tools))
         choice = responses_tools.tool_choice(self.tool_choice, self.parallel_tool_calls)
-        return Conversation(chat, Toolbox(tools, choice), self.constraint(other=self._format()))
+        return ChatInput(chat, Toolbox(tools, choice), self.constraint(other=self._format()))
 
-    def generation(self, chat: Chat) -> GenerationRequest:
-        return self.request(chat, self.max_output_tokens, "input")
+    def requests(self, frontend: Frontend) -> list[GenerationRequest]:
+        make = partial(self.request, self.max_output_tokens, "input", ())
+        return [chat_request(frontend, self.chat_input(), make)]
 
-    def wording(self, frontend: Frontend, reply: Reply, turn: Turn) -> ResponsesWording:
+    def formatter(self, frontend: Frontend, reply: Reply) -> ResponsesFormatter:
         echoed = {
             "model": frontend.facts.model_name,
             "instructions": self.instructions,
@@ -106,7 +113,7 @@ class ResponsesBody(SharedFields, frozen=True, kw_only=True):
             ],
         }
         origins = {each.tool.name: each.origin for each in responses_tools.offered(self.tools)}
-        return ResponsesWording(msgspec.to_builtins(echoed), origins, reply, turn.reader())
+        return ResponsesFormatter(msgspec.to_builtins(echoed), origins, reply)
 
     def _refuse_unsupported(self) -> None:
         logprobs = "use /v1/chat/completions for logprobs"

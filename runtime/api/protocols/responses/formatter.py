@@ -10,7 +10,7 @@ from runtime.api.chat.events import Arguments, CallEnd, CallStart, Event, Reason
 from runtime.api.errors import ApiError
 from runtime.api.generation import Delta, Reply
 from runtime.api.protocols.choice_reader import ChoiceReader, call_id
-from runtime.api.protocols.formatter import StreamEvent, Wording
+from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
 from runtime.api.protocols.responses.tools import FREE_TEXT, Named
 
 Item = dict[str, Any]
@@ -24,22 +24,16 @@ _TEXTS = {
 }
 
 
-class ResponsesWording(Wording):
+class ResponsesFormatter(ResponseFormatter):
     """A whole reply is worded as a stream too, of which only the finished items are kept."""
 
     ends_with_done = False
 
-    def __init__(
-        self,
-        echoed: dict[str, Any],
-        origins: Mapping[str, Named],
-        reply: Reply,
-        reader: ChoiceReader,
-    ) -> None:
+    def __init__(self, echoed: dict[str, Any], origins: Mapping[str, Named], reply: Reply) -> None:
         """`origins` are the client's names for the tools, by the names that the model knows."""
         self._origins = origins
         self._reply = reply
-        self._reader = reader
+        self._reader = ChoiceReader(reply.choices[0].request)
         self._fixed = echoed | {
             "id": f"resp_{reply.rid}",
             "object": "response",

@@ -10,7 +10,6 @@ from llguidance import LLMatcher
 
 from runtime.api.errors import ApiError
 from runtime.api.grammar.check import MAX_SLOW_WAITING, GrammarCheck
-from runtime.api.request import GenerationRequest, Options
 from runtime.grammar import MAX_GRAMMAR_CHARACTERS
 
 regex, schema = LLMatcher.grammar_from_regex, LLMatcher.grammar_from_json_schema
@@ -24,7 +23,7 @@ def chain(length):
 
 def checker(folder):
     check = GrammarCheck(SimpleNamespace(model_folder=folder, vocabulary=259, places=100))
-    return lambda *texts: check([GenerationRequest([1], Options(), grammar=it) for it in texts])
+    return lambda *texts: check(dict.fromkeys(texts, "response_format"))
 
 
 @pytest.fixture

@@ -7,11 +7,10 @@ import jsonschema
 import pytest
 
 from runtime.api.body import parse
-from runtime.api.chat.dialect import Dialect
 from runtime.api.chat.events import Arguments, CallEnd, CallStart, Text
 from runtime.api.generation import Delta
+from runtime.api.protocols.choice_reader import ChoiceReader
 from runtime.api.protocols.openai.chat_body import ChatBody
-from runtime.api.protocols.turn import Turn
 from runtime.grammar import matcher_error, new_matcher
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
@@ -54,9 +53,8 @@ class Asked:
         fields["messages"] = [{"role": "user", "content": "Hi"}]
         body = parse(json.dumps(fields).encode(), ChatBody)
         flags = SimpleNamespace(tool_call_parser="auto", reasoning_parser="auto")
-        dialect = Dialect.of(model.tokenizer, flags)
-        self.model, self.turn = model, Turn(body.conversation(), dialect, model.tokenizer)
-        self.grammar = self.turn.shaped(body.generation(self.turn.chat)).grammar
+        (self.request,) = body.requests(SimpleNamespace(tokenizer=model.tokenizer, facts=flags))
+        self.model, self.grammar = model, self.request.grammar
         first = new_matcher(self.grammar, model.vocabulary)
         first.compute_bitmask()
         assert matcher_error(first) is None
@@ -80,7 +78,7 @@ class Asked:
             tokens += step
         assert matcher.is_accepting(), matcher.get_error()
         text = self.model.tokenizer.decode(tokens, False)
-        return self.turn.reader().read(Delta(0, text, [], "stop"))
+        return ChoiceReader(self.request).read(Delta(0, text, [], "stop"))
 
 
 def checked_calls(events):

@@ -1,0 +1,119 @@
+"""What the three chat APIs share: the step from messages and tools to a `GenerationRequest`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from msgspec import structs
+
+from runtime.api.chat.dialect import Dialect, Thinking
+from runtime.api.chat.reply_grammar import ReplyGrammar
+from runtime.api.chat.reply_parser import ReplyParser
+from runtime.api.chat.template import THINK, THINK_END
+from runtime.api.chat.tokenizer import Tokenizer
+from runtime.api.chat.tools import Toolbox
+from runtime.api.errors import ApiError
+from runtime.api.frontend import Frontend
+from runtime.api.grammar.constraints import Constraint
+from runtime.api.request import Chat, GenerationRequest, Options, Priority, Salt
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def effort_variables(effort: Effort | None) -> dict[str, Any]:
+    """A template reads whichever of these it knows."""
+    if effort is None:
+        return {}
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"enable_thinking": True, "reasoning_effort": effort}
+
+
+@dataclass(frozen=True)
+class ChatInput:
+    history: Chat
+    toolbox: Toolbox
+    constraint: Constraint | None
+    continues: bool = False  # the reply goes on with the last message
+
+    @property
+    def chat(self) -> Chat:
+        variables = dict(self.history.variables)
+        if self.toolbox.tools:
+            variables["tools"] = [tool.described() for tool in self.toolbox.tools]
+        if self.continues:
+            last = self.history.messages[-1]
+            if last["role"] != "assistant" or "tool_calls" in last:
+                raise ApiError(
+                    "messages must end with an assistant's text for the reply to continue it; "
+                    "add that, or the results of its calls",
+                    "messages",
+                )
+            variables["continue_final_message"] = True
+        return Chat(self.history.messages, variables)
+
+
+def chat_request(
+    frontend: Frontend, given: ChatInput, make_request: Callable[[Chat], GenerationRequest]
+) -> GenerationRequest:
+    """Build a chat's request, and add the parser of its reply and any grammar that it needs."""
+    dialect = Dialect.of(frontend.tokenizer, frontend.facts)
+    chat, toolbox, constraint = given.chat, given.toolbox, given.constraint
+    if dialect.calls is None:
+        if toolbox.forced:
+            raise ApiError(
+                "tool_choice requires a call, but the server runs with --tool-call-parser none; "
+                "use auto, or restart it without that flag",
+                "tool_choice",
+            )
+        toolbox = Toolbox()
+    form = dialect.calls(toolbox) if dialect.calls and toolbox.callable else None
+    thinking = _thinking(chat, given.continues, dialect.thinking, frontend.tokenizer)
+    tags, parallel = dialect.tag_tokens, toolbox.choice.parallel
+    request = replace(
+        make_request(chat),
+        new_parser=partial(ReplyParser, thinking, form, constraint is not None, parallel),
+        visible_tokens=frozenset(tags.values() if form or thinking != "never" else ()),
+    )
+    if constraint is None and toolbox.free:
+        return replace(request, stop_after_call=form is not None and not parallel)
+    field = constraint.field if constraint and not toolbox.forced else "tools"
+    grammar = ReplyGrammar(tags, field).build(thinking, form, toolbox, constraint)
+    return replace(request, grammar=grammar, grammar_field=field)
+
+
+def _thinking(chat: Chat, continues: bool, default: Thinking, tokenizer: Tokenizer) -> Thinking:
+    """Find out from the end of the prompt whether the reply starts inside its reasoning."""
+    if default == "never":
+        return "never"
+    if continues:
+        begun = chat.messages[-1]["content"]
+        return "open" if begun.rfind(THINK) > begun.rfind(THINK_END) else "never"
+    ending = tokenizer.render_chat(chat.messages, chat.variables).rstrip()
+    if ending.endswith(THINK_END):
+        return "never"
+    return "open" if ending.endswith(THINK) else default
+
+
+class AgentBody(Options, frozen=True, kw_only=True):
+    stream: bool = False
+    priority: Priority = 0
+    cache_salt: Salt = ""
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+
+    def request(
+        self, max_tokens: int | None, field: str, stops: Sequence[str], chat: Chat
+    ) -> GenerationRequest:
+        """Agents ask for more tokens than a small context holds, so that limit shrinks to fit."""
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            problem = f"min_tokens is {self.min_tokens:,} but the reply may have {max_tokens:,}"
+            raise ApiError(f"{problem}; lower it", "min_tokens")
+        return GenerationRequest(
+            chat,
+            structs.replace(self, stop=[*self.stops, *stops]),
+            default_max_tokens=max_tokens,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            prompt_field=field,
+        )
