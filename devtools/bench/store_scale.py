@@ -56,7 +56,7 @@ def _measure(name: str, place: Callable) -> None:
             times[size][3].append(_seconds(partial(tier.touch, chain)))
         for size, tier in tiers.items():
             counters = tier.counters()
-            assert (counters.entries, counters.read_entries) == (size, ROUNDS * PAGES), counters
+            assert (counters.entries, counters.reads) == (size, ROUNDS * PAGES), counters
             figures = " | ".join(f"{1e3 * median(each):.2f} ms" for each in times[size])
             print(f"| {name} | {size:,} | {figures} |", flush=True)
 

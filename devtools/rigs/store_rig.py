@@ -1,4 +1,4 @@
-"""A real keeper, tiers, sockets and porters on a device with late copies. A test leads."""
+"""A real store server, tiers, sockets and connectors on a device with late copies. A test leads."""
 
 import tempfile
 import time
@@ -75,7 +75,7 @@ def stored(folder: Path, ranks: "Generation", pool: Pool, length: int) -> Path:
 
 
 class Generation:
-    """One keeper and its ranks, until `stack` closes."""
+    """One store server and its ranks, until `stack` closes."""
 
     def __init__(
         self,
@@ -92,8 +92,8 @@ class Generation:
         self.store, self.layouts, self.tickets = store, layouts, count()
         self.orders: Sender[ToStore] = Sender(context, endpoints.store_server)
         self.answers: Receiver[FromStore] = Receiver(context, endpoints.requests, FromStore)
-        self.keeper = StoreServer(store, endpoints, layouts["pp"].ranks, step_seconds)
-        stack.callback(self.keeper.close)
+        self.server = StoreServer(store, endpoints, layouts["pp"].ranks, step_seconds)
+        stack.callback(self.server.close)
         self.pools: list[dict[Pool, BytePool]] = []
         self.connectors: list[StoreConnector] = []
         for rank in range(layouts["pp"].ranks):
@@ -169,7 +169,7 @@ class Generation:
     def fetch(
         self, hit: int = 0, held: int = 0, phase: Phase = "pp", skip: int = 0, **options: Any
     ) -> tuple[int, int]:
-        """Loads the parcel but for `skip` pages, and checks every byte of the pools."""
+        """Loads the prefetch but for `skip` pages, and checks every byte of the pools."""
         self.ask(hit, held, **options)
         answer = self.hear()
         assert isinstance(answer, FetchReply)

@@ -43,13 +43,13 @@ def open_store(job: Job) -> TieredStore | None:
         tiers["storage"] = open_storage(config.hicache_storage, cap)
     for tier in tiers.values():
         now = tier.counters()
-        used, cap_gb = now.used_bytes / 1e9, now.cap_bytes / 1e9
+        used, cap_gb = now.bytes / 1e9, now.capacity_bytes / 1e9
         logger.info("page store in %s: %.3g of %.3g GB in use", tier.name, used, cap_gb)
-        if now.evicted_entries:
+        if tier.evicted:
             logger.warning(
                 "the page store exceeded --hicache-storage-size, so its %d oldest entries were "
                 "removed; give all servers that share it the same size",
-                now.evicted_entries,
+                tier.evicted,
             )
     # A copy of the job opens the checkpoint again, as new ranks do.
     return TieredStore(lambda: replace(job).store_identity(), shapes, config.page_size, tiers)

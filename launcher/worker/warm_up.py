@@ -3,7 +3,7 @@
 from array import array
 
 from launcher.job.job import Job
-from runtime.executor.sampling.logits_state import LogitsState
+from runtime.executor.logits_state import LogitsState
 from runtime.executor.work import Chunk, SequenceState
 from runtime.kernels.interface import MAX_TENTATIVE
 from runtime.protocol.plan import MAX_DRAFTS, MAX_TOP_LOGPROBS, Sampling, TokenHistory

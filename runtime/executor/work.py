@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime.executor.sampling.logits_state import LogitsState
+from runtime.executor.logits_state import LogitsState
 from runtime.hicache.work import ExportWork, LoadWork
 from runtime.protocol.plan import Phase, Pool, Refusal, Sampling, ScoreTokens, Stamp
 

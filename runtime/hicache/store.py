@@ -12,7 +12,7 @@ from runtime.hicache.tiers.tier import Tier
 from runtime.hicache.work import EntryLabel
 from runtime.hicache.workers import WorkerPool
 from runtime.mem_cache.digest import TokenChain
-from runtime.observability.store_stats import StoreStats, StoreTier, TierStats
+from runtime.observability.store_stats import StoreStats, StoreTier
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import TokenPrefix
 
@@ -38,7 +38,7 @@ class PrefixKeys:
 
 
 class TieredStore:
-    """Methods that take a `PrefixKeys` block for as long as a tier does, and are for the workers."""
+    """Methods that take `PrefixKeys` block for as long as a tier does, and are for the workers."""
 
     def __init__(
         self,
@@ -122,22 +122,11 @@ class TieredStore:
                 used += [_first_anchor([tier], prefix_keys, range(1, pages + 1)), pages]
             if (held := tier.put(EntryChain(prefix_keys.pages, used), entries)) is not None:
                 size = pages * self.shapes["kv"].size
-                lacking = held if held < pages and size <= tier.counters().cap_bytes else None
+                lacking = held if held < pages and size <= tier.counters().capacity_bytes else None
         return lacking
 
     def stats(self) -> StoreStats:
-        tiers = {}
-        for name, tier in self._tiers.items():
-            now = tier.counters()
-            tiers[name] = TierStats(
-                bytes=now.used_bytes,
-                entries=now.entries,
-                capacity_bytes=now.cap_bytes,
-                reads=now.read_entries,
-                writes=now.written_entries,
-                errors=now.errors,
-                damaged_entries=now.bad_entries,
-            )
+        tiers = {name: tier.counters() for name, tier in self._tiers.items()}
         return StoreStats(tiers, self.reads_given_up, self.writes_given_up, self.dropped_frames)
 
     async def clear(self, tier: StoreTier) -> str | None:

@@ -6,7 +6,7 @@ from typing import assert_never
 
 from runtime.executor.integrity.refusals import RefusalRecorder
 from runtime.executor.integrity.row_checker import RowChecker
-from runtime.executor.sampling.logits_state import LogitsState, needs_logits_state
+from runtime.executor.logits_state import LogitsState, needs_logits_state
 from runtime.executor.work import (
     AnchorQuantization,
     AnchorRestore,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from runtime.devices.interface import Device
 from runtime.devices.staging import UploadBuffer
-from runtime.executor.sampling.logits_state import LogitsAdjustments, Terms
+from runtime.executor.logits_state import LogitsAdjustments, Terms
 from runtime.executor.work import Chunk
 
 _ALIGN = 16

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from runtime.hicache.format import EntryShape, Key, StoreEntry, decode
 from runtime.hicache.tiers.interface import EntryChain, TierBackend, TierError
+from runtime.observability.store_stats import TierStats
 
 logger = logging.getLogger(__name__)
 
@@ -17,20 +18,6 @@ T = TypeVar("T")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
 # Calls that succeed now and then, as small writes do on a full disk, do not end an outage.
 _CALM_SECONDS = 30.0
-
-
-@dataclass
-class TierCounters:
-    cap_bytes: int
-    # These two are as of this server's last write, and include what other servers wrote.
-    entries: int = 0
-    used_bytes: int = 0
-    # The rest only grow.
-    read_entries: int = 0
-    written_entries: int = 0
-    evicted_entries: int = 0
-    bad_entries: int = 0  # found damaged, not finite, foreign or of an unknown version
-    errors: int = 0  # calls that failed
 
 
 @dataclass
@@ -50,7 +37,8 @@ class Tier:
     ) -> None:
         self.name = name  # for logs: it holds no password
         self._backend, self._clock = backend, clock
-        self._counters = TierCounters(cap)
+        self._counters = TierStats(capacity_bytes=cap)
+        self.evicted = 0  # entries
         self._reads, self._writes = _Backoff(), _Backoff()
         self._last_fault: float | None = None  # None unless an outage has been warned of
         self._lock = threading.Lock()
@@ -60,25 +48,10 @@ class Tier:
         return found or [False] * len(keys)
 
     def get(self, keys: Sequence[Key], shape: EntryShape) -> list[StoreEntry | None]:
-        """A bad entry is a miss, and is removed so that it can be written again. Reading does not
-        mark anything as used: `put` does."""
-        entries: list[StoreEntry | None] = []
-        bad = []
-        for key, data in zip(keys, self._fetch(keys), strict=True):
-            entries.append(None if data is None else decode(data, key, shape))
-            if data is not None and entries[-1] is None:
-                bad.append(key)
+        """Read entries, with None for each miss. Only `put` marks anything as used."""
+        entries = self._read_verified([(key, shape) for key in keys])
         with self._lock:
-            self._counters.read_entries += sum(entry is not None for entry in entries)
-            first = bad and not self._counters.bad_entries
-            self._counters.bad_entries += len(bad)
-        if first:
-            logger.warning(
-                "the page store in %s holds a damaged or unknown entry, which is recomputed; "
-                "`flipserve store verify` looks for more",
-                self.name,
-            )
-        self.remove(bad)
+            self._counters.reads += sum(entry is not None for entry in entries)
         return entries
 
     def put(self, chain: EntryChain, entries: Sequence[StoreEntry]) -> int | None:
@@ -88,16 +61,18 @@ class Tier:
         fault. Nothing is added beyond an absent page, so a chain's batches must come in order.
         """
         offered = {entry.key: entry.data for entry in entries}
-        if self._counters.bad_entries:
-            self._remove_bad(entries)
+        if self._counters.damaged_entries:
+            # Damage seldom comes alone, and a read stops at the first. What lies beyond it would
+            # count as held, and each request would mend only one entry of the chain.
+            self._read_verified([(entry.key, entry.shape) for entry in entries])
         outcome = self._attempt(self._writes, lambda: self._backend.put(chain, offered))
         if outcome is None:
             return None
         with self._lock:
             counters = self._counters
-            counters.entries, counters.used_bytes = outcome.usage
-            counters.written_entries += outcome.written
-            counters.evicted_entries += outcome.evicted
+            counters.entries, counters.bytes = outcome.usage
+            counters.writes += outcome.written
+            self.evicted += outcome.evicted
         return outcome.pages
 
     def touch(self, chain: EntryChain) -> int | None:
@@ -115,30 +90,36 @@ class Tier:
         if self._attempt(self._writes, self._backend.clear) is None:
             return False
         with self._lock:
-            self._counters.entries = self._counters.used_bytes = 0
+            self._counters.entries = self._counters.bytes = 0
         return True
 
-    def counters(self) -> TierCounters:
-        """A copy, which costs no I/O."""
+    def counters(self) -> TierStats:
+        """Copy the counters, without I/O. `entries` and `bytes` are as of this server's last write,
+        and include what other servers wrote."""
         with self._lock:
             return replace(self._counters)
 
-    def _remove_bad(self, entries: Sequence[StoreEntry]) -> None:
-        """Damage seldom comes alone, and a read stops at the first. What lies beyond it would count
-        as held, and each request would mend only one entry of the chain."""
-        held = self._fetch([entry.key for entry in entries])
-        bad = [
-            entry.key
-            for entry, data in zip(entries, held, strict=True)
-            if data is not None and decode(data, entry.key, entry.shape) is None
-        ]
-        with self._lock:
-            self._counters.bad_entries += len(bad)
-        self.remove(bad)
-
-    def _fetch(self, keys: Sequence[Key]) -> list[memoryview | None]:
+    def _read_verified(self, wanted: list[tuple[Key, EntryShape]]) -> list[StoreEntry | None]:
+        """A damaged entry is a miss, and is removed so that it can be written again."""
+        keys = [key for key, _ in wanted]
         found = self._attempt(self._reads, lambda: self._backend.get(keys)) if keys else None
-        return found or [None] * len(keys)
+        entries: list[StoreEntry | None] = []
+        damaged = []
+        for (key, shape), data in zip(wanted, found or [None] * len(keys), strict=True):
+            entries.append(None if data is None else decode(data, key, shape))
+            if data is not None and entries[-1] is None:
+                damaged.append(key)
+        with self._lock:
+            first = damaged and not self._counters.damaged_entries
+            self._counters.damaged_entries += len(damaged)
+        if first:
+            logger.warning(
+                "the page store in %s holds a damaged or unknown entry, which is recomputed; "
+                "`flipserve store verify` looks for more",
+                self.name,
+            )
+        self.remove(damaged)
+        return entries
 
     def _attempt(self, backoff: _Backoff, call: Callable[[], T]) -> T | None:
         with self._lock:

@@ -10,9 +10,9 @@ from msgspec import structs
 
 from devtools.emulator.device import LateDevice
 from devtools.models.sampling_oracle import contest
+from runtime.executor.logits_state import LogitsState, needs_logits_state
 from runtime.executor.sampling import logprobs as scorer
 from runtime.executor.sampling.logits_processor import LogitsProcessor
-from runtime.executor.sampling.logits_state import LogitsState, needs_logits_state
 from runtime.executor.sampling.sampler import Draws, Sampler, draw_table
 from runtime.executor.work import Chunk, SequenceState
 from runtime.grammar import load_vocabulary

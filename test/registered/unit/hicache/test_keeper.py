@@ -35,9 +35,9 @@ def test_any_ranks_load_bit_for_bit_what_any_others_exported(start, tmp_path):
 
 def test_a_rank_with_other_weights_stops_the_keeper(start):
     ranks = start(last_model=b"another model")
-    wait_until(lambda: ranks.keeper.failure, "the keeper to fail")
-    assert "model of rank 1" in ranks.keeper.failure
-    assert 1 not in ranks.keeper._hellos
+    wait_until(lambda: ranks.server.failure, "the keeper to fail")
+    assert "model of rank 1" in ranks.server.failure
+    assert 1 not in ranks.server._hellos
 
 
 def test_a_bug_in_a_worker_is_a_miss_and_one_in_the_keeper_a_failure(start, monkeypatch, caplog):
@@ -45,7 +45,7 @@ def test_a_bug_in_a_worker_is_a_miss_and_one_in_the_keeper_a_failure(start, monk
     monkeypatch.setattr(TieredStore, "prefix_keys", None)
     assert (ranks.save(), ranks.fetch()) == (None, (0, 0))
     wait_until(lambda: caplog.text.count("TypeError") == 2, "both tracebacks")
-    assert ranks.keeper.failure is None
-    monkeypatch.setattr(reads.Reads, "discard", None)
+    assert ranks.server.failure is None
+    monkeypatch.setattr(reads.FetchHandler, "discard", None)
     ranks.orders.send(DiscardPrefetch(0))
-    wait_until(lambda: ranks.keeper.failure, "the keeper to fail")
+    wait_until(lambda: ranks.server.failure, "the keeper to fail")

@@ -31,7 +31,7 @@ def test_damage_shortens_the_hit(start, tmp_path, pools, pool, length, end):
     path.write_bytes(path.read_bytes()[:-1] + b"!")
     assert ranks.fetch() == (end, end)
     assert ranks.store.stats().tiers["storage"].damaged_entries == 1
-    wait_until(lambda: not ranks.has_prefetches(), "no parcel to be left")
+    wait_until(lambda: not ranks.has_prefetches(), "no prefetch to be left")
 
 
 def test_what_storage_gave_comes_from_the_host_next_time_also_for_new_ranks(start):
@@ -42,21 +42,21 @@ def test_what_storage_gave_comes_from_the_host_next_time_also_for_new_ranks(star
     assert start(flipping(3, 1), store=ranks.store).fetch(pages=5) == (4, 0)
 
 
-def test_the_answer_waits_for_the_last_rank_and_a_discard_frees_the_parcel(start, hang):
+def test_the_answer_waits_for_the_last_rank_and_a_discard_frees_the_prefetch(start, hang):
     ranks = start()
     ranks.save()
     late = hang(
         PrefetchReceiver, "_take", lambda receiver, *_: receiver is ranks.connectors[1]._receiver
     )
     ranks.ask()
-    wait_until(lambda: ranks.connectors[0].labels(1, "kv"), "the first rank's parcel")
+    wait_until(lambda: ranks.connectors[0].labels(1, "kv"), "the first rank's prefetch")
     ranks.orders.send(SaveRequest(9, prefix(), [], []))
     assert ranks.hear() == SaveReply(9)
     late.release.set()
     assert ranks.hear() == FetchReply(1, 6, 6)
     assert all(connector.labels(1, "state") for connector in ranks.connectors)
     ranks.orders.send(DiscardPrefetch(1))
-    wait_until(lambda: not ranks.has_prefetches(), "the parcel to go")
+    wait_until(lambda: not ranks.has_prefetches(), "the prefetch to go")
 
 
 def test_a_discard_stops_a_read_that_is_under_way(start, hang):
@@ -89,14 +89,14 @@ def test_a_read_is_given_up_only_once_recomputing_would_have_been_quicker(start,
     slow.release.set()
     assert ranks.hear() == FetchReply(1, 6, 6)
     ranks.orders.send(DiscardPrefetch(1))
-    wait_until(lambda: not ranks.has_prefetches(), "both parcels to go")
+    wait_until(lambda: not ranks.has_prefetches(), "both prefetches to go")
     assert ranks.store.stats().reads_given_up == 1
 
 
 def test_a_read_that_is_given_up_leaves_the_others_their_hits(start, hang, monkeypatch):
     ranks = start()
     ranks.save()
-    go, real = threading.Event(), reads.Reads._send_pages
+    go, real = threading.Event(), reads.FetchHandler._send_pages
     calls = count()
     slow = hang(DirectoryBackend, "get", lambda *_: next(calls) == 0)
 
@@ -104,11 +104,11 @@ def test_a_read_that_is_given_up_leaves_the_others_their_hits(start, hang, monke
         assert read.fetch.ticket == 1 or go.wait(60)
         return real(self, read, *rest)
 
-    monkeypatch.setattr(reads.Reads, "_send_pages", second_waits)
+    monkeypatch.setattr(reads.FetchHandler, "_send_pages", second_waits)
     ranks.ask()
     slow.entered.wait()
     ranks.ask()
-    opened = ranks.keeper._reads.open
+    opened = ranks.server._reads.open
     wait_until(lambda: 2 in opened and opened[2].seconds > DEAR, "the second look-up")
     opened[1].seconds = 0
     assert ranks.hear() == FetchReply(1)

@@ -55,7 +55,7 @@ def test_the_cap_and_the_order_of_use_hold_across_restarts(location):
         used = check_sound(location, CAP)
     assert used > CAP - ANCHOR.size
     lowered = open_storage(location, 3 * PAGE.size)
-    assert check_sound(location, 3 * PAGE.size) == lowered.counters().used_bytes
+    assert check_sound(location, 3 * PAGE.size) == lowered.counters().bytes
     assert all(lowered.has(favourite.keys))
 
 
@@ -68,7 +68,7 @@ def test_two_processes_keep_one_cap(location):
         for number in range(first, first + 60):
             assert write(tier, family(number)) == 3
             tier.get(family(number + 1).chain.pages, PAGE)
-        assert (tier.counters().errors, tier.counters().bad_entries) == (0, 0)
+        assert (tier.counters().errors, tier.counters().damaged_entries) == (0, 0)
 
     writers = [FORK.Process(target=serve, args=(first,)) for first in (0, 25)]
     for writer in writers:
@@ -76,7 +76,7 @@ def test_two_processes_keep_one_cap(location):
     for writer in writers:
         writer.join()
     assert [writer.exitcode for writer in writers] == [0, 0]
-    assert check_sound(location, CAP) == open_storage(location, CAP).counters().used_bytes > 0
+    assert check_sound(location, CAP) == open_storage(location, CAP).counters().bytes > 0
 
 
 def test_twenty_killed_writers_leave_a_sound_store(location, tmp_path):
@@ -148,7 +148,7 @@ def check_rebuilt(location, spoil, restart):
         assert write(tier, ToyPrefix.of([100] * number)) == number
         held = tier.has(old.keys)
         assert held == sorted(held, reverse=True)
-        assert check_sound(location, CAP) == tier.counters().used_bytes
+        assert check_sound(location, CAP) == tier.counters().bytes
     assert sum(held) == 1
     assert tier.counters().errors == 0
 
@@ -183,7 +183,7 @@ def test_files_that_were_copied_in_or_deleted_are_noticed_on_opening(tmp_path):
     write(open_storage(str(other), CAP), ToyPrefix.of([2, 2]))
     next(one.rglob(anchor_key(ToyPrefix.of([1]).keys[0]).hex())).unlink()
     shutil.copytree(other, one, dirs_exist_ok=True, ignore=shutil.ignore_patterns("index.*"))
-    assert open_storage(str(one), CAP).counters().used_bytes == 3 * PAGE.size
+    assert open_storage(str(one), CAP).counters().bytes == 3 * PAGE.size
 
 
 def test_a_directory_that_is_deleted_under_a_server_is_made_again(tmp_path):
@@ -192,7 +192,7 @@ def test_a_directory_that_is_deleted_under_a_server_is_made_again(tmp_path):
     shutil.rmtree(tmp_path / "store")
     assert not any(tier.has(family(0).keys))
     assert write(tier, family(0)) == 3
-    assert tier.counters().used_bytes == bytes_on_disk(tmp_path)
+    assert tier.counters().bytes == bytes_on_disk(tmp_path)
 
 
 def test_files_are_private_whatever_the_umask(tmp_path):

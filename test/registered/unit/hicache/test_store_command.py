@@ -60,7 +60,7 @@ def test_a_server_goes_on_after_a_clear(location, capsys):
     assert not any(tier.has(PREFIX.keys))
     assert main(["verify", location]) == 0
     assert tier.put(PREFIX.chain, PREFIX.entries()[:1]) == 1
-    assert tier.counters().used_bytes == PAGE.size
+    assert tier.counters().bytes == PAGE.size
 
 
 def test_clear_leaves_other_files(tmp_path):

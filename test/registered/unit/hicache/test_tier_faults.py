@@ -61,7 +61,7 @@ def test_a_full_disk(tmp_path, caplog):
             clock.now += 5
             assert tier.touch(OLD.chain) == 2  # which needs no room, and is not the end of it
         assert not any(tier.has(large.keys)) and not list(tmp_path.rglob("incoming"))
-        assert (tier.counters().errors, tier.counters().used_bytes) == (5, 2 * PAGE.size)
+        assert (tier.counters().errors, tier.counters().bytes) == (5, 2 * PAGE.size)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert write(tier, large) == 2
         assert len(warnings(caplog)) == 1
@@ -149,12 +149,12 @@ def test_a_redis_that_runs_out_of_memory(own_redis, caplog, policy):
             write(tier, prefix)
         found = tier.get([prefix.keys[0] for prefix in prefixes], LARGE[0])
         assert 0 < sum(map(bool, found)) < 30
-        assert tier.counters().bad_entries == 0
+        assert tier.counters().damaged_entries == 0
         if policy == "noeviction":
             (warning,) = warnings(caplog)
             assert "maxmemory" in warning
         else:
-            assert tier.counters().written_entries > 40
+            assert tier.counters().writes > 40
 
 
 def test_what_redis_evicted_is_missed_and_written_again(redis_url, redis_client):
@@ -164,7 +164,7 @@ def test_what_redis_evicted_is_missed_and_written_again(redis_url, redis_client)
     assert tier.touch(OLD.chain) == 0
     assert write(tier, OLD) == 2
     assert all(tier.get(OLD.keys, PAGE))
-    assert tier.counters().used_bytes == 2 * PAGE.size
+    assert tier.counters().bytes == 2 * PAGE.size
     assert not redis_client.keys("flipserve:incoming:*")
 
 

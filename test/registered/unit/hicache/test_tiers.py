@@ -42,17 +42,17 @@ def test_what_is_written_is_read_and_only_under_its_salt(open_tier):
     assert tier.has(prefix.keys + other.keys) == [True] * 3 + [False] * 3
     assert tier.get(other.chain.pages, PAGE) == [None, None]
     counters, size = tier.counters(), 2 * PAGE.size + ANCHOR.size
-    assert (counters.entries, counters.used_bytes, counters.read_entries) == (3, size, 3)
-    assert (counters.errors, counters.bad_entries) == (0, 0)
+    assert (counters.entries, counters.bytes, counters.reads) == (3, size, 3)
+    assert (counters.errors, counters.damaged_entries) == (0, 0)
 
 
 def test_a_cleared_tier_is_empty_and_usable(open_tier):
     tier, prefix = open_tier(ROOMY), ToyPrefix.of([1, 2], [2])
     write(tier, prefix)
     assert tier.clear()
-    assert (any(tier.has(prefix.keys)), tier.counters().used_bytes) == (False, 0)
+    assert (any(tier.has(prefix.keys)), tier.counters().bytes) == (False, 0)
     assert tier.put(prefix.chain, prefix.entries()[:1]) == 1
-    assert tier.counters().used_bytes == PAGE.size
+    assert tier.counters().bytes == PAGE.size
 
 
 def test_large_entries_survive(open_tier):
@@ -60,7 +60,7 @@ def test_large_entries_survive(open_tier):
     tier, prefix = open_tier(ROOMY), ToyPrefix.of([1, 2, 3], [1, 2, 3], shapes=(PAGE, large))
     assert write(tier, prefix) == 3
     assert all(tier.get(prefix.keys[1::2], large))
-    assert tier.counters().used_bytes == 3 * (PAGE.size + large.size)
+    assert tier.counters().bytes == 3 * (PAGE.size + large.size)
 
 
 def test_the_oldest_chain_goes_first_and_from_its_end(open_tier):
@@ -74,7 +74,7 @@ def test_the_oldest_chain_goes_first_and_from_its_end(open_tier):
     assert tier.has(second.keys) == [True, True, False, False]
     assert tier.touch(second.chain) == 2
     assert all(tier.has(first.keys))
-    assert tier.counters().evicted_entries == 2
+    assert tier.evicted == 2
 
 
 def test_of_a_chain_beyond_the_cap_the_beginning_is_kept(open_tier):
@@ -125,9 +125,9 @@ def test_two_writers_keep_the_cap_strand_nothing_and_evict_as_host_memory_does(o
         held = tier.has(list(sizes))
         assert held == model.has(list(sizes))
         used = sum(size for size, there in zip(sizes.values(), held, strict=True) if there)
-        assert used == tier.counters().used_bytes <= cap
+        assert used == tier.counters().bytes <= cap
         assert not stranded(model, prefixes)
-    assert model.counters().evicted_entries > 40
+    assert model.evicted > 40
 
 
 def test_threads_share_a_tier(open_tier):
@@ -141,9 +141,9 @@ def test_threads_share_a_tier(open_tier):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(use, prefixes))
     counters = tier.counters()
-    assert (counters.errors, counters.bad_entries) == (0, 0)
+    assert (counters.errors, counters.damaged_entries) == (0, 0)
     held = sum(tier.has(list({key for prefix in prefixes for key in prefix.keys})))
-    assert held == counters.written_entries - counters.evicted_entries
+    assert held == counters.writes - tier.evicted
     assert not stranded(tier, prefixes)
 
 
@@ -175,7 +175,7 @@ def test_a_bad_entry_is_a_miss_and_one_write_mends_its_chain(open_tier, how, cap
     assert tier.touch(prefix.chain) == 1
     assert write(tier, prefix) == 4
     assert all(tier.get(prefix.keys, PAGE))
-    assert (tier.counters().bad_entries, tier.counters().used_bytes) == (3, 4 * PAGE.size)
+    assert (tier.counters().damaged_entries, tier.counters().bytes) == (3, 4 * PAGE.size)
     assert len(caplog.records) == 1
 
 
