@@ -3,8 +3,8 @@
 Copies are as late as they may be, decode steps replay padded buckets at fixed addresses, and
 NCCL's calls go to gloo. The environment sets it up, and needs only the first two of these:
 
-    EMULATOR_CARDS           how many cards the ranks share
-    EMULATOR_RECORDS         a folder for each rank's record of its calls
-    EMULATOR_SWAPPED         the share of a rank's smaller layout that a flip refills
-    EMULATOR_PREFETCH_SECONDS  how late the last rank takes each parcel of the page store
+    EMULATOR_CARDS             how many cards the ranks share
+    EMULATOR_RECORDS           a folder for each rank's record of its calls
+    EMULATOR_SWAPPED           the share of a rank's smaller layout that a flip refills
+    EMULATOR_PREFETCH_SECONDS  how late the last rank takes each prefetch from the page store
 """

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Call(msgspec.Struct, frozen=True):
-    """Without members, it is a note or the wait for a send."""
+    """One recorded call to `torch.distributed`. Without members, it is a note or a send's wait."""
 
     kind: str
     members: tuple[int, ...] = ()
@@ -19,6 +19,8 @@ class Call(msgspec.Struct, frozen=True):
 
 
 class Recorder:
+    """Appends each of a rank's calls to `torch.distributed` to a file."""
+
     def __init__(self, folder: Path, rank: int) -> None:
         self._file = (folder / f"rank-{rank}.jsonl").open("ab", buffering=0)
         self._rank = rank
@@ -52,6 +54,8 @@ class Recorder:
 
 
 class _Send:
+    """An `isend`'s handle that records when it is waited for."""
+
     def __init__(self, work: Any, recorder: Recorder) -> None:
         self._work, self._recorder = work, recorder
 

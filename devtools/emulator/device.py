@@ -15,8 +15,11 @@ _LAG_SECONDS = 0.003  # longer than the host needs to launch the next step
 
 
 class LateCopy(CpuEvent):
-    """The target holds garbage until whoever reads it has waited, and the source is watched until
-    whoever writes it has. For pinned memory that is the host, and otherwise the kernels."""
+    """An emulated asynchronous copy, which happens as late as its event allows.
+
+    The target holds garbage until whoever reads it has waited, and the source is watched until
+    whoever writes it has. For pinned memory that is the host, and otherwise the kernels.
+    """
 
     def __init__(
         self, stream: "deque[LateCopy]", target: Tensor, source: Tensor, to_host: bool
@@ -54,6 +57,8 @@ class LateCopy(CpuEvent):
 
 
 class LateDevice(CpuDevice):
+    """A CPU that stands in for a GPU, with late copies and graphs that replay into one buffer."""
+
     asynchronous = True
 
     def __init__(self, card: int, note: Callable[[str], None]) -> None:

@@ -1,5 +1,5 @@
 """The emulator's ranks. The last one also loses an anchor now and then, so that it refuses,
-and can be late in taking parcels from the page store."""
+and can be late in taking prefetches from the page store."""
 
 import os
 import time
@@ -38,6 +38,8 @@ def _recorder(rank: int) -> Recorder:
 
 @dataclass(frozen=True)
 class EmulatedHardware(Hardware):
+    """A host whose ranks get `LateDevice`s, and whose NCCL calls go to gloo."""
+
     @classmethod
     def find(cls, config: ServerConfig) -> Hardware:
         return cls(gpus=0, backend="cpu")
@@ -65,9 +67,8 @@ def run(job: Job, hardware: Hardware, rank: int) -> NoReturn:
             plan_checker.ledger.entries["state"][operation.slot.index] = None
 
     def take_late(receiver: PrefetchReceiver, message: ToRank, payload: list[memoryview]) -> None:
-        if isinstance(message, PrefetchEnd) and (
-            seconds := os.environ.get("EMULATOR_PREFETCH_SECONDS")
-        ):
+        seconds = os.environ.get("EMULATOR_PREFETCH_SECONDS")
+        if seconds and isinstance(message, PrefetchEnd):
             _recorder(rank).note("took a prefetch late")
             time.sleep(float(seconds))
         take(receiver, message, payload)

@@ -1,1 +1,1 @@
-"""Who owns what, and how ranks talk to each other."""
+"""How ranks talk to each other: tensors through a `Transport`, and messages over ZMQ."""

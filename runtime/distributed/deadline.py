@@ -11,8 +11,8 @@ T = TypeVar("T")
 
 
 def call_with_timeout(seconds: float, call: Callable[[], T], overdue: str) -> T:
-    """Raises BootError(overdue) when the time is up. The call then stays behind on its thread, so
-    the process must end."""
+    """Run `call`, or raise BootError(overdue) when the time is up. The call then stays behind on
+    its thread, so the process must end."""
     outcome: Future[T] = Future()
 
     def run() -> None:

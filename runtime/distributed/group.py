@@ -12,7 +12,8 @@ _FRAME_BYTES = 2048
 
 
 class Group(Protocol):
-    """Every member makes the same calls in the same order, from one thread at a time."""
+    """The collectives of a tensor-parallel group. Every member makes the same calls in the same
+    order, from one thread at a time."""
 
     size: int
 
@@ -25,11 +26,11 @@ class Group(Protocol):
         """
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """A new tensor [size, *x.shape]. All members give the same shape and dtype."""
+        """Return a new tensor [size, *x.shape]. All members give the same shape and dtype."""
 
 
 class SoloGroup:
-    """The group of one, which has nobody to talk to."""
+    """The `Group` of a single rank, whose collectives exchange nothing."""
 
     size = 1
 

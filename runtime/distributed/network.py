@@ -12,7 +12,8 @@ from runtime.errors import BootError
 
 @dataclass(frozen=True)
 class Network:
-    """One host's view. All fields but `address` are the same on every host."""
+    """Which host each rank is on and where the ranks meet, as one host sees it. All fields but
+    `address` are the same on every host."""
 
     hosts: tuple[int, ...]  # of each rank; a host's ranks are consecutive
     address: str  # this host's IP on the interface that reaches the leader
@@ -28,7 +29,7 @@ class Network:
             raise ValueError(f"activations cannot travel as {self.wire_dtype}")
 
     @property
-    def narrow(self) -> bool:
+    def as_bfloat16(self) -> bool:
         """Whether activations cross between hosts as bfloat16.
 
         A float16 model's do too: its residual stream is float32 and can pass 65,504, where
@@ -37,7 +38,7 @@ class Network:
         return self.wire_dtype != "float32"
 
     def parts(self, members: range) -> list[range]:
-        """Consecutive ranks, cut where the host changes."""
+        """Cut consecutive ranks where the host changes."""
         runs = [list(run) for _, run in groupby(members, self.hosts.__getitem__)]
         return [range(run[0], run[-1] + 1) for run in runs]
 

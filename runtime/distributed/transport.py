@@ -8,12 +8,13 @@ from runtime.distributed.group import Group
 
 
 class Transport(Protocol):
-    """Every rank makes its calls in the order of the plans, so no two ranks wait for each other."""
+    """Carries tensors between ranks: sends, all-to-alls, and each stage's `Group`. Every rank makes
+    its calls in the order of the plans, so no two ranks wait for each other."""
 
     rank: int
 
     def group(self, members: range) -> Group:
-        """Of one stage of a layout. The first call may wait for the other members."""
+        """Return the group of a layout's stage. The first call may wait for the other members."""
 
     def send(self, x: Tensor, rank: int) -> None:
         """Start sending `x`, which must not be written again, and go on computing."""
@@ -23,7 +24,7 @@ class Transport(Protocol):
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], receive: Tensor, receive_bytes: list[int]
     ) -> None:
-        """Among all ranks. Both buffers are flat uint8, with one part per rank."""
+        """Exchange bytes among all ranks. Both buffers are flat uint8, with one part per rank."""
 
     def before_replay(self) -> None:
-        """A graph is about to run a group's collectives, without calling the group."""
+        """Prepare for a graph that runs a group's collectives without calling the group."""

@@ -27,11 +27,11 @@ def precompile(across_hosts: bool = True) -> None:
 
 
 class World:
-    """Joins all ranks. Those of one host meet in `folder`: fresh, and private to their user.
+    """Connects all ranks of a server, and is the `Transport` for tensors in host memory.
 
-    Messages go through gloo. Collectives take faster paths: shared memory within a host, and TCP
-    between hosts. Nothing times out and nothing watches the peers: when a rank dies, the others
-    raise ConnectionError or wait, until the launcher ends them.
+    Messages go through gloo. Collectives take faster paths: shared memory within a host, whose
+    ranks meet in the fresh, private `folder`, and TCP between hosts. Nothing times out: when a rank
+    dies, the others raise ConnectionError or wait, until the launcher ends them.
     """
 
     def __init__(self, rank: int, size: int, folder: Path, network: Network | None = None) -> None:
@@ -46,11 +46,11 @@ class World:
         self.interface = network.interface() if network else "lo"  # reaches the other ranks
         self._folder = folder
         self._network = network if len(self.local_ranks) < size else None
-        self._narrow = self._network is not None and self._network.narrow
+        self._as_bfloat16 = self._network is not None and self._network.as_bfloat16
         self._store: Store | None = None
         self._groups: dict[range, SharedMemoryGroup | MultiHostGroup] = {}
         self._solo = SoloGroup()
-        self._links: GlooP2P | None = None
+        self._p2p: GlooP2P | None = None
         self._remote: dict[int, socket.socket] = {}  # for collectives, by rank
         self._closed = False
         if len(self.local_ranks) > 1:
@@ -59,16 +59,12 @@ class World:
             self._remote = rendezvous.connect_hosts(rank, self._network)
         if size > 1:
             address = self._network.address if self._network else "127.0.0.1"
-            self._links = GlooP2P(rank, self._join(range(size)), address)
+            self._p2p = GlooP2P(rank, self._join(range(size)), address)
 
     def group(self, members: range) -> Group:
-        """The group of some consecutive ranks. The first call waits for the other members."""
-        if (
-            self.rank not in members
-            or members.step != 1
-            or members[0] < 0
-            or members[-1] >= self.size
-        ):
+        """Return the group of some consecutive ranks. The first call waits for the others."""
+        is_run = members.step == 1 and members.start >= 0 and members.stop <= self.size
+        if not is_run or self.rank not in members:
             raise ValueError(
                 f"{members} is not a run of the {self.size} ranks with {self.rank} in it"
             )
@@ -82,11 +78,11 @@ class World:
         neighbour: a stage may span hosts, and its members must get the same bits to choose the
         same experts.
         """
-        self._link_to(rank).send(x, rank, self._narrow)
+        self._p2p_to(rank).send(x, rank, self._as_bfloat16)
 
     def receive(self, out: Tensor, rank: int) -> None:
         """Fill the contiguous `out` with a rank's next message, which must be of its size."""
-        self._link_to(rank).receive(out, rank, self._narrow)
+        self._p2p_to(rank).receive(out, rank, self._as_bfloat16)
 
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], receive: Tensor, receive_bytes: list[int]
@@ -107,10 +103,10 @@ class World:
             self._join(range(self.size)).all_to_all(send, send_bytes, receive, receive_bytes)
 
     def before_replay(self) -> None:
-        """The host's collectives need no warning."""
+        """Do nothing: the host's collectives need no preparing."""
 
     def store(self) -> Store:
-        """Where the ranks can meet to set up another transport.
+        """Return a torch store in which the ranks can set up another transport.
 
         Across hosts, the first call on rank 0 opens the rendezvous port again, for good.
         """
@@ -137,12 +133,12 @@ class World:
         A group within a host lasts as long as it is held.
         """
         self._closed = True
-        if self._links is not None:
-            self._links.close()
+        if self._p2p is not None:
+            self._p2p.close()
         # Groups still know these by number, so they are freed only with the last of the groups.
         for stream in self._remote.values():
             rendezvous.hang_up(stream)
-        self._links, self._remote, self._groups, self._store = None, {}, {}, None
+        self._p2p, self._remote, self._groups, self._store = None, {}, {}, None
 
     def _join(self, members: range) -> SharedMemoryGroup | MultiHostGroup:
         if self._closed:
@@ -158,16 +154,18 @@ class World:
             own = next(part for part in parts if self.rank in part)
             local = self._join(own) if len(own) > 1 else None
             assert not isinstance(local, MultiHostGroup)
-            narrow = self._network.narrow
-            self._groups[members] = MultiHostGroup(self.rank, parts, local, self._remote, narrow)
+            as_bfloat16 = self._network.as_bfloat16
+            self._groups[members] = MultiHostGroup(
+                self.rank, parts, local, self._remote, as_bfloat16
+            )
         return self._groups[members]
 
-    def _link_to(self, rank: int) -> GlooP2P:
+    def _p2p_to(self, rank: int) -> GlooP2P:
         if rank == self.rank or rank not in range(self.size):
             raise ValueError(f"rank {self.rank} of {self.size} has no link to rank {rank}")
-        if self._links is None:
+        if self._p2p is None:
             raise ValueError("the world is closed")
-        return self._links
+        return self._p2p
 
 
 def _extent(buffer: Tensor, counts: list[int], size: int) -> range:

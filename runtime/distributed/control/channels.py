@@ -34,8 +34,8 @@ _BROKEN_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Endpoints:
-    """A server's sockets: files in a folder that only its user can enter, except for those that
-    another host must reach."""
+    """The addresses of a server's ZMQ channels. They are Unix sockets in a private folder, except
+    for those that another host must reach."""
 
     folder: Path
     secured: Mapping[str, SecureAddress] = field(default_factory=dict)  # by name
@@ -57,19 +57,19 @@ class Endpoints:
 
     @property
     def store_server(self) -> Address:
-        """From the leader to the keeper of the page store."""
+        """From the leader to the store server."""
         return self._named("store_server")
 
     @property
     def slices(self) -> Address:
-        """From the ranks to the keeper."""
+        """From the ranks to the store server."""
         return self._named("slices")
 
     def plans(self, rank: int) -> Address:
         return self._named(f"plans-{rank}")
 
     def prefetches(self, rank: int) -> Address:
-        """From the keeper to a rank."""
+        """From the store server to a rank."""
         return self._named(f"prefetches-{rank}")
 
     def _named(self, name: str) -> Address:
@@ -103,7 +103,7 @@ def decode(decoder: "msgspec.msgpack.Decoder[T]", frame: bytes) -> T | None:
 
 
 class Sender(Generic[T]):
-    """Sends each message to every one of its addresses, in order, without blocking."""
+    """Sends each message over ZMQ to every one of its addresses, in order, without blocking."""
 
     def __init__(self, context: zmq.Context, *addresses: Address) -> None:
         self._encoder = msgspec.msgpack.Encoder()
@@ -122,7 +122,7 @@ class Sender(Generic[T]):
                 self._local.append(socket)
 
     def send(self, message: T, payload: Sequence[zmq.Frame] = ()) -> None:
-        """The payload is not copied. It arrives with its message, or not at all."""
+        """Send a message. Its payload is not copied, and arrives with it or not at all."""
         if self._local or self._remote:
             frame = self._encoder.encode(message)
             for socket in self._remote:
@@ -168,7 +168,7 @@ class Receiver(Generic[T]):
 
     @property
     def loss(self) -> str | None:
-        """A missing message, or a sender that is cut off since the port has closed."""
+        """An error if a message went missing, or a sender is cut off as the port has closed."""
         broken_at = self._listener.broken_at if self._listener else None
         if broken_at is not None and time.monotonic() > broken_at + _BROKEN_SECONDS:
             return f"a connection to {self._url} broke; check the network"
@@ -176,7 +176,7 @@ class Receiver(Generic[T]):
 
     @property
     def dropped(self) -> int:
-        """Malformed frames and strangers' connections so far."""
+        """The number of malformed frames and strangers' connections so far."""
         return self._malformed + (self._listener.strangers if self._listener else 0)
 
     def receive(self) -> T:
@@ -186,45 +186,43 @@ class Receiver(Generic[T]):
         return message
 
     def wait(self) -> T | None:
-        """The next message, or None after a moment of quiet or a dropped frame."""
+        """Return the next message, or None after a moment of quiet or a dropped frame."""
         try:
-            return self._open(self._read())
+            return self._decode(self._read())
         except zmq.Again:
             return None
 
     def drain(self) -> list[T]:
-        """The messages that have arrived, without waiting."""
+        """Return the messages that have arrived, without waiting."""
         messages = []
         while self.socket.get(zmq.EVENTS) == zmq.POLLIN:
-            if (message := self._open(self._read())) is not None:
+            if (message := self._decode(self._read())) is not None:
                 messages.append(message)
         return messages
 
     def drain_with_payload(self) -> list[tuple[T, list[memoryview]]]:
-        """Like `drain`, for a channel whose messages may have payload."""
+        """Like `drain`, for a channel whose messages may have a payload."""
         messages = []
         while self.socket.get(zmq.EVENTS) == zmq.POLLIN:
             head = self._read()
             payload = self.socket.recv_multipart(copy=False) if self.socket.rcvmore else []
-            if (message := self._open(head)) is not None:
+            if (message := self._decode(head)) is not None:
                 messages.append((message, [frame.buffer for frame in payload]))
         return messages
 
     def close(self) -> None:
-        """A secured socket is not in the given context, and does not end with it."""
+        """Close the socket. A secure one is not in the given context, and does not end with it."""
         if self._listener is not None:
             self._listener.close()
         self.socket.close()
 
     def _read(self) -> bytes:
         pieces = [self.socket.recv()]
-        while (
-            self._listener is not None and len(pieces[-1]) == _PIECE_BYTES and self.socket.rcvmore
-        ):
+        while self._listener and len(pieces[-1]) == _PIECE_BYTES and self.socket.rcvmore:
             pieces.append(self.socket.recv())
         return b"".join(pieces)
 
-    def _open(self, frame: bytes) -> T | None:
+    def _decode(self, frame: bytes) -> T | None:
         start = 0 if self._listener is None else _NUMBERING.size
         if (message := decode(self._decoder, frame[start:])) is None:
             self._malformed += 1

@@ -12,13 +12,13 @@ _LARGEST_FRAME = 64 << 20
 
 @dataclass(frozen=True)
 class ClusterKeys:
-    """One pair for the ends that listen and one for the ends that connect."""
+    """A cluster's secret, from which come the CURVE key pairs of its listeners and its callers."""
 
     secret: bytes = field(repr=False)
 
     @classmethod
     def from_token(cls, token: str) -> "ClusterKeys":
-        """Slow on purpose: whoever records a key exchange can try tokens against it at home."""
+        """Stretch a token with scrypt, as whoever records a key exchange can guess it offline."""
         secret = hashlib.scrypt(
             token.encode(errors="surrogateescape"),
             salt=b"flipserve cluster token",
@@ -34,14 +34,14 @@ class ClusterKeys:
         return hashlib.blake2b(purpose.encode(), key=self.secret, digest_size=32).digest()
 
     def pair(self, role: str) -> tuple[bytes, bytes]:
-        """The public key and the private key, in Z85."""
+        """Return a role's public key and private key, in Z85."""
         private = z85.encode(self.derive(role))
         return zmq.curve_public(private), private
 
 
 @dataclass(frozen=True)
 class SecureAddress:
-    """A TCP address that only the holders of the keys can use."""
+    """A TCP address that only the holders of the cluster's keys can connect to or listen at."""
 
     url: str
     keys: ClusterKeys

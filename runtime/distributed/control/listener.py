@@ -7,9 +7,10 @@ import threading
 import time
 from contextlib import suppress
 from socket import IPPROTO_TCP, SHUT_RDWR, TCP_INFO
+from types import SimpleNamespace
 
 import zmq
-from zmq.utils import z85
+from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import recv_monitor_message
 
 from runtime.distributed.control.curve import SecureAddress
@@ -17,6 +18,7 @@ from runtime.distributed.ports import borrow_socket, stop_listening
 
 logger = logging.getLogger(__name__)
 
+_DOMAIN = "flipserve"
 # Connections that have not shown the key. One more pushes out the oldest.
 MAX_PENDING = 64
 # `tcpi_bytes_acked`. A caller without the key is sent only ZMQ's greeting and perhaps an error.
@@ -36,9 +38,9 @@ _EVENTS = (
 
 
 class CurveListener:
-    """A listening socket that lets in one key, and counts the connections that lack it.
+    """A listening ZMQ socket that admits only the cluster's CURVE key, and counts other callers.
 
-    ZMQ asks a thread of the socket's context about each peer's key, so a gate has both of its own.
+    ZMQ allows one authenticator for each context, so a listener has its own of both.
     """
 
     def __init__(self, kind: int, address: SecureAddress, options: dict[int, int]) -> None:
@@ -46,7 +48,12 @@ class CurveListener:
         self.broken_at: float | None = None  # when a peer left after the port had closed
         self._address = address
         self._context = zmq.Context()
-        self._welcome = z85.decode(address.keys.pair("connects")[0])
+        allowed = address.keys.pair("connects")[0]
+        self._authenticator = ThreadAuthenticator(self._context)
+        self._authenticator.configure_curve_callback(
+            _DOMAIN, SimpleNamespace(callback=lambda _, key: key == allowed)
+        )
+        self._authenticator.start()  # before the bind: without it, ZMQ would admit any key
         self._open = self._admitted = 0  # connections, and those of them that had the key
         self._newest: list[int] = []  # the descriptors of the last `MAX_PENDING` that are open
         self._descriptor: int | None = None  # ZMQ's descriptor, while the port is open
@@ -57,11 +64,9 @@ class CurveListener:
             self.socket.set(option, value)
         self.socket.curve_secretkey = address.keys.pair("listens")[1]
         self.socket.curve_server = True
-        self.socket.zap_domain = b"flipserve"
-        questions = self._context.socket(zmq.REP)
-        questions.bind("inproc://zeromq.zap.01")
+        self.socket.zap_domain = _DOMAIN.encode()
         events = self.socket.get_monitor_socket(_EVENTS)
-        threading.Thread(target=self._keep, args=(questions, events), daemon=True).start()
+        threading.Thread(target=self._monitor, args=(events,), daemon=True).start()
         try:
             self.socket.bind(address.url)
         except zmq.ZMQError:
@@ -74,27 +79,15 @@ class CurveListener:
                 # With its reader gone, a monitor would block ZMQ's own thread at the next event.
                 self.socket.disable_monitor()
                 self.socket.close(linger_ms)
+            self._authenticator.stop()
         self._context.term()
 
-    def _keep(self, questions: zmq.Socket, events: zmq.Socket) -> None:
-        poller = zmq.Poller()
-        poller.register(questions, zmq.POLLIN)
-        poller.register(events, zmq.POLLIN)
+    def _monitor(self, events: zmq.Socket) -> None:
         with suppress(zmq.ContextTerminated):
             while True:
-                for socket, _ in poller.poll():
-                    if socket is questions:
-                        questions.send_multipart(self._answer(questions.recv_multipart()))
-                    else:
-                        event = recv_monitor_message(events)
-                        self._handle(event["event"], int(event["value"]))
-        questions.close(0)
+                event = recv_monitor_message(events)
+                self._handle(event["event"], int(event["value"]))
         events.close(0)
-
-    def _answer(self, question: list[bytes]) -> list[bytes]:
-        version, number, _domain, _address, _identity, *proof = question
-        status = b"200" if proof == [b"CURVE", self._welcome] else b"400"
-        return [version, number, status, b"", b"", b""]
 
     def _handle(self, event: int, descriptor: int) -> None:
         if event == zmq.EVENT_LISTENING:
@@ -124,7 +117,8 @@ class CurveListener:
                 self._closing.release()
 
     def _drop_if_stranger(self, descriptor: int) -> None:
-        """Events come late, so by now the descriptor may be closed or another socket's."""
+        """Hang up on a caller that has not shown the key. Events come late, so by now the
+        descriptor may be closed or another socket's."""
         port = int(self._address.url.rpartition(":")[2])
         with suppress(OSError):
             held = os.dup(descriptor)
@@ -139,8 +133,8 @@ class CurveListener:
                 os.close(held)
 
     def _count_disconnection(self) -> None:
-        """Not every failed key exchange has an event, and none names its connection. But each
-        stranger is, in the end, one more disconnection than the admitted peers account for."""
+        """Count a disconnection as a stranger's once the admitted peers cannot account for it. Not
+        every failed key exchange has an event, and none names its connection."""
         self._open -= 1
         if self._admitted > self._open:
             self._admitted -= 1

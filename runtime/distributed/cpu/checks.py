@@ -18,7 +18,7 @@ def check_on_cpu(call: str, *tensors: Tensor) -> None:
 
 
 def check_counts(table: NDArray[np.int64]) -> NDArray[np.int64]:
-    """From what each rank sends and expects, [rank, 2, peer], the bytes by [sender, receiver]."""
+    """Check what each rank sends and expects, [rank, 2, peer]; return bytes [sender, receiver]."""
     sent, expected = table[:, 0], table[:, 1].T
     if (sent != expected).any():
         sender, receiver = np.argwhere(sent != expected)[0]

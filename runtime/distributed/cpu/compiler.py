@@ -20,7 +20,7 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 
 def compile_call(function: Callable[..., int]) -> Any:
-    """A C function that a tape can replay."""
+    """Compile a C function that a tape can replay."""
     return compile_cached(_renamed(function), cfunc, CALL_SIGNATURE, error_model="numpy")
 
 

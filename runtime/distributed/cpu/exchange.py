@@ -29,7 +29,7 @@ from runtime.distributed.cpu.primitives import (
     yield_core,
 )
 
-Seat = tuple[int, int, int, int]
+GroupHandle = tuple[int, int, int, int]
 """(address of the segment, member, size of the group, futex call)."""
 
 # The size of a mailbox. Larger messages go in pieces, which stay in the cache on their way.
@@ -53,7 +53,7 @@ _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 0, 1, 2**31 - 1
 
 
 def segment_bytes(size: int) -> int:
-    """What a group needs. The segment must start out as zeros."""
+    """Return the size of a group's segment, which must start out as zeros."""
     return _HEADER_BYTES + 2 * size * PIECE_BYTES
 
 
@@ -63,22 +63,19 @@ def lane_bytes(size: int) -> int:
 
 
 @compiled
-def _row(seat: Seat) -> int:
-    """The mailboxes of the coming round, which cannot end before this member has joined it."""
-    base, _, size, _ = seat
+def _row(handle: GroupHandle) -> int:
+    """Find the mailboxes of the coming round, which cannot end before this member has joined it."""
+    base, _, size, _ = handle
     return base + _HEADER_BYTES + (atomic_load(base + _ROUND) & 1) * size * PIECE_BYTES
 
 
 @compiled
 def _read_ahead(reads: int, round_at: int, current: int) -> None:
-    """Decoding is bound by memory, so a member that is early fetches its next weights."""
+    """Prefetch an early member's next weights while it waits, as decoding is bound by memory."""
     left = _AHEAD_BYTES
     while reads and left > 0:
-        start, nbytes, reads = (
-            word_pointer(reads)[0],
-            word_pointer(reads)[1],
-            word_pointer(reads)[2],
-        )
+        entry = word_pointer(reads)
+        start, nbytes, reads = entry[0], entry[1], entry[2]
         for run in range(start, start + min(nbytes, left), _AHEAD_STEP):
             if atomic_load(round_at) != current:
                 return
@@ -88,11 +85,11 @@ def _read_ahead(reads: int, round_at: int, current: int) -> None:
 
 
 @compiled
-def _meet(seat: Seat, reads: int) -> None:
+def _barrier(handle: GroupHandle, reads: int) -> None:
     """Wait for all members. What any of them wrote before is visible to all of them after.
 
     `reads` is a tape's `later_reads`, or 0."""
-    base, _, size, futex_call = seat
+    base, _, size, futex_call = handle
     current = atomic_load(base + _ROUND)
     if atomic_add(base + _ARRIVED, 1) == size - 1:
         atomic_add(base + _ARRIVED, -size)
@@ -143,25 +140,25 @@ def _share(nbytes: int, size: int, member: int) -> tuple[int, int]:
 
 
 @compiled
-def all_reduce(seat: Seat, address: int, nbytes: int) -> None:
-    _all_reduce(seat, address, nbytes, 0)
+def all_reduce(handle: GroupHandle, address: int, nbytes: int) -> None:
+    _all_reduce(handle, address, nbytes, 0)
 
 
 @compiled
-def _all_reduce(seat: Seat, address: int, nbytes: int, reads: int) -> None:
-    _, member, size, _ = seat
+def _all_reduce(handle: GroupHandle, address: int, nbytes: int, reads: int) -> None:
+    _, member, size, _ = handle
     for done in range(0, nbytes, PIECE_BYTES):
         piece, length = address + done, min(PIECE_BYTES, nbytes - done)
-        terms = _row(seat)
+        terms = _row(handle)
         copy(terms + member * PIECE_BYTES, piece, length)
-        _meet(seat, reads)
+        _barrier(handle, reads)
         if size == 2 or length < SPLIT_BYTES:
             _add_up(piece, terms, size, length)
             continue
-        sums = _row(seat)
+        sums = _row(handle)
         offset, part = _share(length, size, member)
         _add_up(sums + member * PIECE_BYTES, terms + offset, size, part)
-        _meet(seat, 0)
+        _barrier(handle, 0)
         for peer in range(size):
             offset, part = _share(length, size, peer)
             copy(piece + offset, sums + peer * PIECE_BYTES, part)
@@ -180,42 +177,44 @@ def _taped_all_reduce(
 
 
 @compiled
-def all_gather(seat: Seat, target: int, source: int, nbytes: int) -> None:
-    _, member, size, _ = seat
+def all_gather(handle: GroupHandle, target: int, source: int, nbytes: int) -> None:
+    _, member, size, _ = handle
     for done in range(0, nbytes, PIECE_BYTES):
         length = min(PIECE_BYTES, nbytes - done)
-        row = _row(seat)
+        row = _row(handle)
         copy(row + member * PIECE_BYTES, source + done, length)
-        _meet(seat, 0)
+        _barrier(handle, 0)
         for peer in range(size):
             copy(target + peer * nbytes + done, row + peer * PIECE_BYTES, length)
 
 
 @compiled
-def broadcast(seat: Seat, address: int, nbytes: int) -> None:
-    """From the first member to the others."""
-    member = seat[1]
+def broadcast(handle: GroupHandle, address: int, nbytes: int) -> None:
+    """Copy from the first member to the others."""
+    member = handle[1]
     for done in range(0, nbytes, PIECE_BYTES):
         length = min(PIECE_BYTES, nbytes - done)
-        row = _row(seat)
+        row = _row(handle)
         if member == 0:
             copy(row, address + done, length)
-        _meet(seat, 0)
+        _barrier(handle, 0)
         if member != 0:
             copy(address + done, row, length)
 
 
 @compiled
-def all_to_all(seat: Seat, target: int, source: int, counts: NDArray[np.int64], lane: int) -> None:
+def all_to_all(
+    handle: GroupHandle, target: int, source: int, counts: NDArray[np.int64], lane: int
+) -> None:
     """counts[i, j] bytes go from member i to member j. All members pass the same table."""
-    _, member, size, _ = seat
+    _, member, size, _ = handle
     longest = 0
     for sender in range(size):
         for receiver in range(size):
             if sender != receiver:
                 longest = max(longest, counts[sender, receiver])
     for done in range(0, max(longest, 1), lane):
-        row = _row(seat)
+        row = _row(handle)
         start = source
         for peer in range(size):
             length = min(lane, counts[member, peer] - done)
@@ -223,7 +222,7 @@ def all_to_all(seat: Seat, target: int, source: int, counts: NDArray[np.int64], 
                 place = member * PIECE_BYTES + (peer - (peer > member)) * lane
                 copy(row + place, start + done, length)
             start += counts[member, peer]
-        _meet(seat, 0)
+        _barrier(handle, 0)
         start = target
         for peer in range(size):
             length = min(lane, counts[peer, member] - done)
@@ -240,8 +239,8 @@ def all_to_all(seat: Seat, target: int, source: int, counts: NDArray[np.int64], 
 def precompile() -> None:
     """Compile the collectives, or load them from numba's cache. Starts no thread."""
     word = types.int64
-    seat = types.UniTuple(word, 4)
-    all_reduce.compile((seat, word, word))
+    handle = types.UniTuple(word, 4)
+    all_reduce.compile((handle, word, word))
     taped_all_reduce()
-    all_gather.compile((seat, word, word, word))
-    all_to_all.compile((seat, word, word, word[:, ::1], word))
+    all_gather.compile((handle, word, word, word))
+    all_to_all.compile((handle, word, word, word[:, ::1], word))

@@ -20,7 +20,7 @@ _LENGTH_TAG, _BODY_TAG = range(2)
 
 
 class GlooP2P:
-    """A connection between every two ranks. gloo listens on `address` only while they are made.
+    """Sends tensors between any two CPU ranks over gloo, which listens only while they connect.
 
     Each message follows its length, because gloo itself accepts a message that is too short and
     aborts the process on one that is too long.
@@ -33,10 +33,9 @@ class GlooP2P:
         self._window = everyone.size + 2
         self._lost: set[int] = set()
 
-    def send(self, x: Tensor, rank: int, narrow: bool) -> None:
-        """`narrow`: float32 goes as bfloat16."""
+    def send(self, x: Tensor, rank: int, as_bfloat16: bool) -> None:
         check_on_cpu("send", x)
-        body = (x.bfloat16() if narrow and x.dtype is torch.float32 else x).contiguous()
+        body = (x.bfloat16() if as_bfloat16 and x.dtype is torch.float32 else x).contiguous()
         parts = (torch.tensor([body.nbytes], device="cpu"), _LENGTH_TAG), (body, _BODY_TAG)
         sends = self._sends[rank]
         with self._talking_to(rank):
@@ -45,20 +44,20 @@ class GlooP2P:
                     work.wait(_FOREVER)
             sends.append([self._gloo.send([part], rank, tag) for part, tag in parts])
 
-    def receive(self, out: Tensor, rank: int, narrow: bool) -> None:
+    def receive(self, out: Tensor, rank: int, as_bfloat16: bool) -> None:
         if not (out.is_cpu and out.is_contiguous()):
             raise ValueError("receive needs a contiguous tensor on the CPU")
-        widen = narrow and out.dtype is torch.float32
-        landing = torch.empty_like(out, dtype=torch.bfloat16) if widen else out
+        cast = as_bfloat16 and out.dtype is torch.float32
+        wire = torch.empty_like(out, dtype=torch.bfloat16) if cast else out
         length = out.new_empty(1, dtype=torch.int64)
         with self._talking_to(rank):
             self._gloo.recv([length], rank, _LENGTH_TAG).wait(_FOREVER)
-            if int(length) != landing.nbytes:
+            if int(length) != wire.nbytes:
                 self._lost.add(rank)  # the unread body would pass for the next message's
-                raise ValueError(f"rank {rank} sent {int(length)} bytes, not {landing.nbytes}")
-            self._gloo.recv([landing], rank, _BODY_TAG).wait(_FOREVER)
-        if widen:
-            out.copy_(landing)
+                raise ValueError(f"rank {rank} sent {int(length)} bytes, not {wire.nbytes}")
+            self._gloo.recv([wire], rank, _BODY_TAG).wait(_FOREVER)
+        if cast:
+            out.copy_(wire)
 
     def close(self) -> None:
         # A peer that has gone, or that never receives, must not keep this rank from ending.

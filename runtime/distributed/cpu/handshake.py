@@ -32,7 +32,9 @@ MAX_PENDING = 128
 
 
 @dataclass
-class _Pending:
+class _PendingCaller:
+    """A caller that has not yet proved who it is, and what has arrived of its hello."""
+
     origin: str
     challenge: bytes
     hello: bytes = b""
@@ -59,7 +61,7 @@ def admit(
 ) -> dict[Caller, socket.socket]:
     """Wait for these callers, and drop all others."""
     admitted: dict[Caller, socket.socket] = {}
-    pending: dict[socket.socket, _Pending] = {}
+    pending: dict[socket.socket, _PendingCaller] = {}
     warned = False
 
     def drop(stream: socket.socket) -> None:
@@ -90,7 +92,7 @@ def admit(
                 with suppress(OSError):  # the caller has left already
                     stream, origin = listener.accept()
                     stream.setblocking(True)
-                    pending[stream] = _Pending(origin[0], secrets.token_bytes(_NONCE_BYTES))
+                    pending[stream] = _PendingCaller(origin[0], secrets.token_bytes(_NONCE_BYTES))
                     selector.register(stream, selectors.EVENT_READ)
                     stream.sendall(pending[stream].challenge)
             if len(pending) > MAX_PENDING:
@@ -121,7 +123,9 @@ def _introduce(stream: socket.socket, key: bytes, caller: Caller) -> None:
         raise ConnectionError("the listener is not a rank of this server")
 
 
-def _hear(stream: socket.socket, state: _Pending, key: bytes, wanted: set[Caller]) -> Caller | None:
+def _hear(
+    stream: socket.socket, state: _PendingCaller, key: bytes, wanted: set[Caller]
+) -> Caller | None:
     """Read what has arrived of a hello. Once it is whole and good, answer it."""
     if not (part := stream.recv(_HELLO_BYTES - len(state.hello))):
         raise ConnectionError("the caller left")

@@ -1,33 +1,27 @@
 """A group whose members are on several hosts."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from runtime.devices.tape import run_and_note
-from runtime.distributed.cpu import cross_host
+from runtime.distributed.cpu import cross_host, streams
 from runtime.distributed.cpu.checks import check_counts, check_on_cpu, check_summable
-from runtime.distributed.cpu.exchange import Seat
 from runtime.distributed.cpu.rendezvous import hang_up
 from runtime.distributed.cpu.shared_memory_group import SharedMemoryGroup
-from runtime.distributed.cpu.streams import (
-    IN_AT,
-    IN_LEFT,
-    OUT_AT,
-    OUT_LEFT,
-    advance,
-    new_streams,
-    wait,
-)
+from runtime.distributed.cpu.streams import IN_AT, IN_LEFT, OUT_AT, OUT_LEFT
 
-_ALONE = (0, 0, 1, 0)  # the seat of a host's only member
+_ALONE = (0, 0, 1, 0)  # the handle of a host's only member
 
 
 class MultiHostGroup:
-    """Groups share their sockets, as any two ranks make their common calls in the same order."""
+    """Collectives among CPU ranks on several hosts: shared memory within each, TCP between them.
+
+    Groups share their sockets, as any two ranks make their common calls in the same order.
+    """
 
     def __init__(
         self,
@@ -35,7 +29,7 @@ class MultiHostGroup:
         parts: list[range],
         local: SharedMemoryGroup | None,
         remote: Mapping[int, socket.socket],
-        narrow: bool,
+        as_bfloat16: bool,
     ) -> None:
         """`parts` are the members on each host, and `local` is this host's, if it has several."""
         members = range(parts[0].start, parts[-1].stop)
@@ -45,16 +39,17 @@ class MultiHostGroup:
         self._edges = np.array([*(part.start for part in parts), members.stop]) - members.start
         self._local = local
         self._sockets = [remote[peer] for peer in members if peer in remote]
-        self._heads = new_streams([remote.get(part.start) for part in parts])
-        self._everyone = new_streams([remote.get(peer) for peer in members])
-        width = 2 if narrow else 4
-        is_head = rank == parts[self._host].start
-        self._trays = np.empty(len(parts) * cross_host.BUFFER_FLOATS * width * is_head, np.uint8)
-        self._post = (self._trays.ctypes.data, self._host, len(parts), width)
+        self._roots = streams.new_streams([remote.get(part.start) for part in parts])
+        self._everyone = streams.new_streams([remote.get(peer) for peer in members])
+        width = 2 if as_bfloat16 else 4
+        is_root = rank == parts[self._host].start
+        self._buffers = np.empty(len(parts) * cross_host.BUFFER_FLOATS * width * is_root, np.uint8)
+        self._wire = (self._buffers.ctypes.data, self._host, len(parts), width)
 
     def all_reduce(self, x: Tensor) -> None:
         check_summable(x)
-        run_and_note(partial(self._sum, x.data_ptr(), x.numel()))
+        arguments = self._wire, self._roots, x.data_ptr(), x.numel()
+        run_and_note(partial(self._run, cross_host.all_reduce, *arguments))
 
     def all_gather(self, x: Tensor) -> Tensor:
         check_on_cpu("all_gather", x)
@@ -66,7 +61,7 @@ class MultiHostGroup:
     def all_to_all(
         self, send: Tensor, send_bytes: list[int], receive: Tensor, receive_bytes: list[int]
     ) -> None:
-        """As `World.all_to_all`. No two ranks want the same bytes, so they skip the heads."""
+        """As `World.all_to_all`. No two ranks want the same bytes, so they skip the roots."""
         check_on_cpu("all_to_all", send, receive)
         mine = np.array([send_bytes, receive_bytes], np.int64)
         table = np.empty((self.size, 2, self.size), np.int64)
@@ -76,43 +71,32 @@ class MultiHostGroup:
         near = slice(*self._edges[self._host : self._host + 2])
         mine[:, near] = 0
         source, target = starts[:, near.start].tolist()
-        streams = self._everyone
-        streams[OUT_AT], streams[IN_AT] = (
-            send.data_ptr() + starts[0],
-            receive.data_ptr() + starts[1],
-        )
-        streams[OUT_LEFT], streams[IN_LEFT] = mine
+        peers = self._everyone
+        peers[OUT_AT], peers[IN_AT] = send.data_ptr() + starts[0], receive.data_ptr() + starts[1]
+        peers[OUT_LEFT], peers[IN_LEFT] = mine
         try:
-            advance(streams)  # the link works while this host's bytes are copied
+            streams.advance(peers)  # the link works while this host's bytes are copied
             if self._local is not None:
                 addresses = receive.data_ptr() + target, send.data_ptr() + source
                 self._local.deliver(*addresses, counts[near, near])
             elif own := send_bytes[self._member]:
                 receive[target : target + own] = send[source : source + own]
-            wait(streams, 0)
-        except ConnectionError:
-            raise self._lost() from None
-
-    @property
-    def _seat(self) -> Seat:
-        return _ALONE if self._local is None else self._local.seat
-
-    def _sum(self, address: int, count: int) -> None:
-        try:
-            cross_host.all_reduce(self._seat, self._post, self._heads, address, count)
+            streams.wait(peers, 0)
         except ConnectionError:
             raise self._lost() from None
 
     def _gather(self, target: int, source: int, nbytes: int) -> None:
+        hosts = self._host, self._roots, self._edges
+        self._run(cross_host.all_gather, *hosts, target, source, nbytes)
+
+    def _run(self, collective: Callable[..., None], *arguments: object) -> None:
         try:
-            cross_host.all_gather(
-                self._seat, self._host, self._heads, self._edges, target, source, nbytes
-            )
+            collective(_ALONE if self._local is None else self._local.handle, *arguments)
         except ConnectionError:
             raise self._lost() from None
 
     def _lost(self) -> ConnectionError:
-        """The other streams have stopped in mid-message, so nothing more may be read from them."""
+        """Hang up on all peers, whose streams have stopped in mid-message, and build the error."""
         for stream in self._sockets:
             hang_up(stream)
         if self._local is not None:

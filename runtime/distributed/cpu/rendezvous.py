@@ -29,18 +29,18 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 def connect_hosts(rank: int, network: Network) -> dict[int, socket.socket]:
-    """A non-blocking connection to every rank on the other hosts."""
+    """Open a non-blocking connection to every rank on the other hosts."""
     size, near = len(network.hosts), network.neighbours(rank)
     # A rank of another server or of an earlier generation has another key, even with no secret.
-    facts = network.secret, network.hosts, network.store_port, network.narrow
+    facts = network.secret, network.hosts, network.store_port, network.as_bfloat16
     key = hashlib.sha256(msgspec.json.encode(facts)).digest()
     earlier, later = range(near.start), range(near.stop, size)
     with ExitStack() as stack:
         # Before this rank takes a port of its own, which could else be the rendezvous port.
-        meeting = [stack.enter_context(each) for each in _meet(rank, network, key)]
+        meeting = [stack.enter_context(each) for each in _meet_rank_0(rank, network, key)]
         listener = stack.enter_context(listen(network.address, 0)) if later else None
         port = listener.getsockname()[1] if listener else 0
-        contacts = _share(rank, size, meeting, (network.address, port))
+        contacts = _exchange_contacts(rank, size, meeting, (network.address, port))
         streams = {
             peer: dial(key, (rank, _COLLECTIVES), network.address, contacts[peer])
             for peer in earlier
@@ -60,8 +60,8 @@ def hang_up(stream: socket.socket) -> None:
         stream.shutdown(socket.SHUT_RDWR)
 
 
-def _meet(rank: int, network: Network, key: bytes) -> list[socket.socket]:
-    """On rank 0, a connection to each other rank, in order. On those, the one to rank 0."""
+def _meet_rank_0(rank: int, network: Network, key: bytes) -> list[socket.socket]:
+    """Return, on rank 0, a connection to each other rank in order; on those, the one to rank 0."""
     place = network.store_host, network.store_port
     if rank > 0:
         return [dial(key, (rank, _RENDEZVOUS), network.address, place)]
@@ -71,7 +71,7 @@ def _meet(rank: int, network: Network, key: bytes) -> list[socket.socket]:
     return [admitted[caller] for caller in callers]
 
 
-def _share(
+def _exchange_contacts(
     rank: int, size: int, meeting: list[socket.socket], contact: tuple[str, int]
 ) -> list[tuple[str, int]]:
     table = memoryview(bytearray(size * _CONTACT_BYTES))

@@ -27,7 +27,7 @@ _IGNORED = 0xFFFFFFFF
 
 
 def new_streams(links: Sequence[socket.socket | None]) -> Streams:
-    """The caller keeps the sockets open. A peer without one is never given bytes to move."""
+    """Make the table for these sockets, which the caller keeps open. None gets no bytes to move."""
     streams = np.zeros((_CROWDED + 1, len(links)), np.int64)
     streams[SOCKET] = [-1 if link is None else link.fileno() for link in links]
     return streams
@@ -73,7 +73,7 @@ def _has_reached(streams: Streams, slack: int) -> bool:
 
 @compiled
 def wait(streams: Streams, slack: int) -> None:
-    """Until at most `slack` bytes are to come from each peer. With none, until all are sent too."""
+    """Wait until at most `slack` bytes are to come from each peer; with 0, until all are sent."""
     streams[_CROWDED, 0] = max(streams[_CROWDED, 0] - 1, 0)
     start = nanoseconds()
     while True:

@@ -20,6 +20,8 @@ _TIMEOUT = timedelta(hours=24)
 
 
 class NcclGroup:
+    """A tensor group's collectives over NCCL."""
+
     def __init__(self, handle: Any, size: int, await_send: Callable[[], None]) -> None:
         self.size = size
         self._handle = handle
@@ -37,6 +39,8 @@ class NcclGroup:
 
 
 class NcclTransport:
+    """Carries tensors over NCCL, between ranks that each have a GPU of their own."""
+
     def __init__(
         self,
         store: dist.Store,
@@ -86,7 +90,7 @@ class NcclTransport:
         self._await_send()
 
     def _await_send(self) -> None:
-        """It is the stream that waits, not the host."""
+        """Make the stream, not the host, wait for the last send."""
         if self._sending is not None:
             self._sending[0].wait()
             self._sending = None

@@ -23,7 +23,7 @@ def check_nccl(
     target: torch.device,
     seconds: float = 60,
 ) -> None:
-    """All ranks call this together."""
+    """Pass known values along every path that the layouts use. All ranks call this together."""
     check = f"rank {transport.rank}'s first exchange over NCCL"
 
     def exchange() -> None:
@@ -66,7 +66,7 @@ def _exchange(
 
 
 def _value(rank: int) -> int:
-    """Exact in a byte and in bfloat16."""
+    """Return a rank's test value, which is exact in a byte and in bfloat16."""
     return rank % 255 + 1
 
 
