@@ -10,7 +10,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /src
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml constraints.txt README.md _flipserve_entry.py ./
+COPY flipserve flipserve
 COPY launcher launcher
 COPY runtime runtime
 # KubeRay submits jobs through Ray's dashboard, which is in ray[default].

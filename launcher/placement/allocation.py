@@ -37,15 +37,12 @@ class NodeAllocation:
         ports = {name: holder.getsockname()[1] for name, holder in self._holders.items()}
         self.offer = PortOffer(address, name_run_folder(), ports)
         self._ranks: LocalRanks | None = None
-        self._failure: str | None = None
 
     def start(self, job: Job, node_module: str) -> None:
         self._ranks = LocalRanks(job, node_module)
 
     def failure(self) -> str | None:
-        if self._failure is None and self._ranks is not None:
-            self._failure = self._ranks.poll()
-        return self._failure
+        return self._ranks.poll() if self._ranks else None
 
     def stall(self) -> str | None:
         return self._ranks.stall() if self._ranks else None

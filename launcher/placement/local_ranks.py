@@ -17,6 +17,7 @@ from runtime.children import child_environment
 
 logger = logging.getLogger(__name__)
 
+NODE_MODULE = "launcher.worker.node"  # the program that forks a host's ranks
 TOKEN_VARIABLE = "FLIPSERVE_CLUSTER_TOKEN"
 
 PID_REPORT = "started rank "  # then the rank and its pid; any other report says why one ended
@@ -28,7 +29,7 @@ _TICK_SECONDS = 0.005
 
 
 class LocalRanks:
-    def __init__(self, job: Job, module: str = "launcher.worker.node") -> None:
+    def __init__(self, job: Job, module: str) -> None:
         """`module` calls `run_node`."""
         env = child_environment() | {"OPENBLAS_NUM_THREADS": "1"}
         env.pop(TOKEN_VARIABLE, None)
@@ -49,12 +50,12 @@ class LocalRanks:
         self._node.stdin.flush()
 
     def poll(self) -> str | None:
-        """Like `wait`, but None while all are alive."""
+        """Say why a rank or their parent has died, or return None while all are alive."""
         ended = os.waitid(os.P_PID, self._node.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)
         return None if ended is None else self.wait()
 
     def wait(self) -> str:
-        """Block until a rank or its parent has died, and say why."""
+        """Block until a rank or their parent has died, and say why."""
         with suppress(ChildProcessError):  # `stop` was first
             os.waitid(os.P_PID, self._node.pid, os.WEXITED | os.WNOWAIT)
         self._read_reports()

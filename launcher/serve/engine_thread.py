@@ -8,7 +8,8 @@ from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from launcher.config.server_config import ServerConfig
-from launcher.placement.local import Placement, open_placement
+from launcher.placement.interface import Placement
+from launcher.placement.opening import open_placement
 from launcher.serve.page_store import flush_store, open_store
 from launcher.serve.readiness import when_ready
 from launcher.serve.supervisor import Supervisor, first

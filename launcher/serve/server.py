@@ -13,7 +13,9 @@ from functools import partial
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
 from launcher.logs import configure_logging
-from launcher.placement.local import Placement, open_placement
+from launcher.placement.interface import Placement
+from launcher.placement.local_ranks import NODE_MODULE
+from launcher.placement.opening import open_placement
 from launcher.serve.connections import connection_limit, raise_file_limit
 from launcher.serve.http_server import HttpServer, listen
 from launcher.serve.page_store import flush_store, open_store
@@ -36,7 +38,7 @@ _SWITCH_SECONDS = 0.0005
 _SHUTTING_DOWN = "it is shutting down; send the request to another server"
 
 
-def serve(config: ServerConfig, node_module: str = "launcher.worker.node") -> None:
+def serve(config: ServerConfig, node_module: str = NODE_MODULE) -> None:
     """Returns after SIGINT or SIGTERM, and raises KeyboardInterrupt after a second SIGINT.
     Raises BootError if the server cannot start or go on."""
     configure_logging(config.log_level)

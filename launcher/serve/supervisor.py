@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 import zmq
 
-from launcher.placement.local import Placement
+from launcher.placement.interface import Placement
 from launcher.placement.local_ranks import STALL_LOOK_SECONDS
 from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.errors import BootError

@@ -35,8 +35,8 @@ def main(arguments: Sequence[str]) -> int:
         raise
     except (TierError, OSError) as error:
         raise BootError(
-            f"cannot use {redact_location(values.location)}: {error}; give what --hicache-storage was "
-            "given, as the user who runs the server"
+            f"cannot use {redact_location(values.location)}: {error}; give what "
+            "--hicache-storage was given, as the user who runs the server"
         ) from None
 
 

@@ -23,7 +23,7 @@ from launcher.placement.allocation import (
     resolve,
 )
 from launcher.placement.identity import difference, identify
-from launcher.placement.local_ranks import STALL_LOOK_SECONDS, TOKEN_VARIABLE
+from launcher.placement.local_ranks import NODE_MODULE, STALL_LOOK_SECONDS, TOKEN_VARIABLE
 from launcher.placement.nodes.messages import (
     Failed,
     Farewell,
@@ -53,7 +53,7 @@ _REJECTION_SECONDS = 10  # a later end is ZMQ giving up on a node 0 that is only
 _FAULT_SECONDS = 10  # for which a node that cannot take part tries to tell node 0 why
 
 
-def follow(config: ServerConfig, node_module: str = "launcher.worker.node") -> None:
+def follow(config: ServerConfig, node_module: str = NODE_MODULE) -> None:
     """Returns when node 0 shuts down, or on SIGINT or SIGTERM. Raises BootError if refused."""
     configure_logging(config.log_level)
     follower = _Follower(config, read_keys(), node_module)

@@ -25,10 +25,9 @@ from launcher.placement.allocation import (
     resolve,
 )
 from launcher.placement.identity import identify
-from launcher.placement.interface import LeaderChannels, LeaderSockets
+from launcher.placement.interface import LeaderChannels, Placement
 from launcher.placement.nodes.members import Member, Members
 from launcher.placement.nodes.messages import Start, Stop, hosts_of, ranks_of, read_keys
-from runtime.distributed.control.channels import Endpoints
 from runtime.distributed.control.curve import SecureAddress, tcp_url
 from runtime.errors import BootError
 
@@ -39,24 +38,19 @@ _REMINDER_SECONDS = 30
 _ECHO_SECONDS = 0.3  # for the failure that caused the first one heard
 
 
-class NodePlacement:
+class NodePlacement(Placement):
     def __init__(self, job: Job, node_module: str, address: str, members: Members) -> None:
-        self.job = job
-        self._node_module, self._address, self._members = node_module, address, members
+        super().__init__(job, node_module)
+        self._address, self._members = address, members
         self._identity = identify(job)
         self._name = f"node 0 ({socket.gethostname()})"
-        self._sockets = LeaderSockets()
         self._share: NodeAllocation | None = None
         self._running: list[Member] = []
         self._has_started = False
 
     @property
     def dropped(self) -> int:
-        return self._members.dropped + self._sockets.dropped
-
-    @property
-    def endpoints(self) -> Endpoints:
-        return self._sockets.endpoints
+        return self._members.dropped + super().dropped
 
     async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
         config = self.job.config
@@ -80,7 +74,7 @@ class NodePlacement:
             self._members.tell(member, Start(topology, self._identity))
         job = job_for_ranks(self.job, topology, ranks_of(config, 0))
         os.mkdir(job.run_folder, 0o700)
-        channels = self._sockets.connect(context, job.endpoints)
+        channels = self._connect(context, job.endpoints)
         self._share.start(job, self._node_module)
         return channels
 

@@ -45,7 +45,7 @@ def shortage(config: ServerConfig, nodes: Sequence[Resources], free: Resources) 
     )
 
 
-def seat(bundle_nodes: Sequence[str], size: int, tp: int) -> list[int]:
+def assign_bundles(bundle_nodes: Sequence[str], size: int, tp: int) -> list[int]:
     """The bundle of each rank, such that a node's ranks are consecutive. Nodes that hold whole
     stages come first, where no other can shift their edges. The fullest of them leads."""
     ranks = Counter(node for node in bundle_nodes for _ in range(size))

@@ -17,6 +17,7 @@ import zmq
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from _flipserve_entry import RankActor
 from launcher.config.server_config import ServerConfig, split_address
 from launcher.job.job import Job
 from launcher.job.resolve import find_job
@@ -30,10 +31,14 @@ from launcher.placement.allocation import (
     silence_seconds,
 )
 from launcher.placement.identity import difference, identify
-from launcher.placement.interface import LeaderChannels, LeaderSockets
-from launcher.placement.ray.actor import RankActor
-from launcher.placement.ray.bundles import bundle_sizes, choose_device, needs, seat, shortage
-from runtime.distributed.control.channels import Endpoints
+from launcher.placement.interface import LeaderChannels, Placement
+from launcher.placement.ray.bundles import (
+    assign_bundles,
+    bundle_sizes,
+    choose_device,
+    needs,
+    shortage,
+)
 from runtime.errors import BootError
 
 T = TypeVar("T")
@@ -46,79 +51,62 @@ _STOP_SECONDS = 3
 _TICK_SECONDS = 0.2
 
 
-class _Seat(NamedTuple):
+class _PlacedActor(NamedTuple):
     node: str  # its name
-    actor: Any
+    handle: Any
 
 
-class RayPlacement:
+class RayPlacement(Placement):
     def __init__(self, job: Job, node_module: str) -> None:
-        self.job = job
-        self._node_module = node_module
+        super().__init__(job, node_module)
         self._silence = silence_seconds(job.config.watchdog_timeout)
-        self._sockets = LeaderSockets()
         self._own: NodeAllocation | None = None
         self._group: Any = None
-        self._seats: list[_Seat] = []  # by rank
+        self._actors: list[_PlacedActor] = []  # by rank
         self._has_started = False
         self._one_call = threading.Lock()
 
-    @property
-    def dropped(self) -> int:
-        return self._sockets.dropped
-
-    @property
-    def endpoints(self) -> Endpoints:
-        return self._sockets.endpoints
-
     async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
-        nodes = await self._control(self._hire, await self._reserve())
+        await self._control(self._start_actors, await self._reserve())
         flags = msgspec.json.encode(self.job.config)
-        identities = await self._answers([s.actor.identify.remote(flags) for s in self._seats])
+        identities = await self._call_all("identify", flags)
         ours = await asyncio.to_thread(identify, self.job)
-        for each, theirs in zip(self._seats, identities, strict=True):
+        for each, theirs in zip(self._actors, identities, strict=True):
             if problem := difference(ours, theirs):
                 raise BootError(f"{each.node} cannot join: {problem}")
-        offers = await self._answers(
-            [
-                each.actor.offer.remote(nodes[rank]["NodeManagerAddress"], rank)
-                for rank, each in enumerate(self._seats)
-            ]
-        )
-        names = list(dict.fromkeys(each.node for each in self._seats))
-        hosts = [names.index(each.node) for each in self._seats]
+        offers = await self._call_all("offer")
+        names = list(dict.fromkeys(each.node for each in self._actors))
+        hosts = [names.index(each.node) for each in self._actors]
         self._own = NodeAllocation(
             await self._control(ray.util.get_node_ip_address), LAUNCHER_CHANNELS
         )
         topology = build_topology(hosts, names, offers, self._own.offer, kept_context)
-        channels = self._sockets.connect(context, replace(self.job, topology=topology).endpoints)
-        await self._answers(
-            [s.actor.start.remote(topology, self._node_module) for s in self._seats]
-        )
+        channels = self._connect(context, replace(self.job, topology=topology).endpoints)
+        await self._call_all("start", topology, self._node_module)
         self._has_started = True
         return channels
 
     async def failure(self) -> str:
         while not await self._failures():
-            if (loss := self._sockets.loss) is not None:
+            if self._receiver and (loss := self._receiver.loss) is not None:
                 return loss
             await asyncio.sleep(_TICK_SECONDS)
         await asyncio.sleep(_TICK_SECONDS)  # for the failure that caused the first one heard
         return first_cause(await self._failures() or [("a Ray node", "it was silent for a while")])
 
     async def stall(self) -> str | None:
-        async def ask(seat: _Seat) -> str | None:
+        async def ask(placed: _PlacedActor) -> str | None:
             try:
-                stall = await asyncio.wait_for(seat.actor.stall.remote(), STALL_SECONDS)
+                stall = await asyncio.wait_for(placed.handle.call.remote("stall"), STALL_SECONDS)
             except (TimeoutError, RayError):
                 stall = SILENT
-            return stall and f"{seat.node}: {stall}"
+            return stall and f"{placed.node}: {stall}"
 
-        return next(filter(None, await asyncio.gather(*map(ask, self._seats))), None)
+        return next(filter(None, await asyncio.gather(*map(ask, self._actors))), None)
 
     async def stop(self) -> None:
         """An actor that cannot be told takes its rank with it when Ray ends it."""
-        stops = [each.actor.stop.remote() for each in self._seats]
+        stops = [each.handle.call.remote("stop") for each in self._actors]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*stops, return_exceptions=True), _STOP_SECONDS)
         try:
@@ -127,9 +115,6 @@ class RayPlacement:
             logger.warning("%s", error)
         if self._own is not None:
             self._own.stop()
-
-    def close(self) -> None:
-        self._sockets.close()
 
     async def _control(self, call: Callable[..., T], *arguments: Any) -> T:
         """Ray's control calls block, and raise errors of any type while a node is being lost."""
@@ -149,7 +134,7 @@ class RayPlacement:
 
     def _release(self) -> None:
         """Removing the group ends its actors. If that fails, it is kept for another try."""
-        self._seats = []
+        self._actors = []
         if self._group is not None:
             ray.util.remove_placement_group(self._group)
             self._group = None
@@ -179,27 +164,27 @@ class RayPlacement:
                 logger.warning("waiting: %s", problem)
             await asyncio.sleep(1)
 
-    def _hire(self, size: int) -> list[dict[str, Any]]:
-        """Start the actors. Returns Ray's record of each rank's node."""
+    def _start_actors(self, size: int) -> None:
         config, known = self.job.config, _nodes(dead_too=True)
         placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         node_ids = [placed[bundle] for bundle in range(len(placed))]
-        actor_class, nodes = ray.remote(RankActor), []
-        for bundle in seat(node_ids, size, config.tp):
-            nodes.append(node := known[node_ids[bundle]])
+        actor_class = ray.remote(RankActor)
+        for rank, bundle in enumerate(assign_bundles(node_ids, size, config.tp)):
+            node = known[node_ids[bundle]]
             actor = actor_class.options(
                 num_cpus=needs(config)["CPU"],
                 num_gpus=needs(config).get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
-            ).remote()
+            ).remote(node["NodeManagerAddress"], rank)
             # With its id, two nodes on one machine stay two hosts.
             name = f"Ray node {node['NodeID'][:8]} ({node['NodeManagerAddress']})"
-            self._seats.append(_Seat(name, actor))
-        return nodes
+            self._actors.append(_PlacedActor(name, actor))
 
-    async def _answers(self, calls: list[Any]) -> list[Any]:
+    async def _call_all(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of every `RayRank`, and return the answers by rank."""
+        calls = [each.handle.call.remote(method, *arguments) for each in self._actors]
         answers = await asyncio.gather(*calls, return_exceptions=True)
-        for each, answer in zip(self._seats, answers, strict=True):
+        for each, answer in zip(self._actors, answers, strict=True):
             if isinstance(answer, RayTaskError) and isinstance(answer.cause, BootError):
                 raise BootError(f"{each.node}: {answer.cause}")
             if isinstance(answer, BaseException):
@@ -212,14 +197,14 @@ class RayPlacement:
     async def _failures(self) -> list[tuple[str, str]]:
         async def ask(rank: int, actor: Any) -> str | None:
             try:
-                return await asyncio.wait_for(actor.failure.remote(), self._silence)
+                return await asyncio.wait_for(actor.call.remote("failure"), self._silence)
             except TimeoutError:
                 return f"it was silent for {self._silence:g} s; check that node and its network"
             except RayError:
                 return f"the actor of rank {rank} was killed or lost; check that node"
 
-        found = await asyncio.gather(*(ask(rank, s.actor) for rank, s in enumerate(self._seats)))
-        return [(each.node, it) for each, it in zip(self._seats, found, strict=True) if it]
+        found = await asyncio.gather(*(ask(rank, s.handle) for rank, s in enumerate(self._actors)))
+        return [(each.node, it) for each, it in zip(self._actors, found, strict=True) if it]
 
 
 @contextmanager
@@ -239,7 +224,7 @@ def open_ray(config: ServerConfig, node_module: str) -> Iterator[RayPlacement]:
         try:
             yield placement
         finally:
-            placement.close()
+            placement.disconnect()
     finally:
         ray.shutdown()
 

@@ -15,14 +15,14 @@ from devtools.rigs.server import free_port
 from launcher.cli import launch_server
 from launcher.config.parser import parse_config
 from launcher.job.resolve import find_job
-from launcher.placement import local as placement
+from launcher.placement import opening as placement
 from launcher.placement.allocation import first_cause
 from launcher.placement.identity import difference, identify
 from launcher.placement.local_ranks import TOKEN_VARIABLE
 from launcher.placement.nodes.follower import _Follower
 from launcher.placement.nodes.messages import hosts_of, read_keys
 from launcher.placement.nodes.placement import open_nodes
-from launcher.placement.ray.bundles import bundle_sizes, choose_device, seat, shortage
+from launcher.placement.ray.bundles import assign_bundles, bundle_sizes, choose_device, shortage
 
 TOKEN = "a token that is long enough"
 
@@ -202,9 +202,9 @@ def test_a_shortage_says_what_is_needed_and_what_there_is():
 
 
 def test_a_ray_nodes_ranks_are_consecutive_and_whole_stages_stay_whole():
-    assert seat("aba", 2, 2) == [0, 0, 2, 2, 1, 1]
+    assert assign_bundles("aba", 2, 2) == [0, 0, 2, 2, 1, 1]
     nodes = "abcaab"
-    assert "".join(nodes[bundle] for bundle in seat(nodes, 1, 2)) == "bbaaac"
+    assert "".join(nodes[bundle] for bundle in assign_bundles(nodes, 1, 2)) == "bbaaac"
 
 
 def test_the_failure_that_caused_the_others_is_the_one_reported():
