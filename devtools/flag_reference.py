@@ -18,7 +18,8 @@ _HEAD = """\
 
 These are the flags of `launch_server` and `flipserve serve`, the keys of a
 [`--config` file](operations.md#the-config-file), and the keyword arguments of `Engine`. `_` may
-stand for `-` in a name.
+stand for `-` in a name. On the command line, `--no-canary` turns off a file's `canary: true`, and
+likewise for every switch.
 """
 
 _FOREIGN_HEAD = """\

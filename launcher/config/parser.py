@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import Field, fields
+from functools import partial
 from importlib.metadata import version
 from math import inf
 from typing import Any, NoReturn
 
 from launcher.config.arguments import FLAG_NAME, bind_keys, problems, stray_value
-from launcher.config.loading import CONFIG, FIELDS, config_from, spelling, value_type
+from launcher.config.loading import CONFIG, config_from, spelling, value_type
 from launcher.config.server_config import ServerConfig, flag_name
 from runtime.errors import BootError
 
@@ -55,7 +56,7 @@ def parse_config(arguments: Sequence[str], program: str = "launch_server") -> Se
     spelled = []
     for argument in bind_keys(arguments):
         name, equals, value = argument.partition("=")
-        if FLAG_NAME.fullmatch(name) and spelling(name) in (*FIELDS, CONFIG):
+        if FLAG_NAME.fullmatch(name) and spelling(name) in parser._option_string_actions:
             name = spelling(name)
         spelled.append(name + equals + value)
     return config_from(vars(parser.parse(spelled)))
@@ -83,7 +84,11 @@ def _server_parser(program: str) -> Parser:
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--version", action="version", version=version("flipserve"))
-    parser.add_argument(CONFIG, metavar="FILE", help="flags in YAML; the command line wins")
+    parser.add_argument(
+        CONFIG,
+        metavar="FILE",
+        help="flags in YAML; the command line wins, and --no-NAME turns off its switch --NAME",
+    )
     groups: dict[str, Any] = {}
     for each in fields(ServerConfig):
         flag = each.metadata["flag"]
@@ -92,7 +97,12 @@ def _server_parser(program: str) -> Parser:
         text = flag.help.replace("%", "%%")
         if default := shown_default(each):
             text = f"{text} (default: {default})".lstrip()
-        takes = {"metavar": shown} if (shown := placeholder(each)) else {"action": "store_true"}
         names = flag_name(each.name), *flag.aliases
-        groups[flag.group].add_argument(*names, dest=each.name, help=text, **takes)
+        add = partial(groups[flag.group].add_argument, dest=each.name)
+        if shown := placeholder(each):
+            add(*names, metavar=shown, help=text)
+        else:
+            add(*names, action="store_true", help=text)
+            off = [f"--no-{name[2:]}" for name in names if not name.startswith("--no-")]
+            add(*off, action="store_false", help=argparse.SUPPRESS)
     return parser

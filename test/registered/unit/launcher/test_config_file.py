@@ -61,6 +61,19 @@ def test_the_command_line_wins_even_with_a_default_or_another_spelling(read):
     assert config == ServerConfig("b", tp=2)
 
 
+@pytest.mark.parametrize("name", [each.name for each in fields(ServerConfig) if each.type is bool])
+def test_the_command_line_turns_off_a_switch_of_the_file(read, name):
+    content = f"model: m\n{name}: true"
+    assert getattr(read(content), name) is True
+    for off in f"--no-{flag_name(name)[2:]}", f"--no_{name}":
+        assert read(content, off) == ServerConfig("m")
+
+
+def test_a_switch_is_turned_off_by_its_synonym_too(read):
+    assert read("disable-cuda-graph: true", "m", "--no-enforce-eager") == ServerConfig("m")
+    assert read("", "m", "--no-enable-prefix-caching").disable_radix_cache
+
+
 @pytest.mark.parametrize(
     ("line", "name", "value"),
     [
