@@ -7,7 +7,7 @@ from typing import Any
 def compile_cached(
     function: Callable[..., Any], compiler: Callable[..., Any], *signature: Any, **options: Any
 ) -> Any:
-    """`compiler` is numba's `njit` or `cfunc`, and gets the arguments after it."""
+    """Compile with numba's `njit` or `cfunc`, which gets the arguments after `compiler`."""
     try:
         return compiler(*signature, cache=True, **options)(function)
     except (OSError, RuntimeError):  # nowhere to write: compile on every boot instead

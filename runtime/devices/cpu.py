@@ -1,5 +1,3 @@
-"""The host itself, where everything is done by the time its call returns."""
-
 import mmap
 import time
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from runtime.devices.tape import CpuGraph, TapeWorkspace
 
 
 class CpuEvent:
-    """An event that has happened."""
+    """An `Event` on the CPU: a timestamp, since the work is always done already."""
 
     def __init__(self) -> None:
         self._time = time.perf_counter()
@@ -35,6 +33,8 @@ class CpuEvent:
 
 
 class CpuDevice:
+    """The host as a `Device`, where everything is done by the time its call returns."""
+
     target = torch.device("cpu")
     identity = "cpu"
     asynchronous = False
@@ -47,7 +47,7 @@ class CpuDevice:
         return free, free
 
     def reserve(self, size: int) -> Tensor:
-        """It becomes resident as it is used, in huge pages where the system allows."""
+        """Map zeroed bytes, which become resident as they are used, in huge pages if allowed."""
         if size == 0:
             return torch.empty(0, dtype=torch.uint8)
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

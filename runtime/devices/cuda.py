@@ -1,5 +1,3 @@
-"""An NVIDIA GPU. Kernels run on its default stream, and copies on one other."""
-
 from collections.abc import Callable
 
 import torch
@@ -9,6 +7,8 @@ from runtime.devices.interface import Event
 
 
 class CudaEvent:
+    """An `Event` recorded on a CUDA stream."""
+
     def __init__(self, stream: torch.cuda.Stream, timed: bool = False) -> None:
         self._event = torch.cuda.Event(enable_timing=timed)
         self._event.record(stream)
@@ -27,6 +27,8 @@ class CudaEvent:
 
 
 class CudaDevice:
+    """An NVIDIA GPU as a `Device`. Kernels run on its default stream, and copies on one other."""
+
     asynchronous = True
 
     def __init__(self, index: int) -> None:

@@ -10,7 +10,7 @@ from runtime.devices.interface import Device, Event
 
 
 class UploadBuffer:
-    """Brings the host's bytes to one fixed place on the device."""
+    """Copies the host's bytes, through pinned memory, to one fixed place on the device."""
 
     def __init__(self, device: Device, size: int, depth: int = 2) -> None:
         """The host may run `depth` uploads ahead of the device before it has to wait."""
@@ -22,7 +22,7 @@ class UploadBuffer:
         )
 
     def open(self) -> np.ndarray:
-        """The bytes to fill before `send`: one of `depth` arrays, which take turns."""
+        """Return the bytes to fill before `send`: one of `depth` arrays, which take turns."""
         _, array, copied = self._pinned[0]
         if copied is not None:
             copied.synchronize()
@@ -38,6 +38,8 @@ class UploadBuffer:
 
 @dataclass(frozen=True)
 class Download:
+    """A device-to-host copy that may still be under way."""
+
     copied: Event
     _target: Tensor
     _source: Tensor  # kept, so that its memory is not handed out again during the copy
@@ -48,8 +50,10 @@ class Download:
 
 
 class DownloadBuffer:
+    """Copies tensors from the device into pinned buffers that take turns. A download must be read
+    before `depth` more have been started."""
+
     def __init__(self, device: Device, size: int, depth: int = 2) -> None:
-        """A download must be read before `depth` more have been started."""
         self._device = device
         self._pinned = deque(device.pinned(size) for _ in range(depth))
 

@@ -45,7 +45,7 @@ def run_and_note(action: Callable[[], object]) -> None:
 
 
 class TapeWorkspace:
-    """The temporaries of all tapes, which share them because only one runs at a time.
+    """Allocates the temporaries of all tapes, which share them because only one runs at a time.
 
     A block is handed out again once its tensor has died, so a step keeps to a few that stay in the
     cache. Sizes are powers of two, so that tapes for all batch sizes need twice the largest's.
@@ -72,11 +72,15 @@ class TapeWorkspace:
 
 
 class _TapeCall(NamedTuple):
+    """One recorded call of a compiled function."""
+
     words: tuple[int, ...]  # the function's address, and its arguments
     error_message: str
 
 
 class Tape(TorchDispatchMode):
+    """A recording of one CPU step's kernel calls and torch operations, which can be replayed."""
+
     def __init__(self, workspace: TapeWorkspace) -> None:
         super().__init__()
         self._workspace = workspace
@@ -100,7 +104,7 @@ class Tape(TorchDispatchMode):
             action()
 
     def note_call(self, function: int, *arguments: int, error_message: str = "") -> None:
-        """A replay in which the function refuses raises an IndexError with the complaint."""
+        """A replay in which the function refuses raises an IndexError with this message."""
         padding = (0,) * (ARGUMENTS - len(arguments))
         self._calls.append(_TapeCall((function, *arguments, *padding), error_message))
 
@@ -119,7 +123,7 @@ class Tape(TorchDispatchMode):
         return self._reads[-1].ctypes.data
 
     def keep(self, owner: object) -> None:
-        """Of memory that a call names, if the step itself does not hold on to it."""
+        """Keep alive memory that a call names, if the step itself does not hold on to it."""
         self._kept.append(owner)
 
     def _end_calls(self) -> None:
@@ -159,7 +163,7 @@ class Tape(TorchDispatchMode):
 
 
 class CpuGraph:
-    """Records its step when it is first called, so one that is never used costs nothing."""
+    """The CPU's CUDA graph: records its step on a tape at the first call, and replays it later."""
 
     def __init__(self, step: Callable[[], Tensor], workspace: TapeWorkspace) -> None:
         self._step, self._workspace = step, workspace

@@ -1,9 +1,6 @@
-"""Executes plans on one rank. Every plan takes this one path: accept, narrow and export, move,
-load, restore, skim, forward, and check that what may be cached is finite."""
-
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,13 +10,14 @@ from runtime.executor.inputs import BatchShape
 from runtime.executor.integrity.canary import NoCanary
 from runtime.executor.integrity.finite_check import BlockSums
 from runtime.executor.integrity.plan_checker import PlanChecker
-from runtime.executor.sampling.logprobs import scores
+from runtime.executor.sampling.logprobs import read_prompt_logprobs
 from runtime.executor.sparse.token_scorer import TokenScorer
 from runtime.executor.speculative.proposer import proposals
 from runtime.executor.speculative.verification import verified
 from runtime.executor.stage import ForwardPass, Stage
 from runtime.executor.work import AnchorQuantization, DraftAcceptance, SequenceState, StepWork
-from runtime.hicache.work import Carrier, ExportWork
+from runtime.hicache.connector import StoreConnector
+from runtime.hicache.work import ExportWork
 from runtime.kernels.interface import MAX_TENTATIVE
 from runtime.mem_cache import states
 from runtime.mem_cache.pool import BytePool
@@ -30,27 +28,33 @@ from runtime.protocol.plan import MAX_TOP_LOGPROBS, Phase, Pool, Sample, StepPla
 
 # One step runs while the next is launched. A plan can name the output of the step before it only.
 _DEPTH = 2
-_ROW_BYTES = (2 + 2 * MAX_TOP_LOGPROBS) * 4  # of a sample or a score
+_ROW_BYTES = (2 + 2 * MAX_TOP_LOGPROBS) * 4  # of a sample or a prompt logprob
 
 
 @dataclass
-class _Launched:
+class _LaunchedStep:
+    """A step that the device may still be running, with the downloads of its results."""
+
     work: StepWork
-    moves: tuple[Event, Event] | None  # before and after
-    refill: WeightRefill
-    forward: ForwardPass | None
-    sampled: Download | None
-    scored: Download | None
-    proposed: Download | None
-    relevance: Download | None
     sums: BlockSums
-    summed: Download | None
-    end: Event
+    refill: WeightRefill = field(init=False)
+    end: Event = field(init=False)
+    moves: tuple[Event, Event] | None = None  # before and after
+    forward: ForwardPass | None = None
+    sampled: Download | None = None
+    scored: Download | None = None
+    proposed: Download | None = None
+    relevance: Download | None = None
+    summed: Download | None = None
     samples: list[Sample] | None = None  # once they have been read
 
 
 class Executor:
-    """`launch` hands a plan to the device without waiting, and `finish` waits for the oldest."""
+    """Runs the leader's plans on one rank, like vLLM's model runner.
+
+    Every plan takes one path: check it; accept drafts, quantize anchors and export; move, load,
+    restore, score tokens, run the forward pass, and check that what may be cached is finite.
+    """
 
     def __init__(
         self,
@@ -62,7 +66,7 @@ class Executor:
         mover: Mover | None,
         canary: NoCanary,
         largest: BatchShape,
-        connector: Carrier | None = None,
+        connector: StoreConnector | None = None,
         token_scorer: TokenScorer | None = None,
     ) -> None:
         self.plan_checker = plan_checker
@@ -78,13 +82,12 @@ class Executor:
         self._token_scorer = token_scorer
         self._samples = DownloadBuffer(device, largest.draws * _ROW_BYTES, _DEPTH)
         self._proposals = DownloadBuffer(device, largest.sequences * MAX_TENTATIVE * 4, _DEPTH)
-        self._relevance = DownloadBuffer(
-            device, 4 * (token_scorer.max_tokens if token_scorer else 1), _DEPTH
-        )
-        self._scores = DownloadBuffer(device, largest.tokens * _ROW_BYTES, _DEPTH)
+        scored_tokens = token_scorer.max_tokens if token_scorer else 1
+        self._relevance = DownloadBuffer(device, 4 * scored_tokens, _DEPTH)
+        self._prompt_logprobs = DownloadBuffer(device, largest.tokens * _ROW_BYTES, _DEPTH)
         # A token may fill a page and be captured, and so may be one that was accepted before it.
         self._sums = DownloadBuffer(device, 3 * largest.tokens * 4, _DEPTH)
-        self._launched: deque[_Launched] = deque()
+        self._launched: deque[_LaunchedStep] = deque()
 
     @property
     def unfinished(self) -> int:
@@ -92,83 +95,76 @@ class Executor:
 
     @property
     def must_finish(self) -> bool:
-        """The oldest step is done, or no other can be launched until it is."""
+        """Whether the oldest step is done, or no other can be launched until it is."""
         launched = self._launched
         return len(launched) >= _DEPTH or (bool(launched) and launched[0].end.done())
 
     def launch(self, plan: StepPlan) -> None:
+        """Hand a plan to the device, without waiting for it."""
         assert len(self._launched) < _DEPTH
-        work, moves, sums = self.plan_checker.prepare(plan), None, BlockSums()
+        work = self.plan_checker.prepare(plan)
+        step = _LaunchedStep(work, BlockSums())
         for each in work.upkeep:
             if isinstance(each, DraftAcceptance):
-                self._accept(each, sums)
+                self._accept(each, step.sums)
             elif isinstance(each, AnchorQuantization):
-                self._narrow(each)
+                self._quantize(each)
             else:
                 self._export(each)
         if work.transfers:
             began = self._device.mark()
             self._move(work)
-            moves = began, self._device.mark()
+            step.moves = began, self._device.mark()
         self._load(work)
         self._restore(work)
-        relevance = self._skim(work)
-        forward = sampled = scored = proposed = None
+        step.relevance = self._score_tokens(work)
         if work.chunks:
-            forward = self._forward(work, sums)
-            refill, reports = forward.refill, self._stages[work.phase].reports_samples
-            outputs = forward.outputs
-            if outputs.sampled is not None:
-                sampled = self._samples.start(outputs.sampled.results)
-            if outputs.scored is not None and reports:
-                scored = self._scores.start(outputs.scored)
-            if outputs.proposed is not None and reports:
-                proposed = self._proposals.start(outputs.proposed)
+            self._forward(step)
         else:  # a flip with nothing to run refills now, and spares the next request the wait
-            refill = self._stages[work.phase].refill()
-            refill.wait_for_all()
-        summed = self._sums.start(torch.cat(sums.sums)) if sums.ends else None
-        last = summed or proposed or scored or sampled
-        end = last.copied if last else self._device.mark()
-        downloads = sampled, scored, proposed, relevance
-        self._launched.append(
-            _Launched(work, moves, refill, forward, *downloads, sums, summed, end)
-        )
+            step.refill = self._stages[work.phase].refill()
+            step.refill.wait_for_all()
+        if step.sums.ends:
+            step.summed = self._sums.start(torch.cat(step.sums.sums))
+        last = step.summed or step.proposed or step.scored or step.sampled
+        step.end = last.copied if last else self._device.mark()
+        self._launched.append(step)
 
     def finish(self) -> StepResult:
-        launched = self._launched.popleft()
-        launched.end.synchronize()
+        """Wait for the oldest step, and return its result."""
+        step = self._launched.popleft()
+        step.end.synchronize()
+        work, chunks = step.work, step.work.chunks
         if self._connector is not None:
-            exports = sum(isinstance(each, ExportWork) for each in launched.work.upkeep)
-            self._connector.finish(exports, len(launched.work.loads))
-        work, forward, samples = launched.work, launched.forward, self._read(launched)
-        moving = launched.moves[1].seconds_since(launched.moves[0]) if launched.moves else 0.0
+            exports = sum(isinstance(each, ExportWork) for each in work.upkeep)
+            self._connector.finish(exports, len(work.loads))
+        samples = self._read(step)
+        moving = step.moves[1].seconds_since(step.moves[0]) if step.moves else 0.0
         return StepResult(
             work.step,
             self._rank,
             work.refusals,
             samples if self._stages[work.phase].reports_samples else [],
-            move_seconds=moving + launched.refill.exposed_seconds(),
-            seconds=forward.seconds() if forward else 0.0,
-            refilled_bytes=launched.refill.bytes,
-            prompt_logprobs=scores(work.chunks, launched.scored.read()) if launched.scored else [],
-            proposals=proposals(work.chunks, launched.proposed.read()) if launched.proposed else [],
-            relevance=launched.relevance.read().tolist() if launched.relevance else [],
-            not_finite=launched.sums.not_finite(launched.summed.read()) if launched.summed else [],
+            move_seconds=moving + step.refill.exposed_seconds(),
+            seconds=step.forward.seconds() if step.forward else 0.0,
+            refilled_bytes=step.refill.bytes,
+            prompt_logprobs=read_prompt_logprobs(chunks, step.scored.read()) if step.scored else [],
+            proposals=proposals(chunks, step.proposed.read()) if step.proposed else [],
+            relevance=step.relevance.read().tolist() if step.relevance else [],
+            not_finite=step.sums.not_finite(step.summed.read()) if step.summed else [],
         )
 
-    def _read(self, launched: _Launched) -> list[Sample]:
-        """A step's samples. The next step may have needed them before this one is finished."""
-        if launched.samples is None and launched.sampled is not None:
-            assert launched.forward is not None and launched.forward.outputs.sampled is not None
-            draws = launched.forward.outputs.sampled.draws
-            drawn = draws.samples(launched.sampled.read())
-            launched.samples = verified(launched.work.sampling, drawn)
-            self.plan_checker.remember(launched.work, launched.samples)
-        return launched.samples or []
+    def _read(self, step: _LaunchedStep) -> list[Sample]:
+        """Read a step's samples, once. The next step may need them before this one is finished."""
+        if step.samples is None and step.sampled is not None:
+            assert step.forward is not None and step.forward.outputs.sampled is not None
+            draws = step.forward.outputs.sampled.draws
+            drawn = draws.samples(step.sampled.read())
+            step.samples = verified(step.work.sampling, drawn)
+            self.plan_checker.remember(step.work, step.samples)
+        return step.samples or []
 
     def _accept(self, acceptance: DraftAcceptance, sums: BlockSums) -> None:
-        """It writes only slots. The pages have had their bytes since the row ran."""
+        """Advance the slots by the accepted drafts. The pages were written when the row ran."""
         phase, chunks = acceptance.phase, acceptance.chunks
         for chunk in chunks:
             self._verify("state", chunk.slots[:1], phase, chunk.sequence)
@@ -176,27 +172,27 @@ class Executor:
         self._stages[phase].finite_check.sum_captures(chunks, sums)
         self._canary.record("state", (index for each in chunks for index in each.slots), phase)
 
-    def _export(self, outgoing: ExportWork) -> None:
+    def _export(self, export: ExportWork) -> None:
         """Corrupt bytes are only withheld, as the page may already have its next tenant."""
         assert self._connector is not None
-        for at, index in enumerate(outgoing.indices):
-            if self._canary.corrupt(outgoing.pool, [index], outgoing.layouts[at]):
-                outgoing.labels[at] = None
-        self._connector.export(outgoing)
+        for at, index in enumerate(export.indices):
+            if self._canary.corrupt(export.pool, [index], export.layouts[at]):
+                export.labels[at] = None
+        self._connector.export(export)
 
-    def _narrow(self, narrowing: AnchorQuantization) -> None:
+    def _quantize(self, anchor: AnchorQuantization) -> None:
         """The anchor of a corrupt state gets no checksum, and so is refused when it is read."""
-        source, target, layout = narrowing.source, narrowing.target, narrowing.layout
-        sound = not self._canary.corrupt("state", [source], layout)  # before narrowing spoils it
+        source, target, layout = anchor.source, anchor.target, anchor.layout
+        sound = not self._canary.corrupt("state", [source], layout)  # before it is spoilt
         states.quantize(self.pools["state"], source, self.pools["anchor"], target)
         if sound:
             self._canary.record("anchor", [target], layout)
 
     def _load(self, work: StepWork) -> None:
-        for incoming in work.loads:
+        for load in work.loads:
             assert self._connector is not None
-            self._connector.load(incoming, work.phase)
-            for pool, indices in incoming.indices.items():
+            self._connector.load(load, work.phase)
+            for pool, indices in load.indices.items():
                 self._canary.record(pool, indices, work.phase)
 
     def _move(self, work: StepWork) -> None:
@@ -215,22 +211,29 @@ class Executor:
             states.restore(pools[source_pool], restore.source, pools["state"], restore.target)
             self._canary.record("state", [restore.target], work.phase)
 
-    def _skim(self, work: StepWork) -> Download | None:
+    def _score_tokens(self, work: StepWork) -> Download | None:
         if work.skim is None:
             return None
         assert self._token_scorer is not None
         relevance = self._token_scorer.run(work.skim)
         return None if relevance is None else self._relevance.start(relevance)
 
-    def _forward(self, work: StepWork, sums: BlockSums) -> ForwardPass:
-        for pool, indices, reader in self._canary.reads(work.chunks):
-            self._verify(pool, indices, work.phase, reader)
-        stage = self._stages[work.phase]
-        forward = stage.forward(work.chunks, lambda: self._read(self._launched[-1]))
-        stage.finite_check.sum_pages(work.chunks, sums)
-        stage.finite_check.sum_captures(work.chunks, sums)
-        self._canary.record_chunks(work.chunks, work.phase)
-        return forward
+    def _forward(self, step: _LaunchedStep) -> None:
+        chunks, phase = step.work.chunks, step.work.phase
+        for pool, indices, reader in self._canary.reads(chunks):
+            self._verify(pool, indices, phase, reader)
+        stage = self._stages[phase]
+        step.forward = stage.forward(chunks, lambda: self._read(self._launched[-1]))
+        stage.finite_check.sum_pages(chunks, step.sums)
+        stage.finite_check.sum_captures(chunks, step.sums)
+        self._canary.record_chunks(chunks, phase)
+        step.refill, outputs = step.forward.refill, step.forward.outputs
+        if outputs.sampled is not None:
+            step.sampled = self._samples.start(outputs.sampled.results)
+        if outputs.prompt_logprobs is not None and stage.reports_samples:
+            step.scored = self._prompt_logprobs.start(outputs.prompt_logprobs)
+        if outputs.proposed is not None and stage.reports_samples:
+            step.proposed = self._proposals.start(outputs.proposed)
 
     def _verify(
         self, pool: Pool, indices: Iterable[int], phase: Phase, reader: SequenceState | None

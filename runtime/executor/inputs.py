@@ -25,6 +25,8 @@ _ALIGN = 4  # words; kernels are compiled for 16-byte aligned pointers
 
 
 class BatchShape(NamedTuple):
+    """The sizes of a batch, which fix where each input lies in the input buffer."""
+
     tokens: int
     sequences: int
     width: int  # of the page table
@@ -46,7 +48,8 @@ class BatchShape(NamedTuple):
 
 @dataclass(frozen=True)
 class StepInputs(Generic[A]):
-    """int32 views of the buffer. The table is last, so its width moves nothing else."""
+    """A step's input arrays, as int32 views of the input buffer. The page table is last, so its
+    width moves nothing else."""
 
     tokens: A
     feedback: A  # per token: the previous step's sample to use in its place, or -1
@@ -94,7 +97,7 @@ def _views(words: A, shape: BatchShape) -> StepInputs[A]:
 
 
 def as_batch(inputs: StepInputs[Tensor], chunks: list[Chunk], rotations: Rotations) -> Batch:
-    """Without chunks it is a decode batch."""
+    """Describe the inputs to the kernels. Without chunks it is a decode batch."""
     cos, sin = rotations(inputs.positions)
     return Batch(
         starts=inputs.starts,
@@ -110,13 +113,14 @@ def as_batch(inputs: StepInputs[Tensor], chunks: list[Chunk], rotations: Rotatio
 
 
 def proposers(chunks: list[Chunk]) -> list[int]:
-    """The longest proposals first, so that each further draft is made for the first so many."""
+    """Index the chunks that propose drafts, longest first, so each depth runs on a prefix."""
     numbers = [at for at, chunk in enumerate(chunks) if chunk.propose]
     return sorted(numbers, key=lambda at: -chunks[at].propose)
 
 
 class InputBuffer:
-    """One per rank. A shape always gets the same addresses, whichever layout runs."""
+    """Packs a step's inputs into one device buffer, which all of a rank's layouts share. A shape
+    always gets the same addresses, so graphs can read them."""
 
     def __init__(
         self, device: Device, largest: BatchShape, scratch_page: int, scratch_slot: int
@@ -147,7 +151,7 @@ class InputBuffer:
         return torch.where(inputs.feedback < 0, inputs.tokens, fed_back)
 
     def upload(self, chunks: list[Chunk], shape: BatchShape) -> Draws:
-        """Sequences beyond the chunks are padding: one token each, in the scratch page and slot."""
+        """Send the inputs up. Padding sequences have one token, in the scratch page and slot."""
         host = self._open(shape)
         page, slot = self._scratch
         padding = shape.sequences - len(chunks)

@@ -1,9 +1,3 @@
-"""What one sequence's bias, penalties and minimum length make of its next logits.
-
-Every rank notes the reply, because a flip can make any of them sample. The rest is derived from
-the reply when a rank does sample, a token at a time, so no step walks the context.
-"""
-
 from array import array
 from copy import copy
 from dataclasses import dataclass, field
@@ -18,7 +12,7 @@ Terms = tuple[np.ndarray, np.ndarray]
 
 @dataclass(slots=True)
 class LogitsAdjustments:
-    """For one draw, over the whole vocabulary. To be applied in the order of the fields."""
+    """The bias and penalties for one draw's logits, to be applied in the order of the fields."""
 
     bias: list[Terms] = field(default_factory=list)
     repeated: np.ndarray | None = None  # bits: the tokens that take the repetition penalty
@@ -30,7 +24,12 @@ def needs_logits_state(sampling: Sampling) -> bool:
 
 
 class LogitsState:
-    """Holds a few bits per token of the vocabulary, and an entry per token of the reply."""
+    """Tracks what one sequence's logit bias, penalties and `min_tokens` do to its next logits.
+
+    Every rank notes the reply, because a flip can make any of them sample. The rest is derived from
+    the reply when a rank does sample, a token at a time, so no step walks the context. It holds a
+    few bits per token of the vocabulary, and an entry per token of the reply.
+    """
 
     def __init__(self, sampling: Sampling, history: TokenHistory | None) -> None:
         if sampling.needs_history and history is None:
@@ -47,12 +46,12 @@ class LogitsState:
         self._tokens, self._counts = array("q"), array("q")
 
     def note(self, index: int, inputs: list[int]) -> None:
-        """`inputs` are the last tokens before output `index`."""
+        """Extend the reply from `inputs`, the last tokens before output `index`."""
         if self.needs_history and (missing := index - len(self._reply)) > 0:
             self._reply += inputs[-missing:]
 
     def after(self, draft: int) -> "LogitsState":
-        """What it would be with one more token in the reply. It stays as it is itself."""
+        """Return the state with one more token in the reply, leaving this one as it is."""
         if not self.needs_history:
             return self
         fork = copy(self)
@@ -63,7 +62,7 @@ class LogitsState:
         return fork
 
     def adjustments(self, index: int, size: int) -> LogitsAdjustments:
-        """For output `index` of a model with `size` logits."""
+        """Return the adjustments for output `index` of a model with `size` logits."""
         sampling, adjustments = self._sampling, LogitsAdjustments(self._bias)
         if self.needs_history:
             if index != len(self._reply):

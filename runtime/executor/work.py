@@ -13,7 +13,7 @@ from runtime.protocol.plan import Phase, Pool, Refusal, Sampling, ScoreTokens, S
 
 @dataclass(slots=True, eq=False)
 class SequenceState:
-    """A rank's view of one attempt."""
+    """A rank's record of one running sequence: its page table, slot and sampling state."""
 
     id: int
     sampling: Sampling
@@ -24,7 +24,7 @@ class SequenceState:
     drawn: tuple[int, int] = (-1, 0)  # its latest sample: the step, and the place among its samples
     token: int | None = None  # that sample, once it has reached the host
     refused: bool = False  # it still runs, to keep the collectives in step, but writes garbage
-    checked_at: int = -1  # see `Inspector.disturbances`
+    checked_at: int = -1  # see `RefusalRecorder.disturbances`
     logits_state: LogitsState | None = None  # if its sampling changes the logits
     # If it is sparse: the cache rows that follow a gap, and the positions left out up to each.
     gap_rows: list[int] = field(default_factory=list)
@@ -39,7 +39,7 @@ class SequenceState:
 
 @dataclass(slots=True)
 class AnchorQuantization:
-    """Make a slot of the anchors' own pool from a captured state, which lies in this layout."""
+    """An order to quantize a captured state into a slot of the int8 anchor pool."""
 
     source: int
     target: int
@@ -48,7 +48,7 @@ class AnchorQuantization:
 
 @dataclass(slots=True)
 class MoveWork:
-    """Move these pages or slots into the step's layout."""
+    """Pages or slots to move into the step's layout."""
 
     pool: Pool
     indices: list[int]
@@ -56,7 +56,7 @@ class MoveWork:
 
 @dataclass(slots=True)
 class AnchorRestore:
-    """Copy an anchor into a sequence's slot."""
+    """An order to copy an anchor into a sequence's slot, to resume from it."""
 
     sequence: SequenceState
     source: int
@@ -65,6 +65,8 @@ class AnchorRestore:
 
 @dataclass(slots=True)
 class Chunk:
+    """One sequence's tokens in one forward pass: a piece of a prompt, or a decode row."""
+
     sequence: SequenceState
     start: int
     tokens: list[int]
@@ -72,13 +74,11 @@ class Chunk:
     captures: list[tuple[int, int]]  # (index into tokens, slot for the state after that token)
     # If the one token is still on the device: which of the previous step's samples it is.
     feedback: int | None = None
-    targets: tuple[int, ...] = ()  # to be scored, each after the token at its index
+    targets: tuple[int, ...] = ()  # for prompt logprobs, each after the token at its index
     drafts: int = 0  # the last of the tokens; one more token is sampled after each
     propose: int = 0
     masks: tuple[bytes, ...] = ()  # under a grammar, one for each draw
-    pending_inputs: list[Any] = field(
-        default_factory=list
-    )  # what the device keeps of a row with drafts
+    pending_inputs: list[Any] = field(default_factory=list)  # on the device, if it has drafts
 
     @property
     def draws(self) -> int:
@@ -86,14 +86,15 @@ class Chunk:
 
     @property
     def slots(self) -> list[int]:
-        """Those that it writes."""
+        """The state slots that it writes."""
         slot = self.sequence.slot
         return [] if slot is None else [slot.index, *(index for _, index in self.captures)]
 
 
 @dataclass(slots=True)
 class DraftAcceptance:
-    """Bring the slots up to date with the accepted tokens of one step's rows with drafts."""
+    """The accepted tokens of one step's rows with drafts, through which their slots must
+    advance."""
 
     phase: Phase
     chunks: list[Chunk]
@@ -101,7 +102,7 @@ class DraftAcceptance:
 
 @dataclass(slots=True)
 class StepWork:
-    """To be done in the order of the fields."""
+    """All that a checked plan asks of one rank's device, to be done in the order of the fields."""
 
     step: int
     phase: Phase

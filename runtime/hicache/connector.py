@@ -1,5 +1,3 @@
-"""Carries a rank's cells between its pools and the page store, inside the stream of plans."""
-
 from collections import deque
 from collections.abc import Mapping, Sequence
 from math import ceil
@@ -26,13 +24,16 @@ WRITE_WINDOW = 256 << 20
 
 
 def numbered_cells(layout: Layout, axis: Axis, rank: int) -> list[int]:
-    """Where a rank's cells lie in the canonical form, in the order of its memory."""
+    """Return the canonical number of each of a rank's cells, in the order of its memory."""
     mixers, heads = layout.geometry.mixers, layout.geometry.size(axis)
     return [mixers[:layer].count(axis) * heads + head for layer, head in layout.cells(axis, rank)]
 
 
 class StoreConnector:
-    """A `Carrier`. All of its methods are for the thread that launches kernels."""
+    """Copies a rank's cells between its pools and the page store, in the order of the plans.
+
+    Call it from the thread that launches kernels. No call waits for the store or runs a collective.
+    """
 
     def __init__(
         self,
@@ -70,19 +71,20 @@ class StoreConnector:
         )
         self._exported: deque[tuple[ExportedSlices, list[RingExtent], list[Event]]] = deque()
         self._loaded: deque[list[tuple[Event, Tensor]]] = deque()  # keeps the sources alive
-        # With a thread of its own, so that no plan or verdict waits behind a frame of payload.
+        # With a thread of its own, so that no plan or step result waits behind a frame of payload.
         context = zmq.Context()
         entry_bytes = {name: len(self._unions[name]) * widths[name] for name in pools}
         self._receiver = PrefetchReceiver(context, endpoints, rank, entry_bytes, self._stage)
-        self._keeper: Sender[FromRank] = Sender(context, endpoints.slices)
-        self._keeper.send(self._own)
+        self._server: Sender[FromRank] = Sender(context, endpoints.slices)
+        self._server.send(self._own)
 
-    def export(self, outgoing: ExportWork) -> None:
-        """What finds no room in staging is withheld, like bytes that were refused."""
-        name, labels = kind(outgoing.pool), list(outgoing.labels)
+    def export(self, export: ExportWork) -> None:
+        """Copy cells to staging; kernels launched after this may overwrite them. What finds no room
+        is withheld, like bytes that were refused."""
+        name, labels = kind(export.pool), list(export.labels)
         pool = self._pools[name]
         extents, copies = [], []
-        for at, (index, phase) in enumerate(zip(outgoing.indices, outgoing.layouts, strict=True)):
+        for at, (index, phase) in enumerate(zip(export.indices, export.layouts, strict=True)):
             count = len(self._own.cells[name][phase])
             if labels[at] is None or not count:
                 continue
@@ -95,23 +97,26 @@ class StoreConnector:
                 copies.append(self._device.copy(extent.memory, source.view(-1)))
         for copied in copies:
             copied.wait()
-        slices = ExportedSlices(self._rank, outgoing.ticket, name, outgoing.layouts, labels)
+        slices = ExportedSlices(self._rank, export.ticket, name, export.layouts, labels)
         self._exported.append((slices, extents, copies))
 
     def labels(self, ticket: int, pool: Pool) -> list[EntryLabel]:
-        parcel = self._receiver.prefetches.get(ticket)
-        return parcel.labels.get(kind(pool), []) if parcel else []
+        """Return the labels of a prefetch's entries, or none if this rank does not have it."""
+        prefetch = self._receiver.prefetches.get(ticket)
+        return prefetch.labels.get(kind(pool), []) if prefetch else []
 
-    def load(self, incoming: LoadWork, phase: Phase) -> None:
+    def load(self, load: LoadWork, phase: Phase) -> None:
+        """Copy a prefetch, if it is here, into the pools. Later kernels see the bytes."""
         self._loaded.append([])
-        if (parcel := self._receiver.prefetches.pop(incoming.ticket, None)) is None:
+        if (prefetch := self._receiver.prefetches.pop(load.ticket, None)) is None:
             return
-        for pool, indices in incoming.indices.items():
+        for pool, indices in load.indices.items():
             name = kind(pool)
-            if indices and self._own.cells[name][phase] and (labels := parcel.labels.get(name)):
-                self._unpack(name, parcel.frames[name], len(labels), indices, phase)
+            if indices and self._own.cells[name][phase] and (labels := prefetch.labels.get(name)):
+                self._unpack(name, prefetch.frames[name], len(labels), indices, phase)
 
     def finish(self, exports: int, loads: int) -> None:
+        """Complete the exports and loads of the oldest step, which is done on the device."""
         if self._receiver.failure is not None:
             raise BootError(self._receiver.failure)
         # The step's kernels waited for these copies, so the host does not.
@@ -122,7 +127,7 @@ class StoreConnector:
             frames = [zmq.Frame(each.memory.numpy(), copy=False, track=True) for each in extents]
             for extent, frame in zip(extents, frames, strict=True):
                 extent.sent = frame.tracker
-            self._keeper.send(slices, frames)
+            self._server.send(slices, frames)
         for _ in range(loads):
             for copied, _ in self._loaded.popleft():
                 copied.synchronize()
@@ -161,7 +166,7 @@ class StoreConnector:
         return target
 
     def _stage(self, frame: memoryview) -> Tensor:
-        """On the courier's thread."""
+        """Put a frame where the device can copy from. It runs on the receiver's thread."""
         received = torch.frombuffer(frame, dtype=torch.uint8)
         if not self._device.asynchronous:
             return received
@@ -170,7 +175,7 @@ class StoreConnector:
         return staged
 
     def _share_of(self, window: int, layout: Layout) -> int:
-        """The most that this rank has of a window, which one page and one anchor may overdraw."""
+        """Return this rank's most bytes of a window, which one page and anchor may overdraw."""
         geometry, share = layout.geometry, 0.0
         for pool in self._pools.values():
             cells = geometry.mixers.count(pool.shape.axis) * geometry.size(pool.shape.axis)

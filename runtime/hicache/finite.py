@@ -12,7 +12,7 @@ _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 _SHORT_NOT_FINITE = 0x7C00, 0x7E00, 0x7F80, 0x7FC0, 0x7FFF
 _HUGE = 0x5F800000  # 2**64 as float32
 # Read as float32, about a third of int8 levels are huge, and they end at a whole number of words.
-_LEAST_HUGE_SHARE, _LEVEL_WORDS = 0.02, 8
+_MIN_HUGE_SHARE, _LEVEL_WORDS = 0.02, 8
 
 
 def all_finite(cells: Cells, shape: PoolShape) -> bool:
@@ -44,6 +44,6 @@ def seems_finite(cells: Cells, page: bool) -> bool:
     not_finite = words >= _INFINITY["float32"]
     huge = (words >= _HUGE) & ~not_finite
     levels = int(np.flatnonzero(huge.any(0)).max(initial=-1)) + 1
-    if huge.sum() < _LEAST_HUGE_SHARE * levels * len(cells):
+    if huge.sum() < _MIN_HUGE_SHARE * levels * len(cells):
         levels = 0
     return not not_finite[:, levels + -levels % _LEVEL_WORDS :].any()

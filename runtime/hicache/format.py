@@ -38,7 +38,7 @@ HEADER_BYTES = _ENVELOPE.size + _DETAILS.size
 
 
 def page_keys(identity: bytes, prefix: TokenPrefix, page_size: int) -> list[Key]:
-    """One for each whole page. A key covers the model, the salt and every token up to its end."""
+    """Return each whole page's key, which covers the model, the salt and all tokens to its end."""
     salt = prefix.salt.encode(errors="surrogatepass")
     key = sha256(b"R" + struct.pack("<I", VERSION) + identity + salt).digest()
     keys, step = [], page_size * _TOKEN_BYTES
@@ -49,13 +49,13 @@ def page_keys(identity: bytes, prefix: TokenPrefix, page_size: int) -> list[Key]
 
 
 def anchor_key(page: Key) -> Key:
-    """Of the anchor that lies at the end of this page."""
+    """Return the key of the anchor that lies at the end of this page."""
     return sha256(b"A" + page).digest()
 
 
 @dataclass(frozen=True)
 class EntryShape:
-    """What each entry of one pool holds for one model."""
+    """The cells and byte sizes of a model's stored pages, or of its stored anchors."""
 
     pool: Pool
     cells: tuple[Cell, ...]  # in canonical order: by layer, then by head
@@ -69,12 +69,12 @@ class EntryShape:
 
     @property
     def cell_bytes(self) -> int:
-        """Without the padding that a pool puts after each component."""
+        """A stored cell's bytes, without the padding that a pool puts after each component."""
         return sum(component.size for component in self.cell.components)
 
     @property
     def size(self) -> int:
-        """Of a whole entry, which is what counts towards a tier's cap."""
+        """A whole entry's bytes, which is what counts towards a tier's cap."""
         return HEADER_BYTES + len(self.cells) * self.cell_bytes
 
     def pack(self, padded: Bytes) -> Bytes:
@@ -102,7 +102,7 @@ class EntryShape:
 
 @dataclass(frozen=True, eq=False)
 class StoreEntry:
-    """A page or anchor whose checksum is right. Tiers and threads share it, so it is read-only."""
+    """A stored page or anchor whose checksum is right. It is read-only, as threads share it."""
 
     key: Key
     label: EntryLabel
@@ -112,7 +112,7 @@ class StoreEntry:
 
 
 class EntryBuilder:
-    """An entry that is built in place: fill every row of `cells`, then seal it."""
+    """Builds a store entry in place: fill every row of `cells`, then call `seal`."""
 
     def __init__(self, shape: EntryShape) -> None:
         self._shape = shape
@@ -129,6 +129,8 @@ class EntryBuilder:
 
 
 class EntryCondition(Enum):
+    """Whether a stored entry is sound, or how it is damaged."""
+
     SOUND = "sound"
     UNKNOWN_VERSION = "of an unknown version"
     TRUNCATED = "truncated"
@@ -138,7 +140,7 @@ class EntryCondition(Enum):
 
 
 def examine(data: memoryview, key: Key) -> EntryCondition:
-    """All that can be said of what a tier holds under a key, without knowing the model."""
+    """Check what a tier holds under a key, as far as that is possible without the model."""
     if (condition := _integrity(data, key)) is not EntryCondition.SOUND:
         return condition
     finite = seems_finite(_cells(data), page=kind_of(bytes(data[:HEADER_BYTES])) == "kv")
@@ -166,7 +168,8 @@ def _integrity(data: memoryview, key: Key) -> EntryCondition:
 
 
 def decode(data: memoryview, key: Key, shape: EntryShape) -> StoreEntry | None:
-    """None unless it is intact, of this shape and finite. Nothing is copied."""
+    """Return the entry without copying it, or None unless it is intact, of this shape and
+    finite."""
     if _integrity(data, key) is not EntryCondition.SOUND:
         return None
     _, _, _, kind, position, _ = _ENVELOPE.unpack_from(data)
@@ -184,7 +187,7 @@ def _cells(data: memoryview) -> Bytes:
 
 
 def kind_of(header: bytes) -> Pool | None:
-    """From an entry's first bytes. None if they are not those of this version."""
+    """Read an entry's kind from its first bytes. None if they are not of this version."""
     if len(header) < _ENVELOPE.size:
         return None
     magic, _, version, kind, _, _ = _ENVELOPE.unpack_from(header)
@@ -192,8 +195,8 @@ def kind_of(header: bytes) -> Pool | None:
 
 
 def depth_of(header: bytes) -> int:
-    """From the first bytes of an entry of any version: more than that of each entry it needs.
-    What is no entry lies deepest. A double holds the result exactly."""
+    """Read from a header of any version a depth greater than that of each entry that it needs. What
+    is no entry lies deepest. A double holds the result exactly."""
     deepest = 1 << 48
     if len(header) < _ENVELOPE.size or not header.startswith(_MAGIC):
         return deepest

@@ -1,5 +1,3 @@
-"""The thread of a rank that takes in parcels. It touches no pool and runs no collective."""
-
 import logging
 import threading
 from collections import defaultdict
@@ -11,14 +9,7 @@ import zmq
 from torch import Tensor
 
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
-from runtime.hicache.wire import (
-    FromRank,
-    PrefetchData,
-    PrefetchDrop,
-    PrefetchEnd,
-    PrefetchReceived,
-    ToRank,
-)
+from runtime.hicache import wire
 from runtime.hicache.work import EntryLabel
 from runtime.protocol.plan import Pool
 
@@ -29,14 +20,15 @@ _WAIT_MS = 500
 
 @dataclass
 class StagedPrefetch:
-    """What one rank has of a parcel."""
+    """One rank's cells of a prefetched hit, held in host memory until a plan loads them."""
 
     frames: dict[Pool, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     labels: dict[Pool, list[EntryLabel]] = field(default_factory=dict)  # none until it is whole
 
 
 class PrefetchReceiver:
-    """The leader bounds the parcels: it asks for no more than the pools could take."""
+    """A rank's thread that receives prefetched pages and anchors from the store server. It touches
+    no pool and runs no collective. The leader asks for no more than the pools could take."""
 
     def __init__(
         self,
@@ -53,12 +45,12 @@ class PrefetchReceiver:
         self._closed = False
         self._entry_bytes = entry_bytes
         self._stage = stage
-        self._incoming: Receiver[ToRank] = Receiver(context, endpoints.prefetches(rank), ToRank)
-        self._receipts: Sender[FromRank] = Sender(context, endpoints.slices)
-        threading.Thread(target=self._run, name="courier", daemon=True).start()
+        self._incoming = Receiver[wire.ToRank](context, endpoints.prefetches(rank), wire.ToRank)
+        self._receipts: Sender[wire.FromRank] = Sender(context, endpoints.slices)
+        threading.Thread(target=self._run, name="prefetch receiver", daemon=True).start()
 
     def close(self) -> None:
-        """Soon, and the whole context with it."""
+        """Have the thread stop soon, and destroy the ZMQ context."""
         self._closed = True
 
     def _run(self) -> None:
@@ -72,23 +64,22 @@ class PrefetchReceiver:
                     self._take(message, payload)
             self.failure = self._incoming.loss
         except Exception:
-            logger.exception("rank %d cannot take parcels from the page store", self._rank)
+            logger.exception("rank %d cannot take prefetches from the page store", self._rank)
             self.failure = f"rank {self._rank} lost the page store; see the log above, and restart"
 
-    def _take(self, message: ToRank, payload: list[memoryview]) -> None:
+    def _take(self, message: wire.ToRank, payload: list[memoryview]) -> None:
         match message:
-            case PrefetchData(ticket, pool):
-                self.prefetches.setdefault(ticket, StagedPrefetch()).frames[pool] += map(
-                    self._stage, payload
-                )
-            case PrefetchEnd(ticket, labels):
-                parcel = self.prefetches.setdefault(ticket, StagedPrefetch())
+            case wire.PrefetchData(ticket, pool):
+                prefetch = self.prefetches.setdefault(ticket, StagedPrefetch())
+                prefetch.frames[pool] += map(self._stage, payload)
+            case wire.PrefetchEnd(ticket, labels):
+                prefetch = self.prefetches.setdefault(ticket, StagedPrefetch())
                 for pool, each in labels.items():
-                    if sum(map(len, parcel.frames[pool])) < len(each) * self._entry_bytes[pool]:
-                        raise RuntimeError(f"parcel {ticket} was sealed before it was whole")
-                parcel.labels = labels
-                self._receipts.send(PrefetchReceived(self._rank, ticket))
-            case PrefetchDrop(ticket):
+                    if sum(map(len, prefetch.frames[pool])) < len(each) * self._entry_bytes[pool]:
+                        raise RuntimeError(f"prefetch {ticket} ended before it was whole")
+                prefetch.labels = labels
+                self._receipts.send(wire.PrefetchReceived(self._rank, ticket))
+            case wire.PrefetchDrop(ticket):
                 self.prefetches.pop(ticket, None)
             case _:
                 assert_never(message)

@@ -1,5 +1,3 @@
-"""The keeper's fetches. Each is looked up, read, and answered once every rank has its parcel."""
-
 import logging
 import threading
 import time
@@ -12,19 +10,11 @@ from functools import partial
 import zmq
 
 from runtime.distributed.control.channels import Sender
+from runtime.hicache import wire
 from runtime.hicache.format import StoreEntry
 from runtime.hicache.slices import cut
-from runtime.hicache.store import PrefixKeys, TieredStore
-from runtime.hicache.wire import (
-    PrefetchData,
-    PrefetchDrop,
-    PrefetchEnd,
-    PrefetchReceived,
-    RankCells,
-    ToRank,
-)
+from runtime.hicache.store import Found, PrefixKeys, TieredStore
 from runtime.hicache.workers import Task, WorkerPool
-from runtime.observability.store_stats import StoreTier
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import FetchReply, FetchRequest
 
@@ -38,57 +28,58 @@ _TICK_SECONDS = 0.02
 
 @dataclass(eq=False)
 class _OpenFetch:
+    """The progress and deadline of a fetch that has not been answered yet."""
+
     fetch: FetchRequest
     began: float
     seconds: float = MIN_READ_SECONDS
     needs_storage: bool = True  # unless its look-up was in the host tier alone
     task: tuple[WorkerPool, Task] | None = None
-    outcome: FetchReply | None = None  # once the parcel is sealed
+    outcome: FetchReply | None = None  # once the whole prefetch is sent
     cancelled: bool = False  # it stays open, with its deadline, until its worker notices
     received: set[int] = field(default_factory=set)  # by these ranks
 
 
 class _FetchEnded(Exception):
-    """The read has been given up or cancelled."""
+    """Stops a worker whose fetch has been given up or cancelled."""
 
 
+@dataclass(eq=False)
 class FetchHandler:
-    """The keeper calls it with `lock` held. The leader bounds what is open."""
+    """Serves the leader's fetches: finds a prefix in the store, reads it and sends it to the ranks.
 
-    def __init__(
-        self,
-        store: TieredStore,
-        ranks: Sequence[Sender[ToRank]],
-        hellos: Mapping[int, RankCells],
-        answer: Callable[[FetchReply], None],
-        lock: threading.Lock,
-    ) -> None:
-        self._store, self._ranks, self._hellos = store, ranks, hellos
-        self._answer, self._lock = answer, lock
-        self.open: dict[int, _OpenFetch] = {}  # by ticket
-        self._unsent: deque[tuple[zmq.MessageTracker, int]] = deque()  # with each frame's bytes
+    A fetch is answered once every rank has its prefetch. The leader bounds how many are open.
+    """
+
+    store: TieredStore
+    ranks: Sequence[Sender[wire.ToRank]]
+    rank_cells: Mapping[int, wire.RankCells]
+    answer: Callable[[FetchReply], None]
+    lock: threading.Lock  # the store server holds it during its calls
+    open: dict[int, _OpenFetch] = field(default_factory=dict)  # by ticket
+    _unsent: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)  # and its bytes
 
     def fetch(self, fetch: FetchRequest) -> None:
         read = self.open[fetch.ticket] = _OpenFetch(fetch, time.monotonic())
-        self._submit(read, self._store.finders, partial(self._find, read))
+        self._submit(read, self.store.finders, partial(self._find, read))
 
     def discard(self, ticket: int) -> None:
         if read := self.open.get(ticket):
             read.cancelled = True
-        for rank in self._ranks:
-            rank.send(PrefetchDrop(ticket))
+        for rank in self.ranks:
+            rank.send(wire.PrefetchDrop(ticket))
 
-    def take(self, receipt: PrefetchReceived) -> None:
+    def take(self, receipt: wire.PrefetchReceived) -> None:
         if (read := self.open.get(receipt.ticket)) and read.outcome:
             read.received.add(receipt.rank)
-            if len(read.received) == len(self._ranks):
+            if len(read.received) == len(self.ranks):
                 del self.open[receipt.ticket]
-                self._answer(read.outcome)
+                self.answer(read.outcome)
 
     def expire(self, now: float) -> None:
         for read in [each for each in self.open.values() if now > each.began + each.seconds]:
-            self._store.reads_given_up += 1
-            if self._store.reads_given_up == 1:
+            self.store.reads_given_up += 1
+            if self.store.reads_given_up == 1:
                 logger.warning(
                     "a read from the page store was given up after %.1f s, and its prefix is "
                     "recomputed; flipserve_store_reads_given_up_total counts these",
@@ -108,7 +99,7 @@ class FetchHandler:
                 self._check(read)
                 work()
             except Exception as error:
-                with self._lock:
+                with self.lock:
                     self._miss(read)
                 if not isinstance(error, _FetchEnded):
                     raise
@@ -125,66 +116,64 @@ class FetchHandler:
         if self.open.pop(read.fetch.ticket, None) is not None:
             if sent:
                 self.discard(read.fetch.ticket)
-            self._answer(FetchReply(read.fetch.ticket))
+            self.answer(FetchReply(read.fetch.ticket))
 
     def _check(self, read: _OpenFetch) -> None:
-        """With the lock held, this keeps any piece from following its `PrefetchDrop`."""
+        """With the lock held, this keeps any data from following its `PrefetchDrop`."""
         if read.cancelled or read.fetch.ticket not in self.open:
             raise _FetchEnded
 
     # The rest runs on the workers' threads.
 
     def _find(self, read: _OpenFetch) -> None:
-        store, fetch = self._store, read.fetch
-        prefix_keys, read.needs_storage = store.prefix_keys(fetch.prefix), not store.stalled
-        end = self._usable(prefix_keys, fetch, store.reach(prefix_keys, fetch.held))
-        with self._lock:
+        store, fetch = self.store, read.fetch
+        keys, read.needs_storage = store.prefix_keys(fetch.prefix), not store.stalled
+        end = self._usable(keys, fetch, store.reach(keys, fetch.held))
+        with self.lock:
             self._check(read)
             if end <= fetch.hit:
                 return self._miss(read, sent=False)
             recomputing = (end - fetch.hit) * store.page_size * fetch.token_seconds
             read.seconds = max(MIN_READ_SECONDS, recomputing)
-            self._submit(read, store.readers, partial(self._read, read, prefix_keys, end))
+            self._submit(read, store.readers, partial(self._read, read, keys, end))
 
     def _usable(
-        self, prefix_keys: PrefixKeys, fetch: FetchRequest, pages: int, host_only: bool = False
+        self, keys: PrefixKeys, fetch: FetchRequest, pages: int, host_only: bool = False
     ) -> int:
-        """The longest hit within so many pages."""
-        if "state" not in self._store.shapes:
+        """Return the longest hit within so many pages. A hybrid's ends at an anchor."""
+        if "state" not in self.store.shapes:
             return pages
-        return self._store.last_anchor(prefix_keys, fetch.hit, pages, host_only)
+        return self.store.last_anchor(keys, fetch.hit, pages, host_only)
 
-    def _read(self, read: _OpenFetch, prefix_keys: PrefixKeys, end: int) -> None:
-        store, fetch = self._store, read.fetch
-        sound, in_host = self._send_pages(read, prefix_keys, end)
+    def _read(self, read: _OpenFetch, keys: PrefixKeys, end: int) -> None:
+        store, fetch = self.store, read.fetch
+        sound, in_host = self._send_pages(read, keys, end)
         if sound < end:
-            end = self._usable(prefix_keys, fetch, sound)
+            end = self._usable(keys, fetch, sound)
         # Before the anchor is read, which brings it into the host tier.
-        by_host = self._usable(prefix_keys, fetch, min(in_host, end), host_only=True)
+        by_host = self._usable(keys, fetch, min(in_host, end), host_only=True)
         while "state" in store.shapes and end > fetch.hit:
-            if found := self._entries(read, prefix_keys, "state", range(end, end + 1)):
+            if found := self._entries(read, keys, "state", range(end, end + 1)):
                 self._send(read, "state", [found[0][0]])
                 break
-            end = self._usable(prefix_keys, fetch, end - 1)
-        labels = {"kv": range(fetch.held + 1, end + 1), "state": [end]}
-        seal = PrefetchEnd(
-            fetch.ticket, {p: list(map(prefix_keys.label, labels[p])) for p in store.shapes}
-        )
-        with self._lock:
+            end = self._usable(keys, fetch, end - 1)
+        lengths = {"kv": range(fetch.held + 1, end + 1), "state": [end]}
+        labels = {pool: list(map(keys.label, lengths[pool])) for pool in store.shapes}
+        with self.lock:
             self._check(read)
             if end <= fetch.hit:
                 return self._miss(read)
             read.outcome = FetchReply(fetch.ticket, end, max(0, end - max(fetch.hit, by_host)))
-            for rank in self._ranks:
-                rank.send(seal)
+            for rank in self.ranks:
+                rank.send(wire.PrefetchEnd(fetch.ticket, labels))
 
-    def _send_pages(self, read: _OpenFetch, prefix_keys: PrefixKeys, end: int) -> tuple[int, int]:
+    def _send_pages(self, read: _OpenFetch, keys: PrefixKeys, end: int) -> tuple[int, int]:
         """Returns how far the pages are sound, and how far storage was not needed for them."""
         sound = in_host = read.fetch.held
-        batch = max(1, _BATCH_BYTES // self._store.shapes["kv"].size)
+        batch = max(1, _BATCH_BYTES // self.store.shapes["kv"].size)
         while sound < end:
             lengths = range(sound + 1, min(sound + batch, end) + 1)
-            found = self._entries(read, prefix_keys, "kv", lengths)
+            found = self._entries(read, keys, "kv", lengths)
             self._send(read, "kv", [entry for entry, _ in found])
             for _, tier in found:
                 in_host += in_host == sound and tier == "host"
@@ -193,34 +182,32 @@ class FetchHandler:
                 break
         return sound, in_host
 
-    def _entries(
-        self, read: _OpenFetch, prefix_keys: PrefixKeys, pool: Pool, lengths: range
-    ) -> list[tuple[StoreEntry, StoreTier]]:
-        """Storage stalls whenever another read is given up in the middle of a call. That must not
-        turn all those which still have time into misses."""
-        while read.needs_storage and self._store.stalled:
+    def _entries(self, read: _OpenFetch, keys: PrefixKeys, pool: Pool, lengths: range) -> Found:
+        """Read entries, once storage is not stalled. It stalls whenever another read is given up in
+        the middle of a call, which must not turn all those that still have time into misses."""
+        while read.needs_storage and self.store.stalled:
             self._check(read)
             time.sleep(_TICK_SECONDS)
-        return self._store.read(prefix_keys, pool, lengths)
+        return self.store.read(keys, pool, lengths)
 
     def _send(self, read: _OpenFetch, pool: Pool, entries: list[StoreEntry]) -> None:
-        piece, shape = PrefetchData(read.fetch.ticket, pool), self._store.shapes[pool]
-        for rank, sender in enumerate(self._ranks):
-            while rank not in self._hellos:  # just after a boot
+        data, shape = wire.PrefetchData(read.fetch.ticket, pool), self.store.shapes[pool]
+        for rank, sender in enumerate(self.ranks):
+            while rank not in self.rank_cells:  # just after a boot
                 self._check(read)
                 time.sleep(_TICK_SECONDS)
-            for rows in cut(entries, shape, self._hellos[rank].union(pool)):
+            for rows in cut(entries, shape, self.rank_cells[rank].union(pool)):
                 self._wait_for_room(read)
                 frame = zmq.Frame(rows.reshape(-1), copy=False, track=True)
-                with self._lock:
+                with self.lock:
                     self._check(read)
                     self._unsent.append((frame.tracker, rows.nbytes))
-                    sender.send(piece, [frame])
+                    sender.send(data, [frame])
                 del frame  # its tracker waits for this reference too
 
     def _wait_for_room(self, read: _OpenFetch) -> None:
         while True:
-            with self._lock:
+            with self.lock:
                 self._check(read)
                 self._unsent = deque(each for each in self._unsent if not each[0].done)
                 if sum(size for _, size in self._unsent) < _UNSENT_BYTES:

@@ -1,5 +1,3 @@
-"""A rank's staging for exports, which are sent in the order in which they were made."""
-
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,19 +8,22 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class RingExtent:
+    """A range of the staging ring that holds one frame until ZMQ has sent it."""
+
     start: int
     memory: Tensor
     sent: zmq.MessageTracker | None = None
 
 
 class StagingRing:
+    """A ring buffer in host memory where a rank's exports wait to be sent, oldest first."""
+
     def __init__(self, memory: Tensor) -> None:
         self._memory = memory
         self._held: deque[RingExtent] = deque()  # oldest first
 
     def take(self, sizes: Sequence[int]) -> list[RingExtent] | None:
-        """An extent of each size, or None if they do not all fit. Each is held until ZMQ has
-        finished with the frame that was made of it."""
+        """Reserve an extent of each size, or return None if they do not all fit."""
         held = self._held
         while held and held[0].sent is not None and held[0].sent.done:
             held.popleft()

@@ -1,8 +1,3 @@
-"""Serves the page store to one generation of ranks, whose tickets mean nothing to the next.
-
-Its thread reads the sockets and keeps the deadlines, and never waits for a tier: workers do.
-"""
-
 import logging
 import socket
 import threading
@@ -24,6 +19,12 @@ _TICK_MS = 50
 
 
 class StoreServer:
+    """The launcher's thread that serves the page store to the leader and the ranks.
+
+    It reads the sockets and keeps the deadlines; only workers wait for a tier. Each generation of
+    ranks gets a new one, since their tickets mean nothing to the next.
+    """
+
     def __init__(
         self, store: TieredStore, endpoints: Endpoints, ranks: int, step_seconds: float
     ) -> None:
@@ -34,24 +35,21 @@ class StoreServer:
         self._orders: Receiver[ToStore] = Receiver(context, endpoints.store_server, ToStore)
         self._slices: Receiver[FromRank] = Receiver(context, endpoints.slices, FromRank)
         leader: Sender[FromStore] = Sender(context, endpoints.requests)
-        parcels: list[Sender[ToRank]] = [
-            Sender(context, endpoints.prefetches(rank)) for rank in range(ranks)
-        ]
-        self._lock = threading.Lock()  # over the senders, and all that is open
-        self._hellos: dict[int, RankCells] = {}
-        self._reads = FetchHandler(store, parcels, self._hellos, leader.send, self._lock)
-        self._writes = SaveHandler(
-            store, ranks, self._hellos, leader.send, self._lock, step_seconds
-        )
-        self._bell, self._rung = socket.socketpair()
-        self._thread = threading.Thread(target=self._run, name="keeper", daemon=True)
+        to_ranks = [Sender[ToRank](context, endpoints.prefetches(rank)) for rank in range(ranks)]
+        self._lock = lock = threading.Lock()  # over the senders, and all that is open
+        cells: dict[int, RankCells] = {}
+        self._rank_cells = cells
+        self._reads = FetchHandler(store, to_ranks, cells, leader.send, lock)
+        self._writes = SaveHandler(store, range(ranks), cells, leader.send, lock, step_seconds)
+        self._stop, self._stopped = socket.socketpair()
+        self._thread = threading.Thread(target=self._run, name="store server", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """What is open is forgotten. It does not wait for a worker."""
-        self._bell.close()
+        """Stop serving and forget what is open, without waiting for a worker."""
+        self._stop.close()
         self._thread.join()
-        self._rung.close()
+        self._stopped.close()
         with self._lock:
             self._reads.close()
             self._writes.close()
@@ -61,22 +59,22 @@ class StoreServer:
 
     def _run(self) -> None:
         poller, receivers = zmq.Poller(), (self._orders, self._slices)
-        for each in self._orders.socket, self._slices.socket, self._rung.fileno():
+        for each in self._orders.socket, self._slices.socket, self._stopped.fileno():
             poller.register(each, zmq.POLLIN)
         dropped_before = self._store.dropped_frames
         try:
             while self.failure is None:
                 busy = self._reads.open or self._writes.open
-                if self._rung.fileno() in dict(poller.poll(_TICK_MS if busy else 1000)):
+                if self._stopped.fileno() in dict(poller.poll(_TICK_MS if busy else 1000)):
                     return
-                self._turn()
+                self._serve_pending()
                 self._store.dropped_frames = dropped_before + sum(it.dropped for it in receivers)
                 self.failure = self.failure or self._orders.loss or self._slices.loss
         except Exception:
-            logger.exception("the keeper of the page store failed")
-            self.failure = "the keeper of the page store failed; see the log above, and restart"
+            logger.exception("the store server failed")
+            self.failure = "the store server failed; see the log above, and restart"
 
-    def _turn(self) -> None:
+    def _serve_pending(self) -> None:
         orders, from_ranks = self._orders.drain(), self._slices.drain_with_payload()
         with self._lock:
             for message, payload in [*from_ranks, *((order, []) for order in orders)]:
@@ -89,7 +87,7 @@ class StoreServer:
                         )
                         return
                     case RankCells():
-                        self._hellos[message.rank] = message
+                        self._rank_cells[message.rank] = message
                     case ExportedSlices():
                         self._writes.take(message, payload)
                     case PrefetchReceived():

@@ -1,4 +1,4 @@
-"""Between canonical pages and anchors, and the cells that each rank has of them."""
+"""Converts between whole store entries and the cells that each rank has of them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from runtime.hicache.work import EntryLabel
 
 
 class EntrySlice(NamedTuple):
-    """One rank's part of one entry."""
+    """One rank's cells of one exported page or anchor."""
 
     label: EntryLabel | None
     cells: list[int]
@@ -36,30 +36,30 @@ def split(
 def join(
     parts: Sequence[EntrySlice], shape: EntryShape, key: Key, label: EntryLabel
 ) -> StoreEntry | None:
-    """None unless every rank vouches for this label, and every cell comes exactly once."""
+    """Build an entry, or return None unless all ranks give this label and each cell comes once."""
     if any(part.label != label for part in parts):
         return None
     if sorted(cell for part in parts for cell in part.cells) != list(range(len(shape.cells))):
         return None
-    unsealed = EntryBuilder(shape)
+    builder = EntryBuilder(shape)
     for part in parts:
         done = 0
         for frame in part.frames:
             rows = np.frombuffer(frame, np.uint8).reshape(-1, shape.cell.cell_bytes)
-            unsealed.cells[part.cells[done : done + len(rows)]] = shape.pack(rows)
+            builder.cells[part.cells[done : done + len(rows)]] = shape.pack(rows)
             done += len(rows)
-    return unsealed.seal(key, label)
+    return builder.seal(key, label)
 
 
 def cut(entries: Sequence[StoreEntry], shape: EntryShape, cells: list[int]) -> Iterator[Bytes]:
-    """These cells of each entry, as the frames of a parcel: [cells, a pool's cell bytes]."""
-    most = frame_cells(shape.cell.cell_bytes)
-    if len(cells) > most:
+    """Yield these cells of each entry as the frames of a prefetch: [cells, a pool's cell bytes]."""
+    per_frame = frame_cells(shape.cell.cell_bytes)
+    if len(cells) > per_frame:
         for entry in entries:
-            for first in range(0, len(cells), most):
-                yield shape.unpack(entry.cells[cells[first : first + most]])
+            for first in range(0, len(cells), per_frame):
+                yield shape.unpack(entry.cells[cells[first : first + per_frame]])
     elif cells:
-        together = most // len(cells)
+        together = per_frame // len(cells)
         for first in range(0, len(entries), together):
             batch = entries[first : first + together]
             rows = np.empty((len(batch), len(cells), shape.cell_bytes), np.uint8)

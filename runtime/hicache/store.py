@@ -1,5 +1,3 @@
-"""A launcher's page store: its tiers as one. It outlives every generation of ranks."""
-
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -19,10 +17,12 @@ from runtime.protocol.store import TokenPrefix
 _FIRST_LOOK, _LARGEST_LOOK = 8, 512  # keys; most look-ups end at the first
 _CLEAR_SECONDS = 60
 
+Found = list[tuple[StoreEntry, StoreTier]]  # each with the tier that had it
+
 
 @dataclass(frozen=True)
 class PrefixKeys:
-    """The names of a prefix's entries. Each is known by its pool and the pages up to its end."""
+    """The store keys and labels of a prefix's pages and anchors, by their length in pages."""
 
     pages: list[Key]
     tokens: TokenChain
@@ -38,7 +38,11 @@ class PrefixKeys:
 
 
 class TieredStore:
-    """Methods that take `PrefixKeys` block for as long as a tier does, and are for the workers."""
+    """The page store: the host tier and the storage tier, read and written as one.
+
+    It lives in the launcher, and outlives the ranks. Methods that take `PrefixKeys` block for as
+    long as a tier does, and are for the workers.
+    """
 
     def __init__(
         self,
@@ -64,63 +68,56 @@ class TieredStore:
         return self.finders.stalled or self.readers.stalled
 
     def identify_again(self) -> None:
-        """Before new ranks load whatever weights are on disk by then. It may read them all."""
+        """Recompute the model's identity before new ranks load it. It may read all the weights."""
         self.identity = self._identify()
 
     def prefix_keys(self, prefix: TokenPrefix) -> PrefixKeys:
         tokens = TokenChain(memoryview(prefix.tokens).cast("i"), prefix.salt, self.page_size)
         return PrefixKeys(page_keys(self.identity, prefix, self.page_size), tokens, self.page_size)
 
-    def reach(self, prefix_keys: PrefixKeys, start: int) -> int:
-        """Where the run of stored pages that begins at `start` ends."""
-        for lengths in _growing(range(start + 1, len(prefix_keys.pages) + 1)):
-            found = _has(
-                self._readable().values(), [prefix_keys.key("kv", length) for length in lengths]
-            )
+    def reach(self, keys: PrefixKeys, start: int) -> int:
+        """Return where the run of stored pages that begins at `start` ends."""
+        for lengths in _growing(range(start + 1, len(keys.pages) + 1)):
+            found = _has(self._readable().values(), [keys.key("kv", length) for length in lengths])
             if not all(found):
                 return lengths[found.index(False)] - 1
-        return len(prefix_keys.pages)
+        return len(keys.pages)
 
-    def last_anchor(
-        self, prefix_keys: PrefixKeys, after: int, reach: int, host_only: bool = False
-    ) -> int:
-        """The length at which the last one beyond `after` lies, or 0."""
+    def last_anchor(self, keys: PrefixKeys, after: int, reach: int, host_only: bool = False) -> int:
+        """Return the length of the last stored anchor beyond `after` and within `reach`, or 0."""
         tiers = [tier for name, tier in self._readable().items() if name == "host" or not host_only]
-        return _first_anchor(tiers, prefix_keys, range(reach, after, -1))
+        return _first_anchor(tiers, keys, range(reach, after, -1))
 
-    def read(
-        self, prefix_keys: PrefixKeys, pool: Pool, lengths: range
-    ) -> list[tuple[StoreEntry, StoreTier]]:
-        """As far as the entries are sound. What storage gave is in the host tier afterwards."""
+    def read(self, keys: PrefixKeys, pool: Pool, lengths: range) -> Found:
+        """Read entries as far as they are sound, and keep what storage gave in the host tier."""
         found: dict[int, tuple[StoreEntry, StoreTier]] = {}
         for name, tier in self._readable().items():
             wanted = [length for length in lengths if length not in found]
-            entries = tier.get(
-                [prefix_keys.key(pool, length) for length in wanted], self.shapes[pool]
-            )
+            entries = tier.get([keys.key(pool, length) for length in wanted], self.shapes[pool])
             for length, entry in zip(wanted, entries, strict=True):
-                if entry is not None and entry.label != prefix_keys.label(length):
+                if entry is not None and entry.label != keys.label(length):
                     tier.remove([entry.key])
                 elif entry is not None:
                     found[length] = entry, name
         stop = next((length for length in lengths if length not in found), lengths.stop)
         run = [found[length] for length in range(lengths.start, stop)]
         if (host := self._tiers.get("host")) and any(name == "storage" for _, name in run):
-            chain = EntryChain(prefix_keys.pages[: stop - 1], [stop - 1] if pool == "state" else [])
+            chain = EntryChain(keys.pages[: stop - 1], [stop - 1] if pool == "state" else [])
             host.put(chain, [entry for entry, _ in run])
         return run
 
     def write(
-        self, prefix_keys: PrefixKeys, anchors: Sequence[int], entries: Sequence[StoreEntry]
+        self, keys: PrefixKeys, anchors: Sequence[int], entries: Sequence[StoreEntry]
     ) -> int | None:
-        """Returns the first page that the lowest working tier lacks, if it could hold them all."""
-        pages, lacking = len(prefix_keys.pages), None
+        """Write to all tiers. Return the first page that the lowest working one lacks, if the whole
+        prefix would fit there."""
+        pages, lacking = len(keys.pages), None
         for tier in self._usable(self.writers.stalled).values():
             used = list(anchors)
             if "state" in self.shapes:
                 # The first is the one that other prefixes share. Those between may grow old.
-                used += [_first_anchor([tier], prefix_keys, range(1, pages + 1)), pages]
-            if (held := tier.put(EntryChain(prefix_keys.pages, used), entries)) is not None:
+                used += [_first_anchor([tier], keys, range(1, pages + 1)), pages]
+            if (held := tier.put(EntryChain(keys.pages, used), entries)) is not None:
                 size = pages * self.shapes["kv"].size
                 lacking = held if held < pages and size <= tier.counters().capacity_bytes else None
         return lacking
@@ -130,7 +127,7 @@ class TieredStore:
         return StoreStats(tiers, self.reads_given_up, self.writes_given_up, self.dropped_frames)
 
     async def clear(self, tier: StoreTier) -> str | None:
-        """Returns why not, if it could not."""
+        """Empty a tier. Return the reason if that fails."""
         outcome: Future[bool] = Future()
 
         def clear() -> None:
@@ -170,9 +167,9 @@ def _has(tiers: Iterable[Tier], keys: list[Key]) -> list[bool]:
     return [key in found for key in keys]
 
 
-def _first_anchor(tiers: Sequence[Tier], prefix_keys: PrefixKeys, candidates: range) -> int:
+def _first_anchor(tiers: Sequence[Tier], keys: PrefixKeys, candidates: range) -> int:
     for lengths in _growing(candidates):
-        found = _has(tiers, [prefix_keys.key("state", length) for length in lengths])
+        found = _has(tiers, [keys.key("state", length) for length in lengths])
         if any(found):
             return lengths[found.index(True)]
     return 0

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 1 << 20
 _THREADS = 8
-_MOST_MEMOS = 4096
+_MAX_MEMOS = 4096
 _SAMPLES, _SAMPLE_BYTES = 16, 1024
 # A file system's clock ticks, at worst once in two seconds. A file that changed within the last
 # tick may change again and keep its times, so its hashes are not remembered.
@@ -27,7 +27,7 @@ _SETTLED_SECONDS = 2.0
 
 
 def tensor_hashes(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
-    """SHA-256 in hex, under the same keys."""
+    """Return each tensor's SHA-256 in hex, under the same keys."""
     names: dict[Path, set[str]] = {}
     for tensor in tensors.values():
         names.setdefault(tensor.file, set()).add(tensor.name)
@@ -50,7 +50,7 @@ def _file_hashes(file: Path, names: set[str]) -> dict[str, str]:
     except OSError as error:
         raise BootError(f"cannot read {file} ({error}); check its permissions") from None
     if settled:  # without the memo, the next boot only hashes again
-        write_cached(memo, json.dumps(hashes).encode(), _MOST_MEMOS, state)
+        write_cached(memo, json.dumps(hashes).encode(), _MAX_MEMOS, state)
     return hashes
 
 
@@ -71,8 +71,8 @@ def _hash_tensors(descriptor: int, names: list[str]) -> dict[str, str]:
 
 
 def _state(descriptor: int) -> str:
-    """A copy can keep a file's size and modification time, but not its inode and change time.
-    Two reproducible images can agree in all four, so some bytes are compared too."""
+    """Describe a file so that a change shows. A copy can keep size and modification time, but not
+    inode and change time. Two reproducible images can agree in all four, so bytes are sampled."""
     status = os.fstat(descriptor)
     starts = (status.st_size * at // _SAMPLES for at in range(_SAMPLES))
     samples = [crc32(os.pread(descriptor, _SAMPLE_BYTES, start)) for start in starts]

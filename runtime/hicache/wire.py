@@ -1,4 +1,4 @@
-"""What the ranks and the keeper say to each other. Bytes travel beside a message, as its payload.
+"""The messages between the ranks and the store server. Bytes travel beside them, as payload.
 
 A cell is named by its number in the canonical order of its page or anchor.
 """
@@ -10,25 +10,25 @@ _FRAME_BYTES = 2 << 20  # far below what a secured socket accepts, and kind to a
 
 
 def frame_cells(cell_bytes: int) -> int:
-    """The most cells in one frame of payload, which never splits a cell."""
+    """Return how many cells go in one frame of payload, which never splits a cell."""
     return max(1, _FRAME_BYTES // cell_bytes)
 
 
 class RankCells(WireStruct, frozen=True, tag=True):
-    """A rank's first message: the cells that it owns in each layout, ascending."""
+    """A rank's first message to the store server: the cells it owns in each layout, ascending."""
 
     rank: int
     model: bytes | None  # its identity once the weights were loaded, from each host's first rank
     cells: dict[Pool, dict[Phase, list[int]]]
 
     def union(self, pool: Pool) -> list[int]:
-        """The cells of the rank's parcels."""
+        """Return the rank's cells of all layouts, which are those that a prefetch brings it."""
         return sorted({cell for cells in self.cells[pool].values() for cell in cells})
 
 
 class ExportedSlices(WireStruct, frozen=True, tag=True):
-    """A rank's part of one `ExportBlocks`. The payload is its cells of each entry that has a label, and no
-    frame has cells of two entries."""
+    """A rank's message with its part of one `ExportBlocks`, for the store server. The payload is
+    its cells of each entry that has a label, and no frame has cells of two entries."""
 
     rank: int
     ticket: int
@@ -38,7 +38,7 @@ class ExportedSlices(WireStruct, frozen=True, tag=True):
 
 
 class PrefetchReceived(WireStruct, frozen=True, tag=True):
-    """The rank holds the whole of a sealed parcel."""
+    """Tells the store server that a rank holds the whole of a prefetch."""
 
     rank: int
     ticket: int
@@ -48,21 +48,21 @@ FromRank = RankCells | ExportedSlices | PrefetchReceived
 
 
 class PrefetchData(WireStruct, frozen=True, tag=True):
-    """The payload continues a parcel's pages or its anchor: the rank's cells, entry after entry."""
+    """Brings a rank more of a prefetch: its cells of pages or the anchor, entry after entry."""
 
     ticket: int
     pool: Pool
 
 
 class PrefetchEnd(WireStruct, frozen=True, tag=True):
-    """Ends a parcel, which is as many of the entries sent as there are labels."""
+    """Tells a rank that a prefetch is complete: the entries sent, as many as there are labels."""
 
     ticket: int
     labels: dict[Pool, list[EntryLabel]]
 
 
 class PrefetchDrop(WireStruct, frozen=True, tag=True):
-    """Drop a parcel, sealed or not. No more of it follows."""
+    """Tells a rank to drop a prefetch, complete or not. No more of it follows."""
 
     ticket: int
 

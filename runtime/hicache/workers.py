@@ -1,5 +1,3 @@
-"""Threads for calls that may hang. Unlike an executor's, they never keep a process alive."""
-
 import logging
 import threading
 from collections.abc import Callable
@@ -10,8 +8,11 @@ Task = Callable[[], None]
 
 
 class WorkerPool:
-    """Runs tasks in order, `count` at a time. Whoever submits a task bounds how many wait, and
-    keeps its deadline."""
+    """A thread pool for storage calls that may hang. It runs tasks in order, `count` at a time.
+
+    Unlike a `ThreadPoolExecutor`, it never keeps a process alive. Whoever submits a task bounds how
+    many wait, and keeps its deadline.
+    """
 
     def __init__(self, name: str, count: int) -> None:
         self._name, self._count = name, count
@@ -23,27 +24,27 @@ class WorkerPool:
 
     @property
     def stalled(self) -> bool:
-        """A task has outlasted its deadline, and has still not returned."""
+        """Whether an abandoned task has still not returned."""
         return bool(self._abandoned)
 
     def submit(self, task: Task) -> None:
         with self._lock:
             self._waiting[task] = None
-            self._hire()
+            self._add_thread()
 
     def abandon(self, task: Task) -> None:
-        """It will not start. If it has, another thread takes its place, up to `count` more."""
+        """Cancel a task. If it has started, another thread takes its place, up to `count` more."""
         with self._lock:
             self._waiting.pop(task, None)
             if task in self._running:
                 self._abandoned.add(task)
-                self._hire()
+                self._add_thread()
 
     @property
     def _allowed(self) -> int:
         return self._count + min(self._count, len(self._abandoned))
 
-    def _hire(self) -> None:
+    def _add_thread(self) -> None:
         if self._waiting and self._threads < self._allowed:
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
             self._threads += 1

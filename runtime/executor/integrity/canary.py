@@ -1,10 +1,3 @@
-"""Checksums of pages and slots, taken when they are written and verified when they are read.
-
-There is one per cell, and a move carries them along with the cells, so a checksum taken in one
-layout is verified in the other by whichever rank the cell has reached. On a GPU, verifying
-makes the host wait for the device.
-"""
-
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -19,28 +12,35 @@ _PIECE_BYTES = 4 << 20  # summed at a time, to bound the temporaries
 
 
 class NoCanary:
-    """This base keeps no checksums, and so finds nothing."""
+    """The canary that is off: it keeps no checksums of pages and slots, and finds no corruption."""
 
     def beside(self, pool: Pool) -> list[Tensor]:
-        """What it keeps per cell, which must move with the cells."""
+        """Return the tensors that it keeps per cell, which must move with the cells."""
         return []
 
     def corrupt(self, pool: Pool, indices: Iterable[int], phase: Phase) -> list[int]:
-        """Those whose bytes are not what was last written."""
+        """Return the indices whose bytes are not what was last written."""
         return []
 
     def reads(self, chunks: list[Chunk]) -> Iterable[tuple[Pool, Iterable[int], SequenceState]]:
-        """What to verify before these run, and who reads it."""
+        """List what to verify before these chunks run, and who reads it."""
         return ()
 
     def record(self, pool: Pool, indices: Iterable[int], phase: Phase) -> None:
-        """These have been written."""
+        """Take the checksums of pages or slots that have been written."""
 
     def record_chunks(self, chunks: list[Chunk], phase: Phase) -> None:
-        """These have run."""
+        """Take the checksums of all that these chunks wrote."""
 
 
 class ChecksumCanary(NoCanary):
+    """Finds corrupt pages and slots by checksums, taken at each write and verified at each read.
+
+    There is one per cell, and a move carries them along with the cells, so a checksum taken in one
+    layout is verified in the other by whichever rank the cell has reached. On a GPU, verifying
+    makes the host wait for the device.
+    """
+
     def __init__(
         self,
         pools: dict[Pool, BytePool],

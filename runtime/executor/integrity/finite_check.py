@@ -1,9 +1,3 @@
-"""Finds Inf and NaN in the pages and states that a step leaves for the cache.
-
-Each is summed on the device, and the host reads only the sums, with the step's other results. A sum
-is also infinite if its terms are within sight of float32's limit, which costs only a cache hit.
-"""
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import isfinite
@@ -20,9 +14,9 @@ _PIECE_BYTES = 4 << 20  # gathered at a time, to bound the temporaries
 
 @dataclass
 class BlockSums:
-    """The sums of a step's pages and captured states, with the sequence and end of each."""
+    """The sums of a step's filled pages and captured states, which show any Inf or NaN in them."""
 
-    ends: list[tuple[int, int]] = field(default_factory=list)
+    ends: list[tuple[int, int]] = field(default_factory=list)  # sequence, and end position
     sums: list[Tensor] = field(default_factory=list)  # float32; together, one for each end
 
     def not_finite(self, downloaded: Tensor) -> list[tuple[int, int]]:
@@ -31,7 +25,11 @@ class BlockSums:
 
 
 class FiniteCheck:
-    """Sums one rank's cells in one layout."""
+    """Finds Inf and NaN in the pages and states that a step leaves for the cache, in one layout.
+
+    Each is summed on the device, and the host reads only the sums, with the step's other results. A
+    sum is also infinite if its terms are near float32's limit, which costs only a cache hit.
+    """
 
     def __init__(self, pools: dict[Axis, BytePool], layout: Layout, rank: int) -> None:
         self._page_size = pools[Axis.KV_HEAD].shape.components[0].shape[0]

@@ -1,5 +1,3 @@
-"""Keeps a rank's page tables and ledger, and turns a plan into work."""
-
 from collections.abc import Callable
 from itertools import accumulate
 from typing import assert_never
@@ -19,32 +17,16 @@ from runtime.hicache.work import EntryLabel, ExportWork, LoadWork
 from runtime.mem_cache.ledger import Ledger, LedgerEntry
 from runtime.mem_cache.shapes import anchor_pool
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.plan import (
-    AcceptDrafts,
-    AddDrafts,
-    CloseSequence,
-    DropBlock,
-    ExportBlocks,
-    Flip,
-    Forward,
-    LoadPrefetch,
-    Move,
-    OpenSequence,
-    Phase,
-    Pool,
-    PublishAnchor,
-    Row,
-    Sample,
-    ScoreTokens,
-    SetPages,
-    SkipTokens,
-    Stamp,
-    StepPlan,
-    other_phase,
-)
+from runtime.protocol import plan as ops
+from runtime.protocol.plan import Phase, Pool, Row, Sample, Stamp, StepPlan, other_phase
 
 
 class PlanChecker:
+    """Checks each plan's stamps against the rank's ledger, and turns the plan into `StepWork`.
+
+    It keeps the rank's page tables and ledger, and touches no tensor.
+    """
+
     def __init__(
         self,
         capacities: dict[Pool, int],
@@ -68,40 +50,40 @@ class PlanChecker:
             raise RuntimeError(f"plan {plan.step} arrived after plan {self._work.step}")
         work = self._work = StepWork(plan.step, self._work.phase)
         self._recorder.refusals = work.refusals
-        speculations: dict[int, AddDrafts] = {}
+        drafts: dict[int, ops.AddDrafts] = {}
         for operation in plan.operations:
             match operation:
-                case Forward():
-                    self._forward(operation.rows, speculations)
-                case AddDrafts():
-                    speculations[operation.sequence] = operation
-                case AcceptDrafts():
+                case ops.Forward():
+                    self._forward(operation.rows, drafts)
+                case ops.AddDrafts():
+                    drafts[operation.sequence] = operation
+                case ops.AcceptDrafts():
                     self._accept(operation)
-                case SetPages():
-                    self._attach(operation)
-                case OpenSequence():
+                case ops.SetPages():
+                    self._set_pages(operation)
+                case ops.OpenSequence():
                     self._open(operation)
-                case CloseSequence():
+                case ops.CloseSequence():
                     closed = self.sequences.pop(operation.sequence)
                     closed.unsettled = None  # a cycle, which would hold on to device memory
                     for index in closed.pages:
                         self._readers[index] -= 1
-                case Flip():
+                case ops.Flip():
                     work.phase = operation.phase
                     self._recorder.disturbances += 1
-                case Move():
+                case ops.Move():
                     self._move(operation)
-                case PublishAnchor():
+                case ops.PublishAnchor():
                     self._publish(operation)
-                case DropBlock():
+                case ops.DropBlock():
                     self._recorder.forget(operation.pool, operation.stamp.index)
-                case ExportBlocks():
+                case ops.ExportBlocks():
                     self._export(operation)
-                case LoadPrefetch():
+                case ops.LoadPrefetch():
                     self._load(operation)
-                case ScoreTokens():
+                case ops.ScoreTokens():
                     work.skim = operation
-                case SkipTokens():
+                case ops.SkipTokens():
                     self._skip(operation)
                 case _:
                     assert_never(operation)
@@ -114,19 +96,17 @@ class PlanChecker:
             sequence, token = chunk.sequence, sample.tokens[-1]
             if sequence.drawn[0] == work.step:
                 sequence.token = token
-            elif (
-                sequence.logits_state is not None
-            ):  # the next step has taken the token on the device
+            elif sequence.logits_state is not None:  # the next step took the token on the device
                 assert chunk.output_index is not None
                 sequence.logits_state.note(chunk.output_index + 1, [token])
             self._rows.complete(sequence, token)
 
     def refuse_corrupt(self, pool: Pool, index: int, reader: SequenceState | None) -> None:
-        """The bytes are not those that were written."""
+        """Refuse a page or slot whose bytes are not those that were written."""
         if (entry := self.ledger.entries[pool][index]) is not None:
             self._recorder.passes(pool, Stamp(index, entry.generation), "checksum", reader)
 
-    def _move(self, move: Move) -> None:
+    def _move(self, move: ops.Move) -> None:
         phase = self._work.phase
         for stamp in move.stamps:
             reason = self.ledger.compare(move.pool, stamp)
@@ -139,20 +119,21 @@ class PlanChecker:
                 entry.layout = phase
         self._work.transfers.append(MoveWork(move.pool, [stamp.index for stamp in move.stamps]))
 
-    def _export(self, export: ExportBlocks) -> None:
-        outgoing = ExportWork(export.ticket, export.pool, [], [], [])
+    def _export(self, export: ops.ExportBlocks) -> None:
+        work = ExportWork(export.ticket, export.pool, [], [], [])
         for stamp in export.stamps:
             sound = self._recorder.passes(
                 export.pool, stamp, self.ledger.compare_shared(export.pool, stamp), None
             )
             entry = self.ledger.entry(export.pool, stamp.index) if sound else None
-            outgoing.indices.append(stamp.index)
-            outgoing.layouts.append(stamp.layout or self._work.phase)
-            outgoing.labels.append(EntryLabel(entry.position, entry.digest) if entry else None)
-        self._work.upkeep.append(outgoing)
+            work.indices.append(stamp.index)
+            work.layouts.append(stamp.layout or self._work.phase)
+            work.labels.append(EntryLabel(entry.position, entry.digest) if entry else None)
+        self._work.upkeep.append(work)
 
-    def _load(self, load: LoadPrefetch) -> None:
-        """What the parcel lacks stays blank, and is refused when it is attached."""
+    def _load(self, load: ops.LoadPrefetch) -> None:
+        """Record a prefetch's entries. What it lacks stays blank, and is refused when it is
+        used."""
         targets: dict[Pool, list[Stamp]] = {"kv": load.pages}
         if load.anchor is not None:
             targets[self._anchor_pool] = [load.anchor]
@@ -169,7 +150,7 @@ class PlanChecker:
         indices = {pool: [stamp.index for stamp in stamps] for pool, stamps in targets.items()}
         self._work.loads.append(LoadWork(load.ticket, indices))
 
-    def _open(self, operation: OpenSequence) -> None:
+    def _open(self, operation: ops.OpenSequence) -> None:
         slot, anchor = operation.slot, operation.anchor
         sequence = SequenceState(operation.sequence, operation.sampling, operation.salt, slot)
         self.sequences[sequence.id] = sequence
@@ -191,9 +172,9 @@ class PlanChecker:
                 slot.generation, source.layout, source.position, source.digest
             )
 
-    def _attach(self, attach: SetPages) -> None:
-        sequence = self.sequences[attach.sequence]
-        for at, stamp in enumerate(attach.pages, attach.at):
+    def _set_pages(self, table: ops.SetPages) -> None:
+        sequence = self.sequences[table.sequence]
+        for at, stamp in enumerate(table.pages, table.at):
             if stamp.layout is None:
                 self._recorder.disturbances += self._readers[stamp.index] > 0
                 reason = self.ledger.claim("kv", stamp)
@@ -209,7 +190,7 @@ class PlanChecker:
                 sequence.pages.append(stamp.index)
                 sequence.generations.append(stamp.generation)
 
-    def _publish(self, publish: PublishAnchor) -> None:
+    def _publish(self, publish: ops.PublishAnchor) -> None:
         """A refusal names the anchor, since the leader may have given the slot to another."""
         slot, anchor, pool = publish.slot, publish.anchor, self._anchor_pool
         reason = self.ledger.compare_shared("state", slot)
@@ -224,22 +205,22 @@ class PlanChecker:
             self.ledger.entries[pool][anchor.index] = entry
             self._markers.anchor_write(publish.rid, anchor.index, entry)
 
-    def _skip(self, skip: SkipTokens) -> None:
+    def _skip(self, skip: ops.SkipTokens) -> None:
         sequence = self.sequences[skip.sequence]
         sequence.gap_rows = [row for row, _ in skip.gaps]
         sequence.skipped = [0, *accumulate(count for _, count in skip.gaps)]
 
-    def _forward(self, rows: list[Row], speculations: dict[int, AddDrafts]) -> None:
+    def _forward(self, rows: list[Row], drafts: dict[int, ops.AddDrafts]) -> None:
         work, append, place = self._work, self._rows.append, 0
         for row in rows:
             sequence = self.sequences[row.sequence]
-            chunk = append(sequence, row, speculations.get(row.sequence), work.phase)
+            chunk = append(sequence, row, drafts.get(row.sequence), work.phase)
             work.chunks.append(chunk)
             if chunk.output_index is not None:
                 sequence.drawn, sequence.token = (work.step, place), None
                 place += chunk.draws
 
-    def _accept(self, accept: AcceptDrafts) -> None:
-        phase, settle = self._work.phase, self._rows.accept
-        chunks = [settle(self.sequences[row.sequence], row, phase) for row in accept.rows]
+    def _accept(self, accept: ops.AcceptDrafts) -> None:
+        phase, accept_row = self._work.phase, self._rows.accept
+        chunks = [accept_row(self.sequences[row.sequence], row, phase) for row in accept.rows]
         self._work.upkeep.append(DraftAcceptance(phase, chunks))

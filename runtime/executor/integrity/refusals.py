@@ -1,9 +1,3 @@
-"""A rank's ledger, and what becomes of bytes that it objects to.
-
-A refusal never changes the work: all ranks must join the same collectives, whatever each one
-thinks of the bytes. It only keeps the leader from committing the result.
-"""
-
 from runtime.executor.work import SequenceState
 from runtime.mem_cache.ledger import Ledger
 from runtime.observability.markers import MarkerLog
@@ -11,6 +5,12 @@ from runtime.protocol.plan import Pool, Refusal, RefusalReason, Stamp
 
 
 class RefusalRecorder:
+    """Records a step's refusals, and erases the refused pages and slots from the ledger.
+
+    A refusal never changes the work: all ranks must join the same collectives, whatever each one
+    thinks of the bytes. It only keeps the leader from committing the result.
+    """
+
     def __init__(self, ledger: Ledger, markers: MarkerLog) -> None:
         self.refusals: list[Refusal] = []  # of the step being prepared
         # Counts the events that can spoil a page in the middle of a table. A table is walked
@@ -27,18 +27,14 @@ class RefusalRecorder:
         return self.passes(pool, stamp, self._ledger.claim(pool, stamp), writer)
 
     def passes(
-        self,
-        pool: Pool,
-        stamp: Stamp,
-        objection: RefusalReason | None,
-        reader: SequenceState | None,
+        self, pool: Pool, stamp: Stamp, reason: RefusalReason | None, reader: SequenceState | None
     ) -> bool:
-        """True if there is no objection. Otherwise refuse the bytes, and their reader."""
-        if objection is None:
+        """Return True if there is no reason. Otherwise refuse the bytes, and their reader."""
+        if reason is None:
             return True
         self.forget(pool, stamp.index)
         sequence = None if reader is None else reader.id
-        self.refusals.append(Refusal(pool, stamp.index, stamp.generation, objection, sequence))
+        self.refusals.append(Refusal(pool, stamp.index, stamp.generation, reason, sequence))
         if reader is not None:
             reader.refused = True
         return False

@@ -1,21 +1,14 @@
-"""Checks what each row reads, and records what it writes from the tokens that really run."""
-
 from runtime.executor.integrity.refusals import RefusalRecorder
 from runtime.executor.work import Chunk, SequenceState
 from runtime.mem_cache.digest import extend_digest
 from runtime.mem_cache.ledger import Ledger, LedgerEntry
-from runtime.protocol.plan import (
-    AcceptedRow,
-    AddDrafts,
-    FutureToken,
-    Phase,
-    Row,
-    Stamp,
-    StateCapture,
-)
+from runtime.protocol import plan as ops
+from runtime.protocol.plan import Phase, Row, Stamp, StateCapture
 
 
 class RowChecker:
+    """Checks the pages and slot that each row reads against the ledger, and records its writes."""
+
     def __init__(self, ledger: Ledger, recorder: RefusalRecorder, page_size: int) -> None:
         self._ledger = ledger
         self._recorder = recorder
@@ -24,10 +17,10 @@ class RowChecker:
         self._incomplete: dict[int, list[LedgerEntry]] = {}
 
     def append(
-        self, sequence: SequenceState, row: Row, speculation: AddDrafts | None, phase: Phase
+        self, sequence: SequenceState, row: Row, added: ops.AddDrafts | None, phase: Phase
     ) -> Chunk:
         tokens, feedback = row.tokens, None
-        if isinstance(tokens, FutureToken):
+        if isinstance(tokens, ops.FutureToken):
             step, place = sequence.drawn
             if tokens.step != step:
                 raise RuntimeError(f"sequence {sequence.id} did not sample in step {tokens.step}")
@@ -38,11 +31,11 @@ class RowChecker:
         )
         if sequence.logits_state is not None and row.output_index is not None and feedback is None:
             sequence.logits_state.note(row.output_index, tokens)
-        if speculation is not None:
-            chunk.tokens = tokens + speculation.drafts
-            chunk.drafts, chunk.propose = len(speculation.drafts), speculation.propose
+        if added is not None:
+            chunk.tokens = tokens + added.drafts
+            chunk.drafts, chunk.propose = len(added.drafts), added.propose
         if row.mask is not None:
-            chunk.masks = row.mask, *(speculation.masks if speculation else ())
+            chunk.masks = row.mask, *(added.masks if added else ())
         if not sequence.refused:
             self._check(chunk, row, phase)
         if chunk.drafts:
@@ -51,8 +44,8 @@ class RowChecker:
             self._record(chunk, row.captures, phase)
         return chunk
 
-    def accept(self, sequence: SequenceState, accepted: AcceptedRow, phase: Phase) -> Chunk:
-        """What remains of a row with drafts. Until now the ledger has stood before it."""
+    def accept(self, sequence: SequenceState, accepted: ops.AcceptedRow, phase: Phase) -> Chunk:
+        """Record the accepted tokens of a row with drafts. Until now the ledger stood before it."""
         row, sequence.unsettled = sequence.unsettled, None
         if row is None or row.output_index is None:
             raise RuntimeError(f"sequence {sequence.id} has no drafts to accept")
@@ -69,7 +62,7 @@ class RowChecker:
         return chunk
 
     def complete(self, sequence: SequenceState, token: int) -> None:
-        """The token that its latest row took on the device has reached the host."""
+        """Complete the digests that waited for this token to reach the host."""
         for entry in self._incomplete.pop(sequence.id, ()):
             entry.digest = extend_digest(entry.digest, [token])
 
@@ -81,7 +74,7 @@ class RowChecker:
         self._check_ends(chunk, row.digest, phase)
 
     def _check_ends(self, chunk: Chunk, digest: int, phase: Phase) -> None:
-        """The slot, the last page with anything in it, and the blank pages that it writes."""
+        """Check the slot, the last page with anything in it, and the blank pages to be written."""
         sequence, start, compare = chunk.sequence, chunk.start, self._recorder.compare
         pages, generations, size = sequence.pages, sequence.generations, self._page_size
         last, end = (start - 1) // size, start + len(chunk.tokens) + chunk.propose
@@ -94,7 +87,7 @@ class RowChecker:
             compare("state", Stamp(slot.index, slot.generation, *holds), sequence)
 
     def _check_full_pages(self, sequence: SequenceState, count: int, phase: Phase) -> None:
-        """Their tokens were compared when they were attached or written, and cannot change."""
+        """Check the full pages but for their tokens, which were compared once and cannot change."""
         entries = self._ledger.entries["kv"]
         for at in range(count):
             index, generation = sequence.pages[at], sequence.generations[at]
@@ -103,7 +96,7 @@ class RowChecker:
             self._recorder.compare("kv", stamp, sequence)
 
     def _previous(self, chunk: Chunk) -> LedgerEntry:
-        """What the ledger says of the tokens before a chunk."""
+        """Return what the ledger says of the tokens before a chunk."""
         sequence = chunk.sequence
         page = sequence.pages[(chunk.start - 1) // self._page_size] if chunk.start else None
         entry = None if page is None else self._ledger.entries["kv"][page]

@@ -1,10 +1,3 @@
-"""Applies the guides' advice, and grammars' masks, to a rank's part of the logits.
-
-Only a step with such a row comes here, and it takes one more upload: per row, a bit for each token
-of the rank's part for a repetition penalty and another for a grammar, and 12 bytes for each token
-that is biased or that the reply has used.
-"""
-
 import zlib
 from itertools import accumulate, count
 
@@ -19,24 +12,26 @@ from runtime.executor.work import Chunk
 
 _ALIGN = 16
 _LARGEST = 1e30  # of a penalized logit, so that no temperature makes it infinite
-_DTYPES = {"int64": torch.int64, "float32": torch.float32, "uint8": torch.uint8}
 
 
 class LogitsProcessor:
-    """One per rank, for both layouts."""
+    """Applies logit bias, penalties and grammar masks to a rank's part of the logits.
+
+    Only a step with such a row comes here, and it takes one more upload: per row, a bit for each
+    token of the rank's part for a repetition penalty and another for a grammar, and 12 bytes for
+    each token that is biased or that the reply has used. A rank has one, for both layouts.
+    """
 
     def __init__(self, device: Device, size: int) -> None:
         """`size` is the model's vocabulary."""
         self._device = device
         self._size = size
-        self._bit_values = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8).to(
-            device.target
-        )
+        self._bit_values = (1 << torch.arange(8, dtype=torch.uint8)).to(device.target)
         # Each is over twice the last. The outgrown ones stay, as a copy may still be using them.
         self._uploads: list[UploadBuffer] = []
 
     def process(self, logits: Tensor, own: range, chunks: list[Chunk]) -> Tensor:
-        """logits: [the chunks' draws, own], which stay as they are."""
+        """Return the processed logits [the chunks' draws, own]. The input stays as it is."""
         adjustments, allowed = self._adjustments(chunks), _masks(chunks)
         samplings = [chunk.sequence.sampling for chunk in chunks for _ in range(chunk.draws)]
         factors = []
@@ -69,17 +64,17 @@ class LogitsProcessor:
         return logits
 
     def _adjustments(self, chunks: list[Chunk]) -> dict[int, LogitsAdjustments]:
-        """By draw."""
+        """Collect the sequences' adjustments, by draw."""
         adjustments, end = {}, 0
         for chunk in chunks:
             first, end = end, end + chunk.draws
-            if (logits_state := chunk.sequence.logits_state) is None:
+            if (state := chunk.sequence.logits_state) is None:
                 continue
             assert chunk.output_index is not None
             for row, index in zip(range(first, end), count(chunk.output_index)):
                 if row > first:
-                    logits_state = logits_state.after(chunk.tokens[row - end])
-                adjustments[row] = logits_state.adjustments(index, self._size)
+                    state = state.after(chunk.tokens[row - end])
+                adjustments[row] = state.adjustments(index, self._size)
         return adjustments
 
     def _unpack(self, bits: Tensor, own: range) -> Tensor:
@@ -87,7 +82,7 @@ class LogitsProcessor:
         return unpacked.narrow(1, own.start % 8, len(own)).bool()
 
     def _upload(self, *groups: list[np.ndarray]) -> list[list[Tensor]]:
-        """All in one copy. A group with an empty array comes back empty."""
+        """Upload all the arrays in one copy. A group with an empty array comes back empty."""
         wanted = [group if all(each.size for each in group) else [] for group in groups]
         arrays = [each for group in wanted for each in group]
         if not arrays:
@@ -100,7 +95,8 @@ class LogitsProcessor:
         for start, each in zip(starts, arrays, strict=True):
             span = slice(start, start + each.nbytes)
             host[span] = each.reshape(-1).view(np.uint8)
-            tensors.append(uploads.buffer[span].view(_DTYPES[each.dtype.name]).view(each.shape))
+            dtype = getattr(torch, each.dtype.name)
+            tensors.append(uploads.buffer[span].view(dtype).view(each.shape))
         uploads.send(total)
         return [[tensors.pop(0) for _ in group] for group in wanted]
 

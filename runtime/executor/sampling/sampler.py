@@ -1,10 +1,3 @@
-"""Samples on the device, from logits that are split by vocabulary among the ranks of a stage.
-
-A token is the arg max of logit / temperature plus Gumbel noise, and the noise is a pure function
-of the seed, the output index and the token id. So there is no state to carry, the split does not
-matter, and ranks exchange only their best candidates unless top-k or top-p need a row whole.
-"""
-
 from dataclasses import dataclass
 from hashlib import blake2b
 from math import inf, log
@@ -65,7 +58,8 @@ def draw_table(draws: list[tuple[Sampling, int]]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Draws:
-    """The host's copy decides which kernels run, and the device's copy is what they read."""
+    """The sampling parameters of each token that a step samples. The host's copy decides which
+    kernels run, and the device's copy is what they read."""
 
     FIELDS: ClassVar[int] = 9
 
@@ -73,7 +67,7 @@ class Draws:
     table: Tensor  # `draw_table` on the device, perhaps with further columns
 
     def samples(self, results: Tensor) -> list[Sample]:
-        """From what `Sampler.sample` returned, once it is on the host."""
+        """Read what `Sampler.sample` returned, once it is on the host."""
         return [
             Sample([int(row[0])], [-inf], error=_NO_TOKEN)
             if row[1] == inf
@@ -83,6 +77,14 @@ class Draws:
 
 
 class Sampler:
+    """Samples on the device, from logits that are split by vocabulary among a stage's ranks.
+
+    A token is the arg max of logit / temperature plus Gumbel noise, and the noise is a pure
+    function of the seed, the output index and the token id. So there is no state to carry, the
+    split does not matter, and ranks exchange only their best unless top-k or top-p need a row
+    whole.
+    """
+
     def __init__(
         self, kernels: Kernels, group: Group, shares: list[range], member: int, device: torch.device
     ) -> None:
@@ -97,7 +99,7 @@ class Sampler:
         """logits: [draws, own part]. Every member gets the same float32 [draws, 2 + 2k]: the token
         (exact up to 2**24), its logprob, and the k best tokens followed by their logprobs.
 
-        A steered row has the logprob +inf if no token was allowed."""
+        A processed row has the logprob +inf if no token was allowed."""
         samplings = draws.samplings
         scores = logits if processed is None else processed
         if any(map(_random, samplings)):
@@ -125,7 +127,7 @@ class Sampler:
         return self._kernels.local_argmax(logits, scores, self.own.start)
 
     def _perturb(self, logits: Tensor, samplings: list[Sampling], table: Tensor) -> Tensor:
-        """Temperature, filters and noise, in a new tensor."""
+        """Apply the temperature, the filters and the noise, in a new tensor."""
         scale, noisy, top_p, log_min_p = table[:4].view(torch.float32)
         scores = logits * scale
         if filters := list(filter(_filtered, samplings)):

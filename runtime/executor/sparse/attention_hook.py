@@ -1,5 +1,3 @@
-"""Reads off a draft model's attention, which the kernels themselves never write out."""
-
 from typing import Any
 
 import torch
@@ -12,24 +10,20 @@ QUERY_TOKENS = 32  # the last tokens of a prompt, whose attention counts
 
 
 class AttentionHook:
-    """Stands in for the kernels of a decoder that has one sequence, in pages 0, 1, 2 and so on."""
+    """Wraps the kernels to record each token's attention weight, which they never write out.
+
+    Its decoder has one sequence, in pages 0, 1, 2 and so on.
+    """
 
     def __init__(self, kernels: Kernels, target: torch.device) -> None:
         self._kernels = kernels
         self._target = target
-        self._rows = range(0)
-        # For each token, the most attention that it got from any asker in any of this rank's heads.
+        self.rows = range(0)  # the tokens of the prompt that the next batch brings
+        # For each token, the most attention that it got from any query in any of this rank's heads.
         self.peaks = torch.zeros(0, device=target)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
-
-    def begin(self, length: int) -> None:
-        self.peaks = torch.zeros(length, device=self._target)
-
-    def expect(self, rows: range) -> None:
-        """The next batch brings these tokens of the prompt."""
-        self._rows = rows
 
     def attention(self, params: AttentionParams, keys: Tensor, values: Tensor) -> MixerOp:
         mix = self._kernels.attention(params, keys, values)
@@ -37,7 +31,7 @@ class AttentionHook:
         _, heads, _, dim = keys.shape
 
         def mix_and_note(projected: Tensor, batch: Batch) -> Tensor:
-            rows = range(max(self._rows.start, len(self.peaks) - QUERY_TOKENS), self._rows.stop)
+            rows = range(max(self.rows.start, len(self.peaks) - QUERY_TOKENS), self.rows.stop)
             if not rows:
                 return mix(projected, batch)
             # Copied now, because the mixer may overwrite its input.
@@ -53,7 +47,7 @@ class AttentionHook:
         return mix_and_note
 
     def _note(self, queries: Tensor, keys: Tensor, rows: range) -> None:
-        """queries: [rows, heads, group, dim]. One head at a time bounds the widened keys."""
+        """queries: [rows, heads, group, dim]. One head at a time bounds the float32 keys."""
         peaks = self.peaks[: rows.stop]
         seen = torch.arange(rows.stop, device=self._target)
         unseen = (seen > seen[rows.start :, None])[:, None]

@@ -1,5 +1,3 @@
-"""Sparse prefill's draft model on one rank: it reads a prompt, and says which tokens matter."""
-
 from typing import cast
 
 import numpy as np
@@ -22,10 +20,11 @@ from runtime.protocol.plan import ScoreTokens
 
 
 class TokenScorer:
-    """Its layout, weights and pools are its own, so a flip does not concern it.
+    """Runs sparse prefill's draft model over a prompt, to score how much each token matters.
 
-    Every rank runs a piece before the step's forward pass, so its messages keep the order of the
-    plans, and share the links with the served model's.
+    Its layout, weights and pools are its own, so a flip does not concern it. Every rank runs a
+    piece before the step's forward pass, so its messages keep the order of the plans, and share the
+    links with the served model's.
     """
 
     def __init__(
@@ -41,7 +40,7 @@ class TokenScorer:
         min_batch: int,
     ) -> None:
         """`layout` has the stages of one of the served model's, whose groups the transport knows.
-        `pools` hold one prompt of `most_tokens`."""
+        `pools` hold one prompt of `max_tokens`."""
         rank, stage = transport.rank, layout.stage(transport.rank)
         self.max_tokens = max_tokens
         self._min_batch = min_batch
@@ -64,20 +63,20 @@ class TokenScorer:
             lambda layer: pools[spec.mixers[layer]].views(layout, layer),
         )
 
-    def run(self, skim: ScoreTokens) -> Tensor | None:
-        """After a prompt's last piece, rank 0 returns each token's relevance: float32 [length]."""
-        start, end = skim.start, skim.start + len(skim.tokens)
-        assert start < end <= skim.length <= self.max_tokens
+    def run(self, piece: ScoreTokens) -> Tensor | None:
+        """Run a piece. After the last, rank 0 returns each token's relevance: float32 [length]."""
+        start, end = piece.start, piece.start + len(piece.tokens)
+        assert start < end <= piece.length <= self.max_tokens
         if start == 0:
-            self._hook.begin(skim.length)
-        assert len(self._hook.peaks) == skim.length, "the prompt's first piece is missing"
-        tokens = self._upload(skim.tokens)
+            self._hook.peaks = torch.zeros(piece.length, device=self._target)
+        assert len(self._hook.peaks) == piece.length, "the prompt's first piece is missing"
+        tokens = self._upload(piece.tokens)
         # Micro-batches keep all stages busy even in a phase that has one step in flight.
-        size = chunk_tokens(skim.length, self._layout.pp, self._min_batch, end - start)
+        size = chunk_tokens(piece.length, self._layout.pp, self._min_batch, end - start)
         for at in range(0, end - start, size):
             rows = range(start, end)[at : at + size]
             self._forward(rows, None if tokens is None else tokens[at : at + len(rows)].clone())
-        return self._relevance() if end == skim.length else None
+        return self._relevance() if end == piece.length else None
 
     def _upload(self, tokens: list[int]) -> Tensor | None:
         if self._tokens is None:
@@ -104,7 +103,7 @@ class TokenScorer:
             sin=sin,
             longest=len(rows),
         )
-        self._hook.expect(rows)
+        self._hook.rows = rows
         residual = self._decoder.forward(residual, batch, lambda _: None)
         if self._next is not None:
             self._transport.send(residual, self._next)

@@ -1,5 +1,3 @@
-"""Has the draft head propose what follows a step's samples, with no read by the host."""
-
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +13,9 @@ from runtime.models.draft_head import DraftHead
 
 @dataclass(frozen=True)
 class DraftProposer:
+    """Runs the draft head to propose the tokens after a step's samples, with no read by the
+    host."""
+
     head: DraftHead
     sampler: Sampler
     rotations: Rotations
@@ -23,8 +24,8 @@ class DraftProposer:
     def propose(
         self, chunks: list[Chunk], inputs: StepInputs[Tensor], hidden: Tensor, drawn: Tensor
     ) -> Tensor | None:
-        """int32 [proposers, the most that one proposes]. Decode rows lead a batch, so each of
-        their tokens has its draw at the same index of `drawn`."""
+        """Return int32 [proposers, longest proposal]. Decode rows lead a batch, so each of their
+        tokens has its draw at the same index of `drawn`."""
         if not (counts := [chunks[at].propose for at in proposers(chunks)]):
             return None
         sequences = inputs.proposers[: len(counts)]
@@ -49,18 +50,18 @@ class DraftProposer:
 
 
 def proposals(chunks: list[Chunk], proposed: Tensor) -> list[list[int]]:
-    """From what `propose` returned, once it is on the host, in the order of the rows."""
+    """Put what `propose` returned in the order of the rows, once it is on the host."""
     rows = sorted(zip(proposers(chunks), proposed.tolist(), strict=True))
     return [tokens[: chunks[at].propose] for at, tokens in rows]
 
 
 def _last_accepted(
-    inputs: StepInputs[Tensor], drawn: Tensor, most: int, sequences: Tensor
+    inputs: StepInputs[Tensor], drawn: Tensor, drafts: int, sequences: Tensor
 ) -> Tensor:
     """For these sequences, the index of the token after which the last draw that counts was."""
     last = inputs.starts.index_select(0, sequences)
     final = inputs.starts.index_select(0, sequences + 1) - 1
-    for _ in range(most):
+    for _ in range(drafts):
         following = torch.minimum(last + 1, final)
         agreed = drawn.index_select(0, last) == inputs.tokens.index_select(0, following)
         last = torch.where(agreed, following, last)

@@ -1,4 +1,4 @@
-"""From a step's draws, one after each draft, to what each row produced."""
+"""Verifies draft tokens against the tokens that were sampled in their place."""
 
 from math import isfinite
 
@@ -7,7 +7,7 @@ from runtime.protocol.plan import Sample
 
 
 def verified(chunks: list[Chunk], draws: list[Sample]) -> list[Sample]:
-    """`chunks` are the rows that sample."""
+    """Give each sampling chunk one sample: its draws for as long as they agree with its drafts."""
     if len(draws) == len(chunks):
         return draws
     samples, at = [], 0

@@ -1,10 +1,3 @@
-"""Entries as files, which several servers may share.
-
-Readers need only the files, so they take no lock and write nothing. Writers take turns. A file is
-in the index before its first byte is written and until after it is gone, so a writer that is
-killed at any point leaves an index that counts too much, never too little.
-"""
-
 import fcntl
 import os
 import re
@@ -17,9 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from runtime.hicache.format import HEADER_BYTES, KEY_BYTES, Key, depth_of
-from runtime.hicache.tiers.admission import admit
 from runtime.hicache.tiers.index import DirectoryIndex, is_damage
-from runtime.hicache.tiers.interface import EntryChain, ListedEntry, PutResult, TierError
+from runtime.hicache.tiers.interface import EntryChain, ListedEntry, PutResult, TierError, admit
 
 T = TypeVar("T")
 
@@ -29,6 +21,13 @@ _LOCK_SECONDS, _POLL_SECONDS = 10.0, 0.002
 
 
 class DirectoryBackend:
+    """Keeps the page store's entries as files in a directory, which several servers may share.
+
+    Readers need only the files, so they take no lock and write nothing. Writers take turns. A file
+    is in the index before its first byte is written and until after it is gone, so a writer that is
+    killed at any point leaves an index that counts too much, never too little.
+    """
+
     def __init__(self, location: str, cap: int) -> None:
         self._location = Path(os.path.expanduser(location)).absolute()
         self._root = self._location / _FOLDER
@@ -113,18 +112,14 @@ class DirectoryBackend:
             return None
 
     def _read(self, key: Key) -> memoryview | None:
-        try:
-            with open(self._path(key), "rb", buffering=0) as file:
-                return memoryview(file.readall())
-        except FileNotFoundError:
-            return None
+        with suppress(FileNotFoundError), open(self._path(key), "rb", buffering=0) as file:
+            return memoryview(file.readall())
+        return None
 
     def _listed(self, key: Key) -> ListedEntry | None:
-        try:
-            with open(self._path(key), "rb", buffering=0) as file:
-                return ListedEntry(key, os.fstat(file.fileno()).st_size, file.read(HEADER_BYTES))
-        except FileNotFoundError:
-            return None
+        with suppress(FileNotFoundError), open(self._path(key), "rb", buffering=0) as file:
+            return ListedEntry(key, os.fstat(file.fileno()).st_size, file.read(HEADER_BYTES))
+        return None
 
     def _write(self, key: Key, data: memoryview) -> None:
         """Without fsync: what a power cut leaves of an entry fails its checksum."""
@@ -162,8 +157,9 @@ class DirectoryBackend:
                 raise TierError(f"its index: {error}") from None
 
     def _reconcile(self, index: DirectoryIndex) -> None:
-        """Files may have been copied in or deleted, and a power cut may have cost the index its
-        last changes. Only the names are read of files that it knows."""
+        """Make the index agree with the files, which may have been copied in or deleted. A power
+        cut may also have cost it its last changes. Only the names are read of files that it
+        knows."""
         files, known = set(self._keys()), index.keys()
         index.forget(known - files)
         found = filter(None, map(self._listed, sorted(files - known)))
@@ -177,7 +173,7 @@ class DirectoryBackend:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Also makes the store if it is not there, and removes what a killed writer left."""
+        """Hold the writers' lock, make the store if need be, and remove a killed writer's file."""
         deadline = time.monotonic() + _LOCK_SECONDS
         late = TierError(f"another writer has held its lock for {_LOCK_SECONDS:g} s")
         if not self._turn.acquire(timeout=_LOCK_SECONDS):

@@ -1,15 +1,14 @@
-"""Entries in this process's memory."""
-
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 from runtime.hicache.format import Key
-from runtime.hicache.tiers.admission import admit
-from runtime.hicache.tiers.interface import EntryChain, PutResult, TierUsage
+from runtime.hicache.tiers.interface import EntryChain, PutResult, TierUsage, admit
 
 
 class HostBackend:
+    """Keeps the page store's entries in the launcher's memory, evicting the least recently used."""
+
     def __init__(self, cap: int) -> None:
         self._cap = cap
         self._entries: OrderedDict[Key, memoryview] = OrderedDict()  # the next to go comes first

@@ -1,8 +1,3 @@
-"""The sizes of a directory's entries and the order of their use, in SQLite.
-
-It is only ever opened under the directory's lock, and can always be made again from the files.
-"""
-
 import os
 import sqlite3
 from collections.abc import Iterable, Mapping
@@ -31,7 +26,7 @@ ON CONFLICT (key) DO UPDATE SET size = excluded.size, used = excluded.used"""
 
 
 def is_damage(error: sqlite3.Error) -> bool:
-    """As opposed to a fault of the disk, which a new index would meet too."""
+    """Whether the index is damaged. A new index would meet a fault of the disk too."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     return code in (
         sqlite3.SQLITE_CORRUPT,
@@ -42,7 +37,11 @@ def is_damage(error: sqlite3.Error) -> bool:
 
 
 class DirectoryIndex:
-    """Changes last from `commit` on."""
+    """A SQLite index of the sizes of a directory's entries and the order of their use.
+
+    It is only opened under the directory's lock, and can always be made again from the files.
+    Changes last from `commit` on.
+    """
 
     def __init__(self, path: Path) -> None:
         # SQLite would let others read the file. Its journal takes the file's mode.
@@ -68,8 +67,8 @@ class DirectoryIndex:
         return TierUsage(*totals)
 
     def adopt(self, found: Iterable[tuple[Key, int, int]]) -> None:
-        """The key, size and depth of each file that the index lacks. These count as older than
-        all others, the deepest as the oldest, and with them the index is complete."""
+        """Complete the index with the key, size and depth of each file that it lacks. These count
+        as older than all others, the deepest as the oldest."""
         self._db.executemany(_SET, ((key, size, -depth) for key, size, depth in found))
         self._db.execute(
             "UPDATE totals SET (entries, bytes) = "
@@ -78,14 +77,14 @@ class DirectoryIndex:
         self._db.execute("PRAGMA user_version = 1")
 
     def use(self, sizes: Mapping[Key, int]) -> None:
-        """These become the newest, and the first of them the newest of all."""
+        """Mark these as the newest entries, and the first of them as the newest of all."""
         (newest,) = self._db.execute("SELECT max(used) FROM entries").fetchone()
         top = max(newest or 0, 0) + len(sizes)
         rows = ((key, size, top - at) for at, (key, size) in enumerate(sizes.items()))
         self._db.executemany(_SET, rows)
 
     def beyond(self, cap: int) -> list[Key]:
-        """The oldest entries, without which the rest keep to the cap."""
+        """Return the oldest entries, without which the rest keep to the cap."""
         keys, excess = [], self.usage().bytes - cap
         rows = self._db.execute("SELECT key, size FROM entries ORDER BY used")
         while excess > 0:

@@ -12,23 +12,25 @@ from runtime.hicache.format import Key, anchor_key
 
 
 class TierError(Exception):
-    """A back end cannot do what was asked, for now. The message holds no password."""
+    """A back end of the page store has failed, for now. The message holds no password."""
 
 
 class ChainLink(NamedTuple):
+    """The key of one page or anchor of a stored prefix."""
+
     key: Key
     is_page: bool
 
 
 @dataclass(frozen=True)
 class EntryChain:
-    """A prefix as the tiers know it."""
+    """The keys of a prefix's pages and anchors, which a tier marks as used together."""
 
     pages: Sequence[Key]  # from the prefix's first page on, whichever of them are being written
     anchors: Sequence[int] = ()  # the length in pages at which each lies
 
     def links(self) -> list[ChainLink]:
-        """Each comes after all that it needs."""
+        """List the pages and anchors, each after all that it needs."""
         links, anchors = [], set(self.anchors)
         for length, key in enumerate(self.pages, start=1):
             links.append(ChainLink(key, True))
@@ -37,13 +39,37 @@ class EntryChain:
         return links
 
 
+def admit(
+    links: Sequence[ChainLink], held: Mapping[Key, int], offered: Mapping[Key, memoryview], cap: int
+) -> tuple[dict[Key, int], int]:
+    """Choose what a `put` keeps: the links' sizes in order, and how many leading pages they make.
+
+    `held` has the size of each link that the tier holds. The rest of the tier can be evicted, so
+    only the chain itself has to fit. Links beyond a missing page are of no use until it is back,
+    so they are not kept: they stay as old as they were.
+    """
+    kept: dict[Key, int] = {}
+    pages = total = 0
+    for key, is_page in links:
+        size = held[key] if key in held else len(offered[key]) if key in offered else None
+        if size is not None and total + size <= cap:
+            kept[key] = size
+            total += size
+            pages += is_page
+        elif is_page:
+            break
+    return kept, pages
+
+
 class TierUsage(NamedTuple):
+    """How much a tier of the page store holds."""
+
     entries: int
     bytes: int
 
 
 class PutResult(NamedTuple):
-    """Of a `put`."""
+    """What a back end's `put` wrote and evicted, and what it holds afterwards."""
 
     pages: int  # how many of the chain's leading pages are held now
     written: int  # entries
@@ -52,7 +78,10 @@ class PutResult(NamedTuple):
 
 
 class TierBackend(Protocol):
-    """Any thread may call any method. A fault raises TierError or OSError within a bounded time."""
+    """A key-value store with a size cap, which holds the entries of one tier of the page store.
+
+    Any thread may call any method. A fault raises TierError or OSError within a bounded time.
+    """
 
     def has(self, keys: Sequence[Key]) -> list[bool]: ...
 
@@ -72,16 +101,18 @@ class TierBackend(Protocol):
 
 
 class ListedEntry(NamedTuple):
+    """One entry in the listing of a storage back end."""
+
     key: Key
     size: int
     header: bytes  # the first HEADER_BYTES, if it has as many
 
 
 class StorageBackend(TierBackend, Protocol):
-    """A back end that outlives the server, and that `flipserve store` looks after."""
+    """A tier back end that outlives the server, and that `flipserve store` can check and list."""
 
     def check(self) -> None:
         """Raise TierError, and create nothing, unless there is a store here."""
 
     def listing(self) -> Iterator[ListedEntry]:
-        """Every entry that is really there, whatever an index says."""
+        """Yield every entry that is really there, whatever an index says."""

@@ -1,4 +1,5 @@
-"""From flags to tiers. A new back end is a `StorageBackend`, listed in `_SCHEMES`."""
+"""Opens the tiers that the flags name. A new back end is a `StorageBackend`, listed in
+`_SCHEMES`."""
 
 import os
 import re
@@ -37,15 +38,15 @@ def open_host(cap: int) -> Tier:
 
 
 def open_storage(location: str, cap: int) -> Tier:
-    """Raises BootError for a location that can never work. One that is only down, full or
-    read-only is warned of, and tried again. A store that exceeds the cap is cut down to it."""
+    """Open the storage tier, and cut it down to the cap. A location that can never work raises
+    BootError; one that is only down, full or read-only is warned of, and tried again."""
     tier = Tier(redact_location(location), storage_backend(location, cap), cap)
     tier.touch(EntryChain([]))
     return tier
 
 
 def storage_backend(location: str, cap: int) -> StorageBackend:
-    """Neither connects nor writes, so it also serves to check a location early."""
+    """Make a location's back end. It neither connects nor writes, so it also checks flags early."""
     scheme = re.match(r"([A-Za-z][\w+.-]*)://", location)
     if scheme is None:
         if redact_value(location) != location:  # or a directory would be named after the password
@@ -72,7 +73,7 @@ def storage_backend(location: str, cap: int) -> StorageBackend:
 
 
 def redact_location(location: str) -> str:
-    """A URL may hold a password before its host, and in its query."""
+    """Hide a URL's password, which may be before its host or in its query."""
     if "://" not in location:
         return location
     scheme, _, rest = location.partition("://")

@@ -1,10 +1,3 @@
-"""Entries in Redis or Valkey, which several servers may share.
-
-An entry is a string. A sorted set has the order of use, and a hash the sizes. Scripts change all
-three at once. Redis may evict any of them by itself, so a string's presence is always asked of
-the string, and an index that has lost a part is made again.
-"""
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +21,13 @@ _NAME = re.compile(f"{scripts.ENTRY}([0-9a-f]{{{2 * KEY_BYTES}}})".encode())
 
 
 class RedisBackend:
+    """Keeps the page store's entries in Redis or Valkey, which several servers may share.
+
+    An entry is a string. A sorted set has the order of use, and a hash the sizes. Scripts change
+    all three at once. Redis may evict any of them by itself, so a string's presence is always asked
+    of the string, and an index that has lost a part is made again.
+    """
+
     def __init__(self, url: str, cap: int) -> None:
         self._cap = cap
         try:
@@ -136,7 +136,7 @@ class RedisBackend:
         raise TierError("Redis keeps evicting the index; raise its maxmemory")
 
     def _rebuild(self) -> None:
-        """Two servers may do this at once, and one may be killed halfway."""
+        """Rebuild the index. Two servers may do so at once, and one may be killed halfway."""
         self._client.eval(scripts.BEGIN, 0)
         found = [(key.hex(), depth_of(header)) for key, _, header in self.listing()]
         for at in range(0, len(found), _SCAN_KEYS):

@@ -33,8 +33,8 @@ local function drop(key)
 end
 """
 
-# Takes the cap, and the links as `p` or `a` before each key. Admits as `admission.admit` does.
-# Answers with the numbers of an `Outcome`, or with none if the index must be made again.
+# Takes the cap, and the links as `p` or `a` before each key. Admits as `interface.admit` does.
+# Answers with the numbers of a `PutResult`, or with none if the index must be made again.
 PUT = f"""{_COMMON}
 if not consistent() or redis.call('HGET', SIZES, 'complete') ~= '1' then return {{}} end
 local cap = tonumber(ARGV[1])

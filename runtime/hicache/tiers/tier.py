@@ -1,5 +1,3 @@
-"""A back end as the keeper uses it: entries are checked, and a fault costs only hits."""
-
 import logging
 import threading
 import time
@@ -22,14 +20,18 @@ _CALM_SECONDS = 30.0
 
 @dataclass
 class _Backoff:
+    """How long a tier's reads or writes pause after a fault."""
+
     pause: float = 0.0  # 0 while all is well
     until: float = 0.0
 
 
 class Tier:
-    """Any thread may call any method, and none raises. Calls block for as long as the I/O takes.
+    """One tier of the page store: a back end whose entries are verified and whose faults are
+    misses.
 
-    Reads and writes back off separately, so a full or read-only store still gives hits.
+    Any thread may call any method, and none raises. Calls block for as long as the I/O takes. Reads
+    and writes back off separately, so a full or read-only store still gives hits.
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class Tier:
         return outcome.pages
 
     def touch(self, chain: EntryChain) -> int | None:
-        """Only the anchors that the chain names count as used; others along it grow old."""
+        """Mark a chain as used. Anchors along it that it does not name still grow old."""
         return self.put(chain, ())
 
     def remove(self, keys: Sequence[Key]) -> None:
@@ -84,7 +86,7 @@ class Tier:
             self._attempt(self._writes, lambda: self._backend.remove(keys))
 
     def clear(self) -> bool:
-        """Also removes what other servers and models wrote. False after a fault."""
+        """Remove all entries, also other servers' and models'. Return False after a fault."""
         with self._lock:
             self._writes.until = 0.0  # someone waits for the answer, so it is always tried
         if self._attempt(self._writes, self._backend.clear) is None:

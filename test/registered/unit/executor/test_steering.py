@@ -177,7 +177,9 @@ def test_prompts_are_scored_in_bounded_slices_on_any_split(seed, on_members, mon
             return rows[:, own.start : own.stop]
 
         own = shares[member]
-        return scorer.scores(chunks, scorer.score(chunks, logits, targets.int(), head, group, own))
+        return scorer.read_prompt_logprobs(
+            chunks, scorer.prompt_logprobs(chunks, logits, targets.int(), head, group, own)
+        )
 
     expected = logits.log_softmax(1)
     for samples in on_members([0, 0, 7, SIZE] if seed == 3 else random_edges(random), run):

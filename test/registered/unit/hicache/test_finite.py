@@ -48,9 +48,9 @@ def judged(pool, components, parts):
     """Whether a server takes the entry, and what `store verify` says."""
     cells = tuple((0, head) for head in range(CELLS))
     shape = EntryShape(pool, cells, PoolShape(Axis.KV_HEAD, components))
-    unsealed = EntryBuilder(shape)
-    unsealed.cells[:] = torch.cat([x.flatten(1).view(torch.uint8) for x in parts], 1).numpy()
-    data = unsealed.seal(KEY, EntryLabel(80, 0)).data
+    builder = EntryBuilder(shape)
+    builder.cells[:] = torch.cat([x.flatten(1).view(torch.uint8) for x in parts], 1).numpy()
+    data = builder.seal(KEY, EntryLabel(80, 0)).data
     return decode(data, KEY, shape) is not None, examine(data, KEY)
 
 

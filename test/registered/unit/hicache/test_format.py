@@ -37,9 +37,9 @@ def keys(tokens, salt="", identity=IDENTITY):
 
 
 def sealed(shape=SHAPE, position=48):
-    unsealed = EntryBuilder(shape)
-    unsealed.cells[:] = np.arange(unsealed.cells.size).reshape(unsealed.cells.shape)
-    return unsealed.seal(KEY, EntryLabel(position, 0xDEADBEEF))
+    builder = EntryBuilder(shape)
+    builder.cells[:] = np.arange(builder.cells.size).reshape(builder.cells.shape)
+    return builder.seal(KEY, EntryLabel(position, 0xDEADBEEF))
 
 
 def test_keys_are_as_documented():

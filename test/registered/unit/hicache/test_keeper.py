@@ -1,4 +1,4 @@
-"""The keeper as a whole: any layout reads any other's bytes, and what makes it fail."""
+"""The store server as a whole: any layout reads any other's bytes, and what makes it fail."""
 
 import torch
 
@@ -33,14 +33,14 @@ def test_any_ranks_load_bit_for_bit_what_any_others_exported(start, tmp_path):
         assert reader.fetch(hit=4, held=5, pages=5) == (0, 0)
 
 
-def test_a_rank_with_other_weights_stops_the_keeper(start):
+def test_a_rank_with_other_weights_stops_the_server(start):
     ranks = start(last_model=b"another model")
-    wait_until(lambda: ranks.server.failure, "the keeper to fail")
+    wait_until(lambda: ranks.server.failure, "the store server to fail")
     assert "model of rank 1" in ranks.server.failure
-    assert 1 not in ranks.server._hellos
+    assert 1 not in ranks.server._rank_cells
 
 
-def test_a_bug_in_a_worker_is_a_miss_and_one_in_the_keeper_a_failure(start, monkeypatch, caplog):
+def test_a_bug_in_a_worker_is_a_miss_and_one_in_the_server_a_failure(start, monkeypatch, caplog):
     ranks = start()
     monkeypatch.setattr(TieredStore, "prefix_keys", None)
     assert (ranks.save(), ranks.fetch()) == (None, (0, 0))
@@ -48,4 +48,4 @@ def test_a_bug_in_a_worker_is_a_miss_and_one_in_the_keeper_a_failure(start, monk
     assert ranks.server.failure is None
     monkeypatch.setattr(reads.FetchHandler, "discard", None)
     ranks.orders.send(DiscardPrefetch(0))
-    wait_until(lambda: ranks.server.failure, "the keeper to fail")
+    wait_until(lambda: ranks.server.failure, "the store server to fail")

@@ -1,4 +1,4 @@
-"""The keeper's fetches: what hits, when it is answered, and when it is given up."""
+"""The store server's fetches: what hits, when it is answered, and when it is given up."""
 
 import threading
 import time

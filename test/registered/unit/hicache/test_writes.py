@@ -1,4 +1,4 @@
-"""The keeper's saves: what is stored, what is withheld, and what is given up."""
+"""The store server's saves: what is stored, what is withheld, and what is given up."""
 
 from types import SimpleNamespace
 
@@ -42,8 +42,8 @@ def test_ranks_that_agree_on_other_tokens_than_the_leaders_store_nothing(start):
 
 def test_cells_that_two_ranks_claim_are_not_stored(start):
     ranks = start()
-    wait_until(lambda: len(ranks.server._hellos) == 2, "both ranks")
-    first, second = (ranks.server._hellos[rank].cells["kv"]["tp"] for rank in range(2))
+    wait_until(lambda: len(ranks.server._rank_cells) == 2, "both ranks")
+    first, second = (ranks.server._rank_cells[rank].cells["kv"]["tp"] for rank in range(2))
     second[0] = first[0]
     assert ranks.save() == 0
 
