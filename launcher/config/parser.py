@@ -58,6 +58,9 @@ def parse_config(arguments: Sequence[str], program: str = "launch_server") -> Se
         name, equals, value = argument.partition("=")
         if FLAG_NAME.fullmatch(name) and spelling(name) in parser._option_string_actions:
             name = spelling(name)
+        if equals and name in FIELDS and value_type(FIELDS[name]) is bool:
+            off = flag_name(f"no_{FIELDS[name].name}")
+            parser.error(f"{name} takes no value; to turn it off, give {off}")
         spelled.append(name + equals + value)
     return config_from(vars(parser.parse(spelled)))
 

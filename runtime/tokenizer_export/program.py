@@ -39,13 +39,12 @@ def main(folder: str) -> None:
 
 
 def _in_plain_utf8(folder: Path, scratch: Path) -> Path:
-    """Mirror the folder without the BOMs and UTF-16 of Windows' editors. transformers refuses them
+    """Mirror the folder without the BOMs of Windows' editors. transformers refuses them
     in JSON, and would put a template's BOM into every prompt."""
     for path in folder.iterdir():
         if path.is_file() and (path.name in _EDITED_JSON or path.name == "chat_template.jinja"):
-            data = path.read_bytes()
             try:
-                text = data.decode(json.detect_encoding(data))
+                text = path.read_bytes().decode("utf-8-sig")
             except UnicodeDecodeError as error:
                 raise ValueError(f"{path.name} is not in UTF-8: {error}") from None
             (scratch / path.name).write_bytes(text.encode())

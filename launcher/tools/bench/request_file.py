@@ -1,7 +1,5 @@
 """Reads requests from a JSONL file."""
 
-import codecs
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,9 +24,16 @@ class _Checked(msgspec.Struct):
 
 def read_requests(path: Path, max_tokens: int) -> list[Body]:
     """`max_tokens` is for the lines that give no limit."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise BootError(f"cannot read {path}: {error.strerror}; check --file") from None
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise BootError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
     bodies = []
     # str.splitlines would also split at characters that JSON allows inside a string.
-    for number, line in enumerate(re.split("\r\n|\r|\n", _read_text(path)), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         # Files that were joined keep their byte order marks.
         if line := line.lstrip("\ufeff").strip():
             try:
@@ -38,20 +43,6 @@ def read_requests(path: Path, max_tokens: int) -> list[Body]:
     if not bodies:
         raise BootError(f"{path} holds no requests; {_EXAMPLE}")
     return bodies
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise BootError(f"cannot read {path}: {error.strerror}; check --file") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "UTF-16" if wide else "UTF-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        number = data[: error.start].decode(encoding).count("\n") + 1
-        raise BootError(f"{path}, line {number}: not {encoding}; save the file as UTF-8") from None
 
 
 def _parse(line: str, max_tokens: int) -> Body:

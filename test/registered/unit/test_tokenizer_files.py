@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
 from runtime.api.chat.tokenizer import Tokenizer
+from runtime.errors import BootError
 
 # Unlike Qwen2's pattern, this keeps a combining mark with its letter and digits together.
 PATTERN = r" ?[\p{L}\p{M}]+|\p{N}+|[^\s\p{L}\p{M}\p{N}]+|\s+"
@@ -57,7 +58,7 @@ def test_a_vocabulary_without_that_file_is_split_by_the_configured_pattern(folde
 
 def test_files_saved_on_windows_give_the_same_chat(hybrid, tmp_path):
     encodings = {
-        "config.json": "utf-16",
+        "config.json": "utf-8-sig",
         "tokenizer.json": "utf-8-sig",
         "tokenizer_config.json": "utf-8-sig",
         "chat_template.jinja": "utf-8-sig",
@@ -69,3 +70,6 @@ def test_files_saved_on_windows_give_the_same_chat(hybrid, tmp_path):
         Tokenizer.load(each).encode_chat(chat, {}, 1000) for each in (tmp_path, hybrid)
     )
     assert edited == clean
+    (tmp_path / "config.json").write_text((hybrid / "config.json").read_text(), "utf-16")
+    with pytest.raises(BootError, match=r"config\.json is not in UTF-8"):
+        Tokenizer.load(tmp_path)

@@ -72,6 +72,8 @@ def test_the_command_line_turns_off_a_switch_of_the_file(read, name):
 def test_a_switch_is_turned_off_by_its_synonym_too(read):
     assert read("disable-cuda-graph: true", "m", "--no-enforce-eager") == ServerConfig("m")
     assert read("", "m", "--no-enable-prefix-caching").disable_radix_cache
+    with pytest.raises(BootError, match="to turn it off, give --no-canary"):
+        read("canary: true", "m", "--canary=false")
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_a_server_that_is_down_or_silent_is_named(capsys):
     assert "1 failed: silent for 0.05 s" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     lines = ['{"prompt": "é\u2028", "top_p": 0.5}', "", " ", '{"prompt": [1], "max_tokens": 2}', ""]
@@ -180,6 +180,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         {"prompt": "é\u2028", "top_p": 0.5, "max_tokens": 9},
         {"prompt": [1], "max_tokens": 2},
     ]
+
+
+def test_a_file_in_utf_16_is_refused_with_the_remedy(tmp_path):
+    (file := tmp_path / "file").write_text('{"prompt": "a"}', "utf-16")
+    with pytest.raises(BootError, match="line 1: not UTF-8; save the file as UTF-8"):
+        read_requests(file, 9)
 
 
 @pytest.mark.parametrize(
