@@ -128,7 +128,10 @@ class _Spellings(SimpleNamespace):
 def _read(folder: Path) -> tuple[_Definition, dict[int, _Added]]:
     """With the added tokens, of which some checkpoints list more in their configuration."""
     path, config = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    text = _contents(path) if path.exists() else _convert(folder)
+    try:  # older forms are left to transformers
+        text = _contents(path) if path.exists() else export_tokenizer(folder).definition
+    except ValueError:
+        raise ValueError("it has no tokenizer.json, and transformers cannot make one") from None
     definition = msgspec.json.decode(text, type=_Definition)
     added = {each.id: each for each in definition.added_tokens}
     if config.exists():
@@ -138,14 +141,6 @@ def _read(folder: Path) -> tuple[_Definition, dict[int, _Added]]:
 
 def _contents(path: Path) -> bytes:
     return path.read_bytes().removeprefix(codecs.BOM_UTF8)
-
-
-def _convert(folder: Path) -> bytes:
-    """Older forms are left to transformers."""
-    try:
-        return export_tokenizer(folder).definition.encode()
-    except ValueError:
-        raise ValueError("it has no tokenizer.json, and transformers cannot make one") from None
 
 
 def _speller(definition: _Definition) -> Callable[[str], bytes]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from runtime.api.errors import ApiError
+from runtime.api.errors import ApiError, bad_field, missing
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -128,29 +128,25 @@ def load(data: bytes) -> Any:
 
 def _check_neutral(field: str, value: Any, neutral: tuple[Any, ...] | None) -> None:
     if neutral is None:
-        raise ApiError(
-            f"{field} is not a field that this route supports; remove it",
-            field,
-            code="unknown_parameter",
+        raise bad_field(
+            field, "is not a field that this route supports; remove it", "unknown_parameter"
         )
     if value not in neutral:
         otherwise = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
-        raise ApiError(
-            f"{field} is not supported on this route; remove it{otherwise}",
-            field,
-            code="unsupported_parameter",
+        raise bad_field(
+            field, f"is not supported on this route; remove it{otherwise}", "unsupported_parameter"
         )
 
 
 def _explain(complaint: str, prefix: str) -> ApiError:
     problem, _, path = complaint.replace(" - at `key` in ", " - at ").rpartition(" - at `$.")
     problem, path = (problem, path.removesuffix("`")) if problem else (complaint, "")
-    if missing := re.fullmatch("Object missing required field `(.*)`", problem):
-        field = prefix + ".".join(filter(None, (path, missing[1])))
-        return ApiError(f"{field} is missing; add it", field)
+    if absent := re.fullmatch("Object missing required field `(.*)`", problem):
+        field = prefix + ".".join(filter(None, (path, absent[1])))
+        return missing(field)
     field = prefix + path.removesuffix("[...]")  # msgspec does not name a key
     problem = problem[0].lower() + problem[1:200]
-    return ApiError(f"{field} is not valid ({problem}); correct it", field)
+    return bad_field(field, f"is not valid ({problem}); correct it")
 
 
 def _check_values(container: dict[str, Any] | list[Any], path: tuple[str | int, ...]) -> None:

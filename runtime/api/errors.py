@@ -37,6 +37,15 @@ class ApiError(Exception):
         }
 
 
+def bad_field(field: str, problem: str, code: str | None = None) -> ApiError:
+    """Make the 400 whose message is the field's name and then `problem`."""
+    return ApiError(f"{field} {problem}", field, code=code)
+
+
+def missing(field: str) -> ApiError:
+    return bad_field(field, "is missing; add it")
+
+
 def busy(what: str) -> ApiError:
     return ApiError(what, status=429, code="queue_full", headers={"Retry-After": "1"})
 

@@ -9,7 +9,7 @@ from runtime.api.budget import Budget, Claim
 from runtime.api.chat.tokenizer import Tokenizer, TooManyTokens
 from runtime.api.client.inbox import Inbox
 from runtime.api.client.scheduler_client import SchedulerClient
-from runtime.api.errors import ApiError, busy, overlong
+from runtime.api.errors import bad_field, busy, overlong
 from runtime.api.facts import ServerFacts
 from runtime.api.generation import Generation, Reply
 from runtime.api.grammar.check import GrammarCheck
@@ -46,10 +46,8 @@ class Prepared:
     def nbytes(self) -> int:
         """What its choices hold before their first tokens. The leader has each one's prompt."""
         request, tokens = self.request, len(self.prompt)
-        scores = (
-            ENTRY_BYTES * (1 + (request.top_logprobs or 0)) if request.wants_prompt_logprobs else 0
-        )
-        return tokens * scores + request.n * (_CHOICE_BYTES + 8 * tokens)
+        table = ENTRY_BYTES * request.prompt_logprobs_width
+        return tokens * table + request.n * (_CHOICE_BYTES + 8 * tokens)
 
 
 class Frontend:
@@ -76,25 +74,24 @@ class Frontend:
         """Tokenize and check the requests of one call. Any thread may call this."""
         choices = sum(request.n for request in requests)
         field = "n" if choices > len(requests) else requests[0].prompt_field.partition("[")[0]
-        if choices > (most := min(MAX_CHOICES, self.facts.places)):
-            flag = " or raise --max-queued-requests" if most < MAX_CHOICES else ""
-            raise ApiError(
-                f"{field} asks for {choices:,} replies but one call may have {most:,}; "
-                f"split the call{flag}",
+        if choices > (limit := min(MAX_CHOICES, self.facts.places)):
+            flag = " or raise --max-queued-requests" if limit < MAX_CHOICES else ""
+            raise bad_field(
                 field,
+                f"asks for {choices:,} replies but one call may have {limit:,}; "
+                f"split the call{flag}",
             )
         prepared, size = [], 0
         width = sum(request.n * (request.top_logprobs or 0) for request in requests)
         for request in requests:
             prepared.append(self._prepare(request, width))
-            alternatives = (request.top_logprobs or 0) if request.wants_prompt_logprobs else 0
-            tokens = len(prepared[-1].prompt) * (1 + alternatives)
+            tokens = len(prepared[-1].prompt) * max(request.prompt_logprobs_width, 1)
             size += request.n * (tokens + len(request.grammar or ""))
             if size > MAX_CALL_SIZE and choices > 1:
-                raise ApiError(
-                    f"{field} asks for replies that have more than {MAX_CALL_SIZE:,} prompt "
-                    "tokens, prompt logprobs and characters of grammar in all; split the call",
+                raise bad_field(
                     field,
+                    f"asks for replies that have more than {MAX_CALL_SIZE:,} prompt "
+                    "tokens, prompt logprobs and characters of grammar in all; split the call",
                 )
         return prepared
 
@@ -134,16 +131,16 @@ class Frontend:
 
     def check_tokens(self, tokens: list[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.facts.vocabulary:
-            raise ApiError(
-                f"{field} has a token outside the model's vocabulary; "
-                f"use ids from 0 to {self.facts.vocabulary - 1}",
+            raise bad_field(
                 field,
+                "has a token outside the model's vocabulary; "
+                f"use ids from 0 to {self.facts.vocabulary - 1}",
             )
 
     def _prepare(self, request: GenerationRequest, width: int) -> Prepared:
         """`width` is how many alternatives the call gains with a token of every choice."""
         if request.rid is not None and not RID.fullmatch(request.rid):
-            raise ApiError("rid must be 1 to 128 letters, digits or any of _.:/+@#-", "rid")
+            raise bad_field("rid", "must be 1 to 128 letters, digits or any of _.:/+@#-")
         self.check_tokens(request.options.stop_token_ids, "stop_token_ids")
         self.check_tokens([*map(int, request.options.logit_bias)], "logit_bias")
         context = self.scheduler.ready.context_length
@@ -151,30 +148,25 @@ class Frontend:
         boundaries = self.tokenizer.boundaries(prompt) if isinstance(request.prompt, Chat) else ()
         stop_tokens = self._stop_tokens(request)
         sampling = sampling_for(request, self.defaults, stop_tokens, self.facts.vocabulary)
-        most = _reply_length(request, len(prompt), context)
-        if request.top_logprobs:
-            most = min(most, _length_with_alternatives(request, width))
+        length = _reply_length(request, len(prompt), context, width)
         sparse_after = self._sparse_after(request, prompt)
-        return Prepared(request, prompt, boundaries, most, sampling, stop_tokens, sparse_after)
+        return Prepared(request, prompt, boundaries, length, sampling, stop_tokens, sparse_after)
 
     def _sparse_after(self, request: GenerationRequest, tokens: list[int]) -> int | None:
         """A prompt whose logprobs are wanted has no token to spare. Several dense choices share
         one prefill, where sparse ones would each have their own."""
         threshold, prompt = self.facts.sparse_threshold, request.prompt
-        allowed = (
-            request.options.sparse_prefill and not request.wants_prompt_logprobs and request.n == 1
-        )
-        if threshold is None or len(tokens) < threshold or not allowed:
+        if threshold is None or len(tokens) < threshold or not request.options.sparse_prefill:
+            return None
+        if request.wants_prompt_logprobs or request.n > 1:
             return None
         if isinstance(prompt, Chat):
             return self.tokenizer.preamble(prompt.messages, prompt.variables, tokens)
         return 0
 
     def _prompt(self, request: GenerationRequest, context: int) -> list[int]:
-        field = request.prompt_field
-        pooled = (
-            sum(self.scheduler.stats.pools["kv"]) * self.facts.config.get("page_size", 0) == context
-        )
+        field, pages = request.prompt_field, sum(self.scheduler.stats.pools["kv"])
+        pooled = pages * self.facts.config.get("page_size", 0) == context
         flags = "--max-total-tokens or --mem-fraction-static" if pooled else "--context-length"
         remedy = f"shorten it or raise {flags}"
         try:
@@ -184,7 +176,7 @@ class Frontend:
                 f"{field} has {error}, and the context holds {context:,} tokens; {remedy}", field
             ) from None
         if not prompt or (isinstance(request.prompt, TextPrompt) and not request.prompt.text):
-            raise ApiError(f"{field} is empty; send at least one token", field)
+            raise bad_field(field, "is empty; send at least one token")
         if len(prompt) >= context:
             raise overlong(
                 f"{field} has {len(prompt):,} tokens but the context holds {context:,}, "
@@ -223,39 +215,30 @@ class Frontend:
         return self.scheduler.submit(submit, arrived)
 
 
-def _reply_length(request: GenerationRequest, prompt: int, context: int) -> int:
-    least, most, room = request.options.min_tokens, request.max_tokens, context - prompt
+def _reply_length(request: GenerationRequest, prompt: int, context: int, width: int) -> int:
+    """Return the reply's token limit. A default shrinks to fit; a given length must fit."""
+    min_tokens, max_tokens, room = request.options.min_tokens, request.max_tokens, context - prompt
+    given = (request.max_tokens_field, max_tokens or 0), ("min_tokens", min_tokens)
     field = request.prompt_field
-    for name, wanted in _given_lengths(request):
+    for name, wanted in given:
         if wanted > room:
             raise overlong(
                 f"{field} has {prompt:,} tokens and {name} is {wanted:,}, but the context holds "
                 f"{context:,}; lower {name} to {room:,} or shorten {field}",
                 name,
             )
-    if most is None:
-        return max(least, min(request.default_max_tokens or room, room))
-    if least > most:
-        raise ApiError(
-            f"min_tokens is {least:,} but {request.max_tokens_field} is {most:,}; lower it",
-            "min_tokens",
-        )
-    return most
-
-
-def _length_with_alternatives(request: GenerationRequest, width: int) -> int:
-    room = MAX_ALTERNATIVES // width
-    for name, wanted in _given_lengths(request):
+    if max_tokens is None:
+        max_tokens = max(min_tokens, min(request.default_max_tokens or room, room))
+    elif min_tokens > max_tokens:
+        problem = f"is {min_tokens:,} but {request.max_tokens_field} is {max_tokens:,}"
+        raise bad_field("min_tokens", f"{problem}; lower it")
+    if request.top_logprobs:
+        room = MAX_ALTERNATIVES // width
+    for name, wanted in given:
         if wanted > room:
-            raise ApiError(
-                f"{name} is {wanted:,}, but one call's logprobs may list {MAX_ALTERNATIVES:,} "
-                f"alternatives; lower it to {room:,}, or ask for fewer alternatives or choices",
+            raise bad_field(
                 name,
+                f"is {wanted:,}, but one call's logprobs may list {MAX_ALTERNATIVES:,} "
+                f"alternatives; lower it to {room:,}, or ask for fewer alternatives or choices",
             )
-    return room
-
-
-def _given_lengths(request: GenerationRequest) -> list[tuple[str, int]]:
-    """By their fields. Unlike a default, these never shrink to fit."""
-    least, most = request.options.min_tokens, request.max_tokens or 0
-    return [(request.max_tokens_field, most), ("min_tokens", least)]
+    return min(max_tokens, room)

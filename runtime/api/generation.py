@@ -62,13 +62,12 @@ class Generation:
         options = request.options
         self.request = request
         self.inbox = inbox
+        self.table = inbox.table
         self.rid = inbox.submit.rid
         self.prompt = inbox.submit.prompt
         self.is_first = inbox is first
         self.completion_tokens = 0
-        self.finish: FinishReason | None = (
-            None  # like `failure`, set when the last token is decoded
-        )
+        self.finish: FinishReason | None = None  # like `failure`, set with the last token's text
         self.failure: ApiError | None = None
         self.matched: str | int | None = None  # the stop string or stop token that ended it
         self._scheduler = scheduler
@@ -81,18 +80,6 @@ class Generation:
         self._parser = new_parser() if new_parser else None
         self._cut: FinishReason | None = None  # set once later tokens no longer count
         self._new_text, self._new_offsets = bytearray(), array("i")
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.inbox.cached_tokens
-
-    @property
-    def skipped_tokens(self) -> int:
-        return self.inbox.skipped_tokens
-
-    @property
-    def table(self) -> TokenTable:
-        return self.inbox.table
 
     @property
     def scores(self) -> TokenTable:
@@ -169,8 +156,8 @@ class Reply:
         return Usage(
             sum(len(choice.prompt) for choice in firsts),
             sum(choice.completion_tokens for choice in self.choices),
-            sum(choice.cached_tokens for choice in firsts),
-            sum(choice.skipped_tokens for choice in firsts),
+            sum(choice.inbox.cached_tokens for choice in firsts),
+            sum(choice.inbox.skipped_tokens for choice in firsts),
         )
 
     def abort(self) -> None:

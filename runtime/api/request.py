@@ -95,6 +95,11 @@ class GenerationRequest:
     max_tokens_field: str = "max_tokens"
     grammar_field: str = "response_format"
 
+    @property
+    def prompt_logprobs_width(self) -> int:
+        """How many logprobs are kept for each prompt token."""
+        return 1 + (self.top_logprobs or 0) if self.wants_prompt_logprobs else 0
+
 
 def grammar_fields(constraint: Constraint | None) -> dict[str, Any]:
     """Those of a request whose reply holds nothing but what the constraint describes."""

@@ -38,9 +38,7 @@ class GrammarMatchers:
     def answer(self, request: MaskRequest) -> MaskReply:
         if request.grammar is not None:
             self._replies[request.key] = self._open(request.grammar)
-            if (
-                request.tokens
-            ):  # until its first mask, a lexer has only the fuel that compiling left
+            if request.tokens:  # until its first mask, a lexer has only the fuel left by compiling
                 self._replies[request.key].matcher.compute_bitmask()
         reply = self._replies[request.key]
         matcher, grammar = reply.matcher, reply.grammar

@@ -1,12 +1,13 @@
-"""One server's Prometheus metrics. Gauges and most counters are read from the leader's `SchedulerStats`."""
+"""One server's Prometheus metrics. Gauges and most counters come from `SchedulerStats`."""
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate, product
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -16,8 +17,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from runtime.observability.store_stats import StoreStats, store_families
-from runtime.protocol.messages import DeclineReason, FlipRecord, Ready, SchedulerStats
+from runtime.observability.store_stats import StoreStats, StoreTier, TierStats
+from runtime.protocol.messages import DeclineReason, FinishReason, FlipRecord, Ready, SchedulerStats
 from runtime.protocol.plan import POOLS, Phase, RefusalReason, other_phase
 from runtime.protocol.store import Tier
 
@@ -25,7 +26,6 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _PHASES: tuple[Phase, ...] = get_args(Phase)
 _CAUSES = ("flip", "hit")
-_FINISH_REASONS = ("stop", "length", "abort", "error")
 _STATUSES = (200, 400, 401, 403, 404, 405, 408, 413, 429, 499, 500, 503)
 _SECONDS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5),
@@ -49,6 +49,11 @@ class Durations:
         self.counts[bisect_left(_SECONDS, seconds)] += times
         self.seconds += seconds * times
 
+    def sample(self) -> tuple[list[tuple[str, float]], float]:
+        """Return the cumulative buckets and the sum, as Prometheus takes them."""
+        edges = [*map(str, _SECONDS), "+Inf"]
+        return list(zip(edges, accumulate(self.counts), strict=True)), self.seconds
+
 
 class LauncherStats(NamedTuple):
     """What no one leader knows."""
@@ -70,10 +75,8 @@ class Metrics(Collector):
         self._launcher_stats = launcher_stats
         self._flips = {direction(phase): Durations() for phase in _PHASES}
         self._flip_bytes = {"kv": 0, "gdn": 0, "weights": 0}
-        self._finished = dict.fromkeys(_FINISH_REASONS, 0)
+        self._finished = dict.fromkeys(get_args(FinishReason), 0)
         self._responses: Counter[tuple[str, int]] = Counter()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
 
     def count_flip(self, flip: FlipRecord) -> None:
         self._flips[direction(flip.phase)].observe(flip.seconds)
@@ -81,8 +84,7 @@ class Metrics(Collector):
         self._flip_bytes["gdn"] += flip.gdn_bytes
         self._flip_bytes["weights"] += flip.weight_bytes
 
-    def count_finish(self, reason: str) -> None:
-        """Count a request that ended. `reason` is stop, length, abort or error."""
+    def count_finish(self, reason: FinishReason) -> None:
         self._finished[reason] += 1
 
     def declare_routes(self, routes: Iterable[str]) -> None:
@@ -93,134 +95,83 @@ class Metrics(Collector):
         self._responses[route, status] += 1
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        launcher = self._launcher_stats()
-        yield CounterMetricFamily("flipserve_restarts", "Restarts of the ranks.", launcher.restarts)
-        yield CounterMetricFamily(
-            "flipserve_dropped_frames",
-            "Strangers' connections and malformed frames at the control sockets.",
-            launcher.dropped_frames,
-        )
-        yield GaugeMetricFamily("flipserve_ready", "1 while /health answers 200.", launcher.healthy)
-        yield GaugeMetricFamily("flipserve_paused", "1 during a pause.", self.stats.paused)
-        yield from _draft_families(self.stats)
-        yield from store_families(launcher.store)
-        yield from self._flip_families(self.stats)
-        yield from self._memory_families(self.stats)
-        yield from self._request_families(self.stats, self.stats.waiting + launcher.held_requests)
+        stats, launcher = self.stats, self._launcher_stats()
+        yield _counter("restarts", "Restarts of the ranks.", launcher.restarts)
+        text = "Strangers' connections and malformed frames at the control sockets."
+        yield _counter("dropped_frames", text, launcher.dropped_frames)
+        yield _gauge("ready", "1 while /health answers 200.", launcher.healthy)
+        yield _gauge("paused", "1 during a pause.", stats.paused)
+        yield from _draft_families(stats)
+        yield from _store_families(launcher.store)
+        yield from self._flip_families(stats)
+        yield from self._memory_families(stats)
+        yield from self._request_families(stats, stats.waiting + launcher.held_requests)
 
     def _flip_families(self, stats: SchedulerStats) -> Iterator[Metric]:
-        running: dict[str, int] = {phase: int(phase == stats.phase) for phase in _PHASES}
-        yield _gauge("flipserve_phase", "1 for the layout that runs.", "phase", running)
+        running = {phase: phase == stats.phase for phase in _PHASES}
+        yield _gauge("phase", "1 for the layout that runs.", running, "phase")
         flips = {name: sum(durations.counts) for name, durations in self._flips.items()}
-        yield _counter("flipserve_flips", "Completed flips.", "direction", flips)
-        yield _histogram(
-            "flipserve_flip_seconds",
-            "From the start of the drain until the first step's moves are done.",
-            "direction",
-            self._flips,
-        )
-        yield _counter(
-            "flipserve_flip_bytes",
-            "Bytes that flips sent between ranks, or refilled.",
-            "kind",
-            self._flip_bytes,
-        )
-        yield _counter(
-            "flipserve_flips_declined",
-            "Times that work stayed in a layout that is slower for it.",
-            "reason",
-            {reason: stats.flips_declined.get(reason, 0) for reason in get_args(DeclineReason)},
-        )
-        yield CounterMetricFamily(
-            "flipserve_decode_stall_overruns",
-            "Gaps between a stream's tokens that were longer than --max-decode-stall.",
-            stats.stall_overruns,
-        )
-        steps = SummaryMetricFamily(
-            "flipserve_step_seconds", "A rank's forward passes.", labels=["rank"]
-        )
-        for rank in range(len(self.ranks)):
-            steps.add_metric([str(rank)], stats.steps, stats.step_seconds.get(rank, 0.0))
-        yield steps
+        yield _counter("flips", "Completed flips.", flips, "direction")
+        text = "From the start of the drain until the first step's moves are done."
+        durations = {name: each.sample() for name, each in self._flips.items()}
+        yield _histogram("flip_seconds", text, durations, "direction")
+        text = "Bytes that flips sent between ranks, or refilled."
+        yield _counter("flip_bytes", text, self._flip_bytes, "kind")
+        text = "Times that work stayed in a layout that is slower for it."
+        declined = _zero_filled(stats.flips_declined, get_args(DeclineReason))
+        yield _counter("flips_declined", text, declined, "reason")
+        text = "Gaps between a stream's tokens that were longer than --max-decode-stall."
+        yield _counter("decode_stall_overruns", text, stats.stall_overruns)
+        by_rank = _zero_filled(stats.step_seconds, range(len(self.ranks)))
+        steps = {rank: (stats.steps, seconds) for rank, seconds in by_rank.items()}
+        yield _summary("step_seconds", "A rank's forward passes.", steps, "rank")
         moved = {cause: sum(stats.moved_bytes.get(cause, {}).values()) for cause in _CAUSES}
-        yield _counter("flipserve_move_bytes", "Bytes that moves sent.", "cause", moved)
-        seconds = {cause: stats.move_seconds.get(cause, 0.0) for cause in _CAUSES}
-        yield _counter("flipserve_move_seconds", "Time spent in moves.", "cause", seconds)
-        computed = CounterMetricFamily(
-            "flipserve_computed_tokens", "Tokens run through the model.", labels=["phase", "kind"]
-        )
-        for phase in _PHASES:
-            for kind in ("prefill", "decode"):
-                computed.add_metric(
-                    [phase, kind], stats.computed_tokens.get(phase, {}).get(kind, 0)
-                )
-        yield computed
+        yield _counter("move_bytes", "Bytes that moves sent.", moved, "cause")
+        seconds = _zero_filled(stats.move_seconds, _CAUSES)
+        yield _counter("move_seconds", "Time spent in moves.", seconds, "cause")
+        tokens = {
+            (phase, kind): stats.computed_tokens.get(phase, {}).get(kind, 0)
+            for phase, kind in product(_PHASES, ("prefill", "decode"))
+        }
+        yield _counter("computed_tokens", "Tokens run through the model.", tokens, "phase", "kind")
 
     def _memory_families(self, stats: SchedulerStats) -> Iterator[Metric]:
-        memory = {str(rank.rank): rank.weight_bytes + rank.pool_bytes for rank in self.ranks}
-        yield _gauge("flipserve_memory_bytes", "A rank's weights and pools.", "rank", memory)
-        slots = GaugeMetricFamily(
-            "flipserve_pool_slots", "KV pages and state slots.", labels=["pool", "state"]
-        )
-        pools = dict.fromkeys([*POOLS, *stats.pools])  # anchors may have one of their own
-        for pool in pools:
-            counts = stats.pools.get(pool, (0, 0, 0))
-            for state, count in zip(("free", "cached", "active"), counts, strict=True):
-                slots.add_metric([pool, state], count)
-        yield slots
-        pages = stats.pools.get("kv", (0, 0, 0))
-        yield GaugeMetricFamily(
-            "vllm:kv_cache_usage_perc",
-            "The share of KV pages that requests hold, from 0 to 1.",
-            pages[2] / max(sum(pages), 1),
-        )
-        evictions: dict[str, int] = {pool: stats.evictions.get(pool, 0) for pool in pools}
-        yield _counter("flipserve_evictions", "Pages and anchors evicted.", "pool", evictions)
-        yield _counter(
-            "flipserve_cached_tokens",
-            "Prompt tokens found in the cache.",
-            "tier",
-            {tier: stats.cached_tokens.get(tier, 0) for tier in get_args(Tier)},
-        )
-        yield CounterMetricFamily(
-            "flipserve_anchor_miss_tokens",
-            "Tokens whose KV matched, but which were recomputed for lack of an anchor.",
-            stats.anchor_miss_tokens,
-        )
-        yield _counter(
-            "flipserve_resume_refusals",
-            "Stamps that a ledger refused.",
-            "reason",
-            {reason: stats.refusals.get(reason, 0) for reason in get_args(RefusalReason)},
-        )
+        memory = {rank.rank: rank.weight_bytes + rank.pool_bytes for rank in self.ranks}
+        yield _gauge("memory_bytes", "A rank's weights and pools.", memory, "rank")
+        pools = dict.fromkeys(POOLS, (0, 0, 0)) | stats.pools  # anchors may have one of their own
+        slots = {
+            (pool, state): count
+            for pool, counts in pools.items()
+            for state, count in zip(("free", "cached", "active"), counts, strict=True)
+        }
+        yield _gauge("pool_slots", "KV pages and state slots.", slots, "pool", "state")
+        text = "The share of KV pages that requests hold, from 0 to 1."
+        yield _gauge("vllm:kv_cache_usage_perc", text, pools["kv"][2] / max(sum(pools["kv"]), 1))
+        evictions = _zero_filled(stats.evictions, pools)
+        yield _counter("evictions", "Pages and anchors evicted.", evictions, "pool")
+        cached = _zero_filled(stats.cached_tokens, get_args(Tier))
+        yield _counter("cached_tokens", "Prompt tokens found in the cache.", cached, "tier")
+        text = "Tokens whose KV matched, but which were recomputed for lack of an anchor."
+        yield _counter("anchor_miss_tokens", text, stats.anchor_miss_tokens)
+        refusals = _zero_filled(stats.refusals, get_args(RefusalReason))
+        yield _counter("resume_refusals", "Stamps that a ledger refused.", refusals, "reason")
 
     def _request_families(self, stats: SchedulerStats, waiting: int) -> Iterator[Metric]:
-        for prefix in ("flipserve_requests", "vllm:num_requests"):
-            yield GaugeMetricFamily(f"{prefix}_running", "Requests admitted.", stats.running)
-            yield GaugeMetricFamily(f"{prefix}_waiting", "Requests in the queue.", waiting)
-        yield _counter(
-            "flipserve_requests_finished", "Requests that ended.", "reason", self._finished
-        )
-        responses = CounterMetricFamily(
-            "flipserve_http_requests", "Responses that began.", labels=["route", "status"]
-        )
-        for (route, status), count in self._responses.items():
-            responses.add_metric([route, str(status)], count)
-        yield responses
-        yield CounterMetricFamily(
-            "flipserve_preemptions", "Requests sent back to the queue.", stats.preemptions
-        )
+        for prefix in ("requests", "vllm:num_requests"):
+            yield _gauge(f"{prefix}_running", "Requests admitted.", stats.running)
+            yield _gauge(f"{prefix}_waiting", "Requests in the queue.", waiting)
+        yield _counter("requests_finished", "Requests that ended.", self._finished, "reason")
+        yield _counter("http_requests", "Responses that began.", self._responses, "route", "status")
+        yield _counter("preemptions", "Requests sent back to the queue.", stats.preemptions)
         for name, text, durations in (
             ("time_to_first_token", "From arrival to the first token.", self.time_to_first_token),
             ("inter_token_latency", "From one token to the next.", self.inter_token_latency),
             ("e2e_request_latency", "From arrival to the end.", self.request_latency),
         ):
-            yield HistogramMetricFamily(
-                f"flipserve_{name}_seconds", text, _buckets(durations), durations.seconds
-            )
+            yield _histogram(f"{name}_seconds", text, durations.sample())
 
 
 def _draft_families(stats: SchedulerStats) -> Iterator[Metric]:
@@ -230,30 +181,48 @@ def _draft_families(stats: SchedulerStats) -> Iterator[Metric]:
         ("skimmed_tokens", "Tokens that sparse prefill's draft model read.", stats.scored_tokens),
         ("skipped_tokens", "Prompt tokens that sparse prefill left out.", stats.skipped_tokens),
     ):
-        yield CounterMetricFamily(f"flipserve_{name}", text, count)
+        yield _counter(name, text, count)
 
 
-def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
-    family = GaugeMetricFamily(name, text, labels=[label])
-    for key, value in values.items():
-        family.add_metric([key], value)
+def _store_families(stats: StoreStats) -> Iterator[Metric]:
+    tiers = {tier: stats.tiers.get(tier, TierStats()) for tier in get_args(StoreTier)}
+    for family, name, text in (
+        (_gauge, "bytes", "What a tier of the page store holds."),
+        (_gauge, "entries", "Pages and anchors in a tier."),
+        (_gauge, "capacity_bytes", "What a tier may hold."),
+        (_counter, "reads", "Pages and anchors read from a tier."),
+        (_counter, "writes", "Pages and anchors written to a tier."),
+        (_counter, "errors", "Operations on a tier that failed."),
+        (_counter, "damaged_entries", "Entries that did not verify, and were a miss."),
+    ):
+        by_tier = {tier: getattr(each, name) for tier, each in tiers.items()}
+        yield family(f"store_{name}", text, by_tier, "tier")
+    text = "Prefixes whose read was slower than recomputing them."
+    yield _counter("store_reads_given_up", text, stats.reads_given_up)
+    text = "Saves that a tier or a rank did not finish in time."
+    yield _counter("store_writes_given_up", text, stats.writes_given_up)
+
+
+def _family(kind: Any, name: str, text: str, values: Any, *labels: str) -> Metric:
+    """Make a metric family of one value, or with `labels` of a dict from their values to one.
+
+    Several labels' values are a tuple, and so is the value of a histogram or a summary.
+    """
+    family = kind(name if name.startswith("vllm:") else f"flipserve_{name}", text, labels=labels)
+    for key, value in values.items() if labels else [((), values)]:
+        family.add_metric([*map(str, _as_tuple(key))], *_as_tuple(value))
     return family
 
 
-def _counter(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
-    family = CounterMetricFamily(name, text, labels=[label])
-    for key, value in values.items():
-        family.add_metric([key], value)
-    return family
+_gauge = partial(_family, GaugeMetricFamily)
+_counter = partial(_family, CounterMetricFamily)
+_histogram = partial(_family, HistogramMetricFamily)
+_summary = partial(_family, SummaryMetricFamily)
 
 
-def _histogram(name: str, text: str, label: str, values: Mapping[str, Durations]) -> Metric:
-    family = HistogramMetricFamily(name, text, labels=[label])
-    for key, durations in values.items():
-        family.add_metric([key], _buckets(durations), durations.seconds)
-    return family
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
-def _buckets(durations: Durations) -> Sequence[tuple[str, float]]:
-    edges = [*map(str, _SECONDS), "+Inf"]
-    return list(zip(edges, accumulate(durations.counts), strict=True))
+def _zero_filled(counts: Mapping[Any, float], keys: Iterable[Any]) -> dict[Any, float]:
+    return {key: counts.get(key, 0) for key in keys}

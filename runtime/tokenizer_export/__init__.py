@@ -27,10 +27,11 @@ class Exported(msgspec.Struct, frozen=True):
 def export_tokenizer(folder: Path) -> Exported:
     """The first time, it takes some seconds in another process. Raises ValueError with a cause."""
     key = _fingerprint(folder)
-    if key is None or (text := read_cached(_path(key), key)) is None:
+    path = cache_folder("tokenizers") / key[:32]
+    if not key or (text := read_cached(path, key)) is None:
         text = _run_program(folder)
-        if key is not None and _fingerprint(folder) == key:
-            write_cached(_path(key), text, _MOST_REMEMBERED, key)
+        if key and _fingerprint(folder) == key:
+            write_cached(path, text, _MOST_REMEMBERED, key)
     return msgspec.json.decode(text, type=Exported)
 
 
@@ -47,16 +48,16 @@ def _run_program(folder: Path) -> bytes:
     return child.stdout
 
 
-def _fingerprint(folder: Path) -> str | None:
+def _fingerprint(folder: Path) -> str:
     """Of all that the export may depend on. Which files a tokenizer reads is up to its class, so
-    every one counts that does not hold weights. None if one cannot be read."""
+    every one counts that does not hold weights. Empty if one cannot be read."""
     facts: list[object] = [version("transformers"), version("tokenizers"), _PROGRAM.read_bytes()]
     try:
         for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
             if path.is_file() and path.suffix not in _WEIGHTS:
                 facts += [str(path.relative_to(folder)), _describe(path)]
     except OSError:
-        return None
+        return ""
     return sha256(repr(facts).encode()).hexdigest()
 
 
@@ -65,7 +66,3 @@ def _describe(path: Path) -> object:
         return status.st_size, status.st_mtime_ns
     with path.open("rb") as file:
         return file_digest(file, "sha256").digest()
-
-
-def _path(key: str) -> Path:
-    return cache_folder("tokenizers") / key[:32]

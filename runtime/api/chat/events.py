@@ -1,34 +1,30 @@
 """A reply as every chat API sees it: reasoning, text and tool calls, in the order written."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import groupby
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Reasoning:
+
+class Reasoning(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class CallStart:
+class CallStart(Struct, frozen=True):
     name: str
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(Struct, frozen=True):
     """A call's pieces always join to the start of a valid JSON object."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class CallEnd:
+class CallEnd(Struct, frozen=True):
     whole: bool  # or the reply was cut short, or the call turned out malformed
 
 

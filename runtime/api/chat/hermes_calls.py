@@ -5,6 +5,7 @@ from collections.abc import Callable
 from runtime.api.chat import json_reader
 from runtime.api.chat.events import Arguments, CallStart, Event
 from runtime.api.chat.scanner import Malformed, Reading, Scanner
+from runtime.api.chat.template import to_json
 from runtime.api.chat.tools import NAME, Tool, Toolbox
 from runtime.api.grammar import schemas
 from runtime.api.grammar.lark import Rules, literal
@@ -47,7 +48,7 @@ class HermesCalls:
         enforced = self._toolbox.enforces(tool)
         schema = tool.arguments_schema() if enforced else {"type": "object"}
         arguments = rules.rule(schemas.to_lark(schema, lenient=not tool.strict))
-        head = f'{{"name": {json_reader.quoted(tool.name)}, "arguments": '
+        head = f'{{"name": {to_json(tool.name)}, "arguments": '
         return f'{literal(head)} {arguments} "}}"'
 
 

@@ -4,6 +4,7 @@ import json
 import re
 
 from runtime.api.chat.scanner import Malformed, Reading, Scanner, Sink
+from runtime.api.chat.template import to_json
 
 _MOST_LEVELS = 64
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
@@ -45,10 +46,6 @@ def whole(text: str) -> str | None:
     return "".join(pieces) if scanner.position == len(text) else None
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _container(scanner: Scanner, sink: Sink, level: int) -> Reading[None]:
     opener = yield from scanner.character()
     closer = "}" if opener == "{" else "]"
@@ -78,7 +75,7 @@ def _string(scanner: Scanner, sink: Sink) -> Reading[None]:
         if character == '"':
             return sink('"')
         # Models leave line breaks in a string unescaped, which can mean only one thing.
-        sink((yield from _escape(scanner)) if character == "\\" else quoted(character)[1:-1])
+        sink((yield from _escape(scanner)) if character == "\\" else to_json(character)[1:-1])
 
 
 def _escape(scanner: Scanner) -> Reading[str]:

@@ -27,7 +27,7 @@ class ChatTemplate:
             lstrip_blocks=True,
             extensions=[jinja2.ext.loopcontrols, _GenerationTag],
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = to_json
         functions = {"raise_exception": _refuse, "strftime_now": _now}
         self._template = environment.from_string(source, functions)
         self._defaults = named_tokens | {
@@ -103,7 +103,7 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 

@@ -1,9 +1,8 @@
 """Tools, calls and results in the Hermes form, for a chat template that would leave them out."""
 
-import json
 from typing import Any
 
-from runtime.api.chat.template import CALL, CALL_END, Message
+from runtime.api.chat.template import CALL, CALL_END, Message, to_json
 
 _INSTRUCTIONS = """You can call these functions, each described on one line:
 <tools>
@@ -22,7 +21,8 @@ def spelled_out(messages: list[Message], tools: list[Any] | None) -> list[Messag
     turns: list[tuple[Message, list[str]]] = []
     for before, message in zip([None, *messages], messages, strict=False):
         if message["role"] != "tool":
-            calls = [_call(call["function"]) for call in message.get("tool_calls", ())]
+            functions = [call["function"] for call in message.get("tool_calls", ())]
+            calls = [f"{CALL}\n{to_json(each)}\n{CALL_END}" for each in functions]
             plain = {key: value for key, value in message.items() if key != "tool_calls"}
             turns.append((plain, [message["content"], *calls]))
             continue
@@ -32,15 +32,7 @@ def spelled_out(messages: list[Message], tools: list[Any] | None) -> list[Messag
     result = [turn | {"content": "\n".join(filter(None, parts))} for turn, parts in turns]
     if not tools:
         return result
-    text = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
+    text = _INSTRUCTIONS.format(tools="\n".join(map(to_json, tools)))
     if result[0]["role"] == "system":
         text = f"{result.pop(0)['content']}\n\n{text}"
     return [{"role": "system", "content": text}, *result]
-
-
-def _call(function: dict[str, Any]) -> str:
-    return f"{CALL}\n{_json(function)}\n{CALL_END}"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

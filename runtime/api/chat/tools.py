@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field
 from runtime.api.grammar import schemas
 from runtime.api.grammar.schemas import Schema
 
@@ -53,27 +53,27 @@ class Toolbox:
 
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
-            raise ApiError(f"tools has more than {MAX_TOOLS} entries; send fewer", "tools")
+            raise bad_field("tools", f"has more than {MAX_TOOLS} entries; send fewer")
         names: set[str] = set()
         for tool in self.tools:
             if not NAME.fullmatch(tool.name):
                 problem = "needs a name of 1 to 256 letters, digits or any of _.:/-"
-                raise ApiError(f"{tool.field} {problem}; rename it", tool.field)
+                raise bad_field(tool.field, f"{problem}; rename it")
             if tool.name in names:
-                raise ApiError(f"{tool.field} repeats the name {tool.name}; rename it", tool.field)
+                raise bad_field(tool.field, f"repeats the name {tool.name}; rename it")
             names.add(tool.name)
         for name in self.choice.names or ():
             if name not in names:
-                raise ApiError(
-                    f"tool_choice names {name[:64]!r}, which is not among the functions in tools; "
-                    "choose one that is, as the server runs no tools of its own",
+                raise bad_field(
                     "tool_choice",
+                    f"names {name[:64]!r}, which is not among the functions in tools; "
+                    "choose one that is, as the server runs no tools of its own",
                 )
         if self.forced and not self.callable:
-            raise ApiError(
-                "tool_choice requires a call, but tools has no function to call; add one, as the "
-                "server runs no tools of its own",
+            raise bad_field(
                 "tool_choice",
+                "requires a call, but tools has no function to call; add one, as the "
+                "server runs no tools of its own",
             )
 
     @property

@@ -14,10 +14,10 @@ from typing import Any
 
 from runtime.api.chat import json_reader
 from runtime.api.chat.events import Arguments, CallStart, Event
-from runtime.api.chat.json_reader import quoted
 from runtime.api.chat.scanner import Malformed, Reading, Scanner, Sink
+from runtime.api.chat.template import to_json
 from runtime.api.chat.tools import NAME, Tool, Toolbox
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field
 from runtime.api.grammar import schemas
 from runtime.api.grammar.lark import Rules, literal, without
 from runtime.api.grammar.schemas import Schema
@@ -49,7 +49,7 @@ class XmlCalls:
         while not (yield from scanner.take(_FUNCTION_END)):
             yield from scanner.expect(_PARAMETER)
             key = yield from _key(scanner)
-            sink(f"{comma}{quoted(key)}: ")
+            sink(f"{comma}{to_json(key)}: ")
             yield from scanner.take("\n")
             yield from self._value(scanner, sink, self._tools.get(name), key)
             comma = ", "
@@ -75,7 +75,7 @@ class XmlCalls:
             yield from scanner.expect(f"\n{_PARAMETER_END}\n")
         elif types == {"string"}:
             sink('"')
-            yield from _text(scanner, lambda text: sink(quoted(text)[1:-1]))
+            yield from _text(scanner, lambda text: sink(to_json(text)[1:-1]))
             sink('"')
         else:
             pieces: list[str] = []
@@ -109,11 +109,11 @@ def _typed(text: str, types: frozenset[str]) -> str:
     """As JSON. A text that does not fit its type stays a string, for the client to refuse."""
     value = json_reader.whole(_PYTHON.get(text.strip(), text) if types else text)
     if value is None or value.startswith('"'):
-        return quoted(text)
+        return to_json(text)
     # Only the kind matters here, and Python refuses to read very long integers.
     kind = schemas.type_of(json.loads(value, parse_int=lambda _: 0))
     fits = "string" not in types or kind in types or (kind == "integer" and "number" in types)
-    return value if fits else quoted(text)
+    return value if fits else to_json(text)
 
 
 def _properties(root: Schema) -> dict[str, Any]:
@@ -133,10 +133,10 @@ def _parameters(tool: Tool, rules: Rules) -> str:
     top = schemas.followed(root, root)
     top = top if isinstance(top, dict) else {}
     if tool.strict and (others := schemas.keywords(top) - _ROOT_KEYWORDS):
-        raise ApiError(
-            f"{tool.field} has {min(others)[:64]} at the top of its schema, which this model's "
-            "form of calls cannot enforce; list the arguments under properties, or turn strict off",
+        raise bad_field(
             tool.field,
+            f"has {min(others)[:64]} at the top of its schema, which this model's "
+            "form of calls cannot enforce; list the arguments under properties, or turn strict off",
         )
     properties, required = _properties(root), top.get("required")
     if not properties and "properties" not in top and not tool.strict:
@@ -144,10 +144,10 @@ def _parameters(tool: Tool, rules: Rules) -> str:
     parts = []
     for key, schema in properties.items():
         if not _KEY.fullmatch(key):
-            raise ApiError(
-                f"{tool.field} has a property whose name is empty or holds <, > or a line break, "
-                "which this model's form of calls cannot spell; rename it",
+            raise bad_field(
                 tool.field,
+                "has a property whose name is empty or holds <, > or a line break, "
+                "which this model's form of calls cannot spell; rename it",
             )
         if (text := _bare_text(schema, root)) is not None:
             value = rules.lexeme(f"({text}) {_AFTER_VALUE}")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from hashlib import sha256
 
-from runtime.api.errors import ApiError, busy
+from runtime.api.errors import ApiError, bad_field, busy
 from runtime.api.facts import ServerFacts
 from runtime.api.grammar.trial import GrammarTrial
 from runtime.protocol.masks import MaskFailure
@@ -65,6 +65,4 @@ class GrammarCheck:
             return
         if failure.kind == "tokenizer":
             raise ApiError(failure.cause, field)
-        raise ApiError(
-            f"{field} cannot be enforced ({failure.cause}); correct or simplify it", field
-        )
+        raise bad_field(field, f"cannot be enforced ({failure.cause}); correct or simplify it")

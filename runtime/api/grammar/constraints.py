@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from llguidance import LLMatcher, regex_to_lark
 from msgspec import Meta, Struct
 
-from runtime.api.errors import ApiError
+from runtime.api.errors import ApiError, bad_field, missing
 from runtime.api.grammar import schemas
 from runtime.api.grammar.lark import literal
 from runtime.api.grammar.schemas import Schema
@@ -55,15 +55,15 @@ class ResponseFormat(Struct, frozen=True):
             return json_constraint(self.schema, f"{field}.schema")
         if self.type != "json_schema":
             if self.json_schema is not None or self.schema is not None:
-                raise ApiError(
-                    f"{field} has a schema that {self.type} does not enforce; set its type to "
-                    "json_schema, with the schema in json_schema.schema",
+                raise bad_field(
                     field,
+                    f"has a schema that {self.type} does not enforce; set its type to "
+                    "json_schema, with the schema in json_schema.schema",
                 )
             return object_constraint(field) if self.type == "json_object" else None
         field += ".json_schema"
         if self.json_schema is None:
-            raise ApiError(f"{field} is missing; add it", field)
+            raise missing(field)
         return json_constraint(self.json_schema.schema, f"{field}.schema")
 
 
@@ -118,7 +118,7 @@ class ConstraintFields(Struct, frozen=True, kw_only=True):
 
 def _regex_constraint(regex: str, field: str) -> Constraint:
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # which the conversion would drop
-        raise ApiError(f"{field} ends in a lone backslash; double it or remove it", field)
+        raise bad_field(field, "ends in a lone backslash; double it or remove it")
     return Constraint(f"/{regex_to_lark(regex, 'dw')}/", field)
 
 

@@ -4,7 +4,7 @@ import json
 
 from llguidance import LLMatcher
 
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field
 
 MAX_GRAMMAR_LENGTH = 512 << 10
 ANY_TEXT = "/(?s:.*)/"
@@ -32,10 +32,10 @@ class Rules:
     def _add(self, name: str, body: str) -> str:
         self._length += len(body)
         if self._length > MAX_GRAMMAR_LENGTH:
-            raise ApiError(
-                f"{self._field} makes a grammar of more than {MAX_GRAMMAR_LENGTH >> 10} KiB; "
-                "send fewer or smaller schemas",
+            raise bad_field(
                 self._field,
+                f"makes a grammar of more than {MAX_GRAMMAR_LENGTH >> 10} KiB; "
+                "send fewer or smaller schemas",
             )
         self._lines.append(f"{name}: {body}")
         return name

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from runtime.api.body import load
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field
 
 Schema = dict[str, Any]
 
@@ -33,11 +33,11 @@ def checked(schema: str | Schema, field: str) -> Schema:
         value = load(schema.encode()) if isinstance(schema, str) else schema
         size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
     except (ValueError, RecursionError):
-        raise ApiError(f"{field} is not valid JSON; send a JSON schema", field) from None
+        raise bad_field(field, "is not valid JSON; send a JSON schema") from None
     if not isinstance(value, dict):
-        raise ApiError(f"{field} is not a JSON object; send a JSON schema", field)
+        raise bad_field(field, "is not a JSON object; send a JSON schema")
     if size > MAX_SCHEMA_BYTES:
-        raise ApiError(f"{field} is larger than {MAX_SCHEMA_BYTES >> 10} KiB; shorten it", field)
+        raise bad_field(field, f"is larger than {MAX_SCHEMA_BYTES >> 10} KiB; shorten it")
     _check_levels(value, field, 1, is_data=False)
     return value
 
@@ -125,15 +125,13 @@ def _target(schema: Schema, root: Schema) -> Any:
 
 def _check_levels(value: Schema | list[Any], field: str, depth: int, is_data: bool) -> None:
     if depth > MAX_SCHEMA_DEPTH:
-        raise ApiError(
-            f"{field} is nested too deeply; use at most {MAX_SCHEMA_DEPTH} levels", field
-        )
+        raise bad_field(field, f"is nested too deeply; use at most {MAX_SCHEMA_DEPTH} levels")
     for key, each in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(each, dict | list):
             _check_levels(each, field, depth + 1, is_data or key in _DATA_KEYWORDS)
         elif key == "$ref" and not is_data and isinstance(each, str) and each[:1] != "#":
-            raise ApiError(
-                f"{field} has a $ref to another document, which is never fetched; "
-                "copy that schema into $defs",
+            raise bad_field(
                 field,
+                "has a $ref to another document, which is never fetched; "
+                "copy that schema into $defs",
             )

@@ -9,7 +9,7 @@ from msgspec import Struct
 from runtime.api.body import S
 from runtime.api.client.commands import MAX_OPEN_COMMANDS
 from runtime.api.client.scheduler_client import StoreHandle
-from runtime.api.errors import ApiError, busy
+from runtime.api.errors import ApiError, bad_field, busy
 from runtime.api.frontend import Frontend
 from runtime.api.http.shared_render import SharedRender
 from runtime.api.http.transport import json_response, read
@@ -95,7 +95,7 @@ def control_routes(frontend: Frontend) -> APIRouter:
     async def abort_request(http: Request) -> Response:
         body = await _read(http, AbortBody)
         if not (body.rid or body.abort_all):
-            raise ApiError("rid is missing; add it, or set abort_all to true", "rid")
+            raise bad_field("rid", "is missing; add it, or set abort_all to true")
         return json_response(
             {"aborted": scheduler.abort_named(None if body.abort_all else body.rid)}
         )
@@ -117,7 +117,7 @@ def control_routes(frontend: Frontend) -> APIRouter:
         if http.method == "GET" and tier != "device":  # a browser or a crawler could send it
             raise ApiError("GET flushes only the device tier; use POST", "tier", status=405)
         if (await read(http, _FlushBody)).tier is not None:
-            raise ApiError("tier is not read from the body; send ?tier= in the URL", "tier")
+            raise bad_field("tier", "is not read from the body; send ?tier= in the URL")
         lower = list(scheduler.store_stats().tiers)
         if tier not in (choices := ["device", *lower, "all"]):
             raise ApiError(f"this server has no such tier; choose {', '.join(choices)}", "tier")
@@ -138,7 +138,7 @@ async def _read(http: Request, schema: type[S]) -> S:
     """If it were ignored, `?mode=retract` would abort every request."""
     for name in schema.__struct_fields__:
         if name in http.query_params:
-            raise ApiError(f"{name} is not read from the URL; send it in a JSON body", name)
+            raise bad_field(name, "is not read from the URL; send it in a JSON body")
     return await read(http, schema)
 
 

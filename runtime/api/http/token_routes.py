@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from runtime.api.body import parse
 from runtime.api.chat.tokenizer import TooManyTokens
-from runtime.api.errors import ApiError
+from runtime.api.errors import ApiError, bad_field
 from runtime.api.frontend import Frontend
 from runtime.api.http.transport import computed_response
 from runtime.api.protocols.messages import Messages, to_chat
@@ -35,7 +35,7 @@ def token_routes(frontend: Frontend) -> APIRouter:
     limit = max(MAX_TOKENS, frontend.scheduler.ready.context_length)
 
     def too_many(field: str, excess: object = f"more than {limit:,} tokens") -> ApiError:
-        return ApiError(f"{field} has {excess}; send it in parts", field)
+        return bad_field(field, f"has {excess}; send it in parts")
 
     def encode(prompts: list[Prompt], field: str) -> list[list[int]]:
         lists, room = [], limit
@@ -68,9 +68,7 @@ def token_routes(frontend: Frontend) -> APIRouter:
         ids = [item for item in body.tokens if isinstance(item, int)]
         lists = [item for item in body.tokens if isinstance(item, list)]
         if (ids and lists) or len(lists) > MAX_TEXTS:
-            raise ApiError(
-                f"tokens must be one list of ids, or up to {MAX_TEXTS:,} lists", "tokens"
-            )
+            raise bad_field("tokens", f"must be one list of ids, or up to {MAX_TEXTS:,} lists")
         if len(ids) + sum(map(len, lists)) > limit:
             raise too_many("tokens")
         texts = []

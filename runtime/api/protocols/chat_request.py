@@ -13,7 +13,7 @@ from runtime.api.chat.reply_parser import ReplyParser
 from runtime.api.chat.template import THINK, THINK_END
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.chat.tools import Toolbox
-from runtime.api.errors import ApiError
+from runtime.api.errors import ApiError, bad_field
 from runtime.api.frontend import Frontend
 from runtime.api.grammar.constraints import Constraint
 from runtime.api.request import Chat, GenerationRequest, Options, Priority, Salt
@@ -45,10 +45,10 @@ class ChatInput:
         if self.continues:
             last = self.history.messages[-1]
             if last["role"] != "assistant" or "tool_calls" in last:
-                raise ApiError(
-                    "messages must end with an assistant's text for the reply to continue it; "
-                    "add that, or the results of its calls",
+                raise bad_field(
                     "messages",
+                    "must end with an assistant's text for the reply to continue it; "
+                    "add that, or the results of its calls",
                 )
             variables["continue_final_message"] = True
         return Chat(self.history.messages, variables)
@@ -62,10 +62,10 @@ def chat_request(
     chat, toolbox, constraint = given.chat, given.toolbox, given.constraint
     if dialect.calls is None:
         if toolbox.forced:
-            raise ApiError(
-                "tool_choice requires a call, but the server runs with --tool-call-parser none; "
-                "use auto, or restart it without that flag",
+            raise bad_field(
                 "tool_choice",
+                "requires a call, but the server runs with --tool-call-parser none; "
+                "use auto, or restart it without that flag",
             )
         toolbox = Toolbox()
     form = dialect.calls(toolbox) if dialect.calls and toolbox.callable else None

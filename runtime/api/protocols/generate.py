@@ -2,14 +2,13 @@
 
 import secrets
 from collections.abc import Iterator
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, structs
 
 from runtime.api.body import convert
-from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.errors import ApiError
+from runtime.api.errors import ApiError, bad_field
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Generation, Reply
 from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
@@ -31,7 +30,6 @@ from runtime.protocol.token_table import TokenTable
 
 T = TypeVar("T")
 
-_Entry = tuple[float | None, int, str | None]  # logprob, token, text
 _Start = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
 
@@ -73,8 +71,10 @@ class GenerateBody(Struct, frozen=True, kw_only=True):
         else:
             raise ApiError("send exactly one of text and input_ids", "text")
         for name, value in structs.asdict(self).items():
-            if name not in ("text", "input_ids") and isinstance(value, list):
-                _check_length(name, value, len(prompts))
+            is_list = isinstance(value, list) and name not in ("text", "input_ids")
+            if is_list and len(value) != len(prompts):
+                problem = f"has {len(value):,} values for {len(prompts):,} prompt(s)"
+                raise bad_field(name, f"{problem}; send one value, or one for each prompt")
         if isinstance(self.sampling_params, list):
             listed = enumerate(self.sampling_params)
             sampled = [_sampled(each, f"sampling_params[{at}].") for at, each in listed]
@@ -124,15 +124,6 @@ def _sampled(fields: dict[str, Any], prefix: str) -> dict[str, Any]:
     }
 
 
-def _check_length(field: str, values: list[Any], prompts: int) -> None:
-    if len(values) != prompts:
-        raise ApiError(
-            f"{field} has {len(values):,} values for {prompts:,} prompt(s); "
-            "send one value, or one for each prompt",
-            field,
-        )
-
-
 def _pick(value: T | list[T], at: int) -> T:
     return value[at] if isinstance(value, list) else value
 
@@ -141,62 +132,51 @@ class GenerateFormatter(ResponseFormatter):
     cumulative = True
 
     def __init__(self, frontend: Frontend, reply: Reply, body: GenerateBody) -> None:
+        self._choices = reply.choices
         self._listed = body.is_batch or len(reply.choices) > 1
-        self._answers, prompt = [], -1
-        for choice in reply.choices:
-            prompt += choice.is_first
-            start, named = _pick(body.logprob_start_len, prompt), body.return_text_in_logprobs
-            self._answers.append(_Answer(choice, start, frontend.tokenizer if named else None))
+        self._tokenizer = frontend.tokenizer if body.return_text_in_logprobs else None
+        prompts = accumulate(int(choice.is_first) for choice in reply.choices)
+        self._starts = [_pick(body.logprob_start_len, count - 1) for count in prompts]
+        self._texts = [""] * len(reply.choices)
 
     def whole(self, choices: list[Delta]) -> Any:
-        answers = ([self._answers[delta.index].add(delta)] for delta in choices)
+        answers = ([self._answer(delta)] for delta in choices)
         return lazy_list(answers) if self._listed else next(answers)[0]
 
     def events(self, delta: Delta) -> list[StreamEvent]:
-        answer = self._answers[delta.index].add(delta)
+        answer = self._answer(delta)
         return [StreamEvent(answer | {"index": delta.index} if self._listed else answer)]
 
-
-class _Answer:
-    """One choice so far."""
-
-    def __init__(self, generation: Generation, start: int, namer: Tokenizer | None) -> None:
-        self._generation = generation
-        self._start = start
-        self._namer = namer
-        self._text = ""
-
-    def add(self, delta: Delta) -> dict[str, Any]:
-        generation = self._generation
-        self._text += delta.text
-        rows = range(delta.rows.stop)
+    def _answer(self, delta: Delta) -> dict[str, Any]:
+        """Add a delta to its choice, and return all of that choice so far."""
+        choice, rows = self._choices[delta.index], range(delta.rows.stop)
+        text = self._texts[delta.index] = self._texts[delta.index] + delta.text
         meta = {
-            "id": generation.rid,
-            "prompt_tokens": len(generation.prompt),
-            "completion_tokens": generation.completion_tokens,
-            "cached_tokens": generation.cached_tokens,
-            "skipped_tokens": generation.skipped_tokens,
-            "finish_reason": self._finish_reason(delta),
+            "id": choice.rid,
+            "prompt_tokens": len(choice.prompt),
+            "completion_tokens": choice.completion_tokens,
+            "cached_tokens": choice.inbox.cached_tokens,
+            "skipped_tokens": choice.inbox.skipped_tokens,
+            "finish_reason": _finish_reason(choice, delta),
         }
-        if generation.request.top_logprobs is not None:
-            meta |= self._logprobs(rows)
-        return {"text": self._text, "output_ids": generation.table.ids(rows), "meta_info": meta}
+        if choice.request.top_logprobs is not None:
+            meta |= self._logprobs(choice, self._starts[delta.index], rows)
+        return {"text": text, "output_ids": choice.table.ids(rows), "meta_info": meta}
 
-    def _logprobs(self, rows: range) -> dict[str, Lazy]:
-        generation = self._generation
+    def _logprobs(self, choice: Generation, start: int, rows: range) -> dict[str, Lazy]:
         fields: dict[str, Iterator[list[Any]]] = {}
-        request, scores = generation.request, generation.scores
+        request, table = choice.request, choice.scores
         if request.wants_prompt_logprobs:
             # As in SGLang, the token at `logprob_start_len` is listed without a logprob.
-            head = [self._entry(id, None) for id in generation.prompt[self._start :][:1]]
-            scored = range(self._start, len(scores))
-            fields["input_token_logprobs"] = chain([head], self._own(scores, scored))
+            head = [self._entry(id, None) for id in choice.prompt[start : start + 1]]
+            listed = range(start, len(table))
+            fields["input_token_logprobs"] = chain([head], self._own(table, listed))
             if request.top_logprobs:
                 nulls: list[Any] = [None] * len(head)
-                fields["input_top_logprobs"] = chain([nulls], self._tops(scores, scored))
-        fields["output_token_logprobs"] = self._own(generation.table, rows)
+                fields["input_top_logprobs"] = chain([nulls], self._tops(table, listed))
+        fields["output_token_logprobs"] = self._own(choice.table, rows)
         if request.top_logprobs:
-            fields["output_top_logprobs"] = self._tops(generation.table, rows)
+            fields["output_top_logprobs"] = self._tops(choice.table, rows)
         return {name: lazy_list(batches) for name, batches in fields.items()}
 
     def _own(self, table: TokenTable, rows: range) -> Iterator[list[Any]]:
@@ -207,14 +187,15 @@ class _Answer:
         for run in table.batches(rows):
             yield [[self._entry(*each) for each in row[1:]] for row in table.entries(run)]
 
-    def _finish_reason(self, delta: Delta) -> dict[str, Any] | None:
-        if delta.finish == "stop":
-            return {"type": "stop", "matched": self._generation.matched}
-        if delta.finish == "length":
-            return {"type": "length", "length": self._generation.completion_tokens}
-        return None if delta.finish is None else {"type": delta.finish}
-
-    def _entry(self, token: int, logprob: float | None) -> _Entry:
-        if self._namer is None:
+    def _entry(self, token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+        if self._tokenizer is None:
             return logprob, token, None
-        return logprob, token, self._namer.token_bytes(token).decode(errors="replace")
+        return logprob, token, self._tokenizer.token_bytes(token).decode(errors="replace")
+
+
+def _finish_reason(choice: Generation, delta: Delta) -> dict[str, Any] | None:
+    if delta.finish == "stop":
+        return {"type": "stop", "matched": choice.matched}
+    if delta.finish == "length":
+        return {"type": "length", "length": choice.completion_tokens}
+    return None if delta.finish is None else {"type": delta.finish}

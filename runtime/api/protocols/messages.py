@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from runtime.api.body import load
 from runtime.api.chat.template import Message
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field, missing
 from runtime.api.request import Chat
 
 MAX_MESSAGES = 8192
@@ -56,16 +56,16 @@ def checked_variables(variables: dict[str, Any]) -> dict[str, Any]:
     for name in _NOT_VARIABLES:
         if name in variables:
             field = f"chat_template_kwargs.{name}"
-            raise ApiError(f"{field} cannot be set; remove it", field)
+            raise bad_field(field, "cannot be set; remove it")
     return variables
 
 
 def _message(message: ChatMessage, field: str) -> Message:
     if message.content is None and message.role != "assistant":
-        raise ApiError(f"{field}.content is missing; add it", f"{field}.content")
+        raise missing(f"{field}.content")
     if message.tool_calls and message.role != "assistant":
         field += ".tool_calls"
-        raise ApiError(f"{field} belongs in an assistant's message; remove it", field)
+        raise bad_field(field, "belongs in an assistant's message; remove it")
     calls = [
         tool_call(call.id, call.function.name, call.function.arguments)
         for call in message.tool_calls or ()
@@ -90,10 +90,10 @@ def text_of(content: str | Sequence[Part] | None, field: str) -> str:
 
 def part_text(part: Part, field: str) -> str:
     if part.type not in _TEXT_PARTS or part.text is None:
-        raise ApiError(
-            f"{field} is not text but has the type {part.type[:64]!r}; images and other media are "
-            'not supported, so send only {"type": "text", "text": ...} parts',
+        raise bad_field(
             field,
+            f"is not text but has the type {part.type[:64]!r}; images and other media are "
+            'not supported, so send only {"type": "text", "text": ...} parts',
         )
     return part.text
 
@@ -113,3 +113,34 @@ def _arguments(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         value = None
     return value if isinstance(value, dict) else {"malformed_arguments": text}
+
+
+class History:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+
+    def say(self, role: str, text: str) -> None:
+        if role == "assistant":
+            self._extend("content", text)
+        else:
+            self.messages.append({"role": role, "content": text})
+
+    def reason(self, text: str) -> None:
+        if text:
+            self._extend("reasoning_content", text)
+
+    def call(self, id: str | None, name: str, arguments: str | dict[str, Any] | None) -> None:
+        self._assistant().setdefault("tool_calls", []).append(tool_call(id, name, arguments))
+
+    def result(self, id: str | None, text: str) -> None:
+        self.messages.append({"role": "tool", "content": text, "tool_call_id": id})
+
+    def _assistant(self) -> Message:
+        """All that an assistant does between the others' messages is one turn."""
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": ""})
+        return self.messages[-1]
+
+    def _extend(self, key: str, text: str) -> None:
+        message = self._assistant()
+        message[key] = "\n".join(filter(None, (message.get(key), text)))

@@ -7,14 +7,20 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from runtime.api.chat.tools import Tool, Toolbox, ToolChoice
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field, missing
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply
 from runtime.api.grammar.constraints import json_constraint
 from runtime.api.protocols.anthropic.formatter import MessagesFormatter
 from runtime.api.protocols.chat_request import AgentBody, ChatInput, chat_request
-from runtime.api.protocols.history import History
-from runtime.api.protocols.messages import MAX_MESSAGES, Part, checked_variables, part_text, text_of
+from runtime.api.protocols.messages import (
+    MAX_MESSAGES,
+    History,
+    Part,
+    checked_variables,
+    part_text,
+    text_of,
+)
 from runtime.api.request import MAX_STOPS, Chat, GenerationRequest, Stop
 
 # Claude Code starts its system prompt with such a block. It differs from request to request, so
@@ -89,7 +95,7 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         for at, message in enumerate(self.messages):
             _add(history, message, f"messages[{at}].content")
         if not history.messages:
-            raise ApiError("messages has no content; add some", "messages")
+            raise bad_field("messages", "has no content; add some")
         variables = {"enable_thinking": self.thinking.type != "disabled"}
         chat = Chat(history.messages, variables | checked_variables(self.chat_template_kwargs))
         wanted = self.output_config.format or self.output_format
@@ -115,7 +121,7 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         for at, each in enumerate(self.tools):
             if each.type == "function":
                 remedy = "give it a name and an input_schema, and no type"
-                raise ApiError(f"tools[{at}] is in OpenAI's form; {remedy}", f"tools[{at}]")
+                raise bad_field(f"tools[{at}]", f"is in OpenAI's form; {remedy}")
         # The other types are tools that Anthropic runs, or that only its models know.
         tools = tuple(
             Tool(each.name, each.description, each.input_schema, bool(each.strict), f"tools[{at}]")
@@ -143,7 +149,7 @@ def _add(history: History, message: _Message, field: str) -> None:
         elif kind == "tool_use" and message.role == "assistant":
             for place, block in run:
                 if block.name is None:
-                    raise ApiError(f"{place}.name is missing; add it", f"{place}.name")
+                    raise missing(f"{place}.name")
                 history.call(block.id, block.name, block.input)
         elif kind in ("thinking", "redacted_thinking") and message.role == "assistant":
             history.reason("\n".join(block.thinking for _, block in run if block.thinking))

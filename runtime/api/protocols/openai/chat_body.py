@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from runtime.api.chat.tools import Tool, Toolbox, ToolChoice
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field, missing
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply
 from runtime.api.protocols.chat_request import ChatInput, Effort, chat_request, effort_variables
@@ -55,10 +55,9 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
 
     def chat_input(self) -> ChatInput:
         if not self.separate_reasoning:
-            raise ApiError(
-                "separate_reasoning cannot be false; remove it, or start the server with "
-                "--reasoning-parser none",
+            raise bad_field(
                 "separate_reasoning",
+                "cannot be false; remove it, or start the server with --reasoning-parser none",
             )
         variables = effort_variables(self.reasoning_effort)
         variables["add_generation_prompt"] = self.add_generation_prompt
@@ -73,7 +72,7 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
 
     def _request(self, chat: Chat) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
-            raise ApiError("top_logprobs needs logprobs; set logprobs to true", "top_logprobs")
+            raise bad_field("top_logprobs", "needs logprobs; set logprobs to true")
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.request(chat, prompt_field="messages", top_logprobs=top_logprobs)
 
@@ -87,6 +86,6 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
         if choice.function is not None:
             return ToolChoice("required", (choice.function.name,), parallel=False)
         if choice.allowed_tools is None:
-            raise ApiError("tool_choice.function is missing; add it", "tool_choice.function")
+            raise missing("tool_choice.function")
         names = tuple(tool.function.name for tool in choice.allowed_tools.tools)
         return ToolChoice(choice.allowed_tools.mode, names, parallel)

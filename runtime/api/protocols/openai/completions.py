@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.errors import ApiError
+from runtime.api.errors import bad_field
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Delta, Generation, Reply
 from runtime.api.protocols.openai.common import OpenAIBody, OpenAIFormatter
@@ -51,9 +51,7 @@ def prompts_of(value: str | list[Any], field: str) -> dict[str, str | list[int]]
     if all(ids):
         return {field: value}
     if any(ids) or len(value) > MAX_CHOICES:
-        raise ApiError(
-            f"{field} must be one prompt, or a list of up to {MAX_CHOICES:,} prompts", field
-        )
+        raise bad_field(field, f"must be one prompt, or a list of up to {MAX_CHOICES:,} prompts")
     return {f"{field}[{index}]": prompt for index, prompt in enumerate(value)}
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from runtime.api.chat.tools import Toolbox
-from runtime.api.errors import ApiError
+from runtime.api.errors import ApiError, bad_field, missing
 from runtime.api.frontend import Frontend
 from runtime.api.generation import Reply
 from runtime.api.grammar.constraints import Constraint, json_constraint, object_constraint
@@ -18,8 +18,7 @@ from runtime.api.protocols.chat_request import (
     chat_request,
     effort_variables,
 )
-from runtime.api.protocols.history import History
-from runtime.api.protocols.messages import MAX_MESSAGES, Part, checked_variables, text_of
+from runtime.api.protocols.messages import MAX_MESSAGES, History, Part, checked_variables, text_of
 from runtime.api.protocols.responses import tools as responses_tools
 from runtime.api.protocols.responses.formatter import ResponsesFormatter
 from runtime.api.protocols.responses.tools import FREE_TEXT, Choice, ResponsesTool, full_name
@@ -87,10 +86,10 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         for at, item in enumerate(items):
             _add(history, item, f"input[{at}]")
         if not self.input or not history.messages:
-            raise ApiError("input is missing or empty; send a text or messages", "input")
+            raise bad_field("input", "is missing or empty; send a text or messages")
         variables = effort_variables(self.reasoning.effort)
         chat = Chat(history.messages, variables | checked_variables(self.chat_template_kwargs))
-        tools = tuple(each.tool for each in responses_tools.offered(self.tools))
+        tools = tuple(tool for tool, _ in responses_tools.offered(self.tools))
         choice = responses_tools.tool_choice(self.tool_choice, self.parallel_tool_calls)
         return ChatInput(chat, Toolbox(tools, choice), self.constraint(other=self._format()))
 
@@ -112,7 +111,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
                 each for each in self.tools if each.type in ("function", "custom", "namespace")
             ],
         }
-        origins = {each.tool.name: each.origin for each in responses_tools.offered(self.tools)}
+        origins = {tool.name: origin for tool, origin in responses_tools.offered(self.tools)}
         return ResponsesFormatter(msgspec.to_builtins(echoed), origins, reply)
 
     def _refuse_unsupported(self) -> None:
@@ -137,18 +136,15 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
                 raise ApiError(f"{problem}; set its type to json_schema", "text.format")
             return object_constraint("text.format") if wanted.type == "json_object" else None
         if wanted.schema is None:
-            raise ApiError("text.format.schema is missing; add it", "text.format.schema")
+            raise missing("text.format.schema")
         return json_constraint(wanted.schema, "text.format.schema")
 
 
 def _add(history: History, item: _Item, field: str) -> None:
-    def missing(name: str) -> ApiError:
-        return ApiError(f"{field}.{name} is missing; add it", f"{field}.{name}")
-
     match item.type:
         case "message" | None:
             if item.role is None or item.content is None:
-                raise missing("role" if item.role is None else "content")
+                raise missing(f"{field}.role" if item.role is None else f"{field}.content")
             role = "system" if item.role == "developer" else item.role
             history.say(role, text_of(item.content, f"{field}.content"))
         case "reasoning":
@@ -156,11 +152,11 @@ def _add(history: History, item: _Item, field: str) -> None:
             history.reason(thoughts or text_of(item.summary, f"{field}.summary"))
         case "function_call" | "custom_tool_call":
             if item.name is None:
-                raise missing("name")
+                raise missing(f"{field}.name")
             arguments = item.arguments if item.input is None else {FREE_TEXT: item.input}
             history.call(item.call_id, full_name(item.namespace, item.name), arguments)
         case "function_call_output" | "custom_tool_call_output":
             history.result(item.call_id, text_of(item.output, f"{field}.output"))
         case kind:
             remedy = _STATELESS if kind == "item_reference" else "remove it"
-            raise ApiError(f"{field} has the unsupported type {kind[:64]!r}; {remedy}", field)
+            raise bad_field(field, f"has the unsupported type {kind[:64]!r}; {remedy}")

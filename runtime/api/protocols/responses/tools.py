@@ -1,6 +1,6 @@
 """The tools of the Responses API, as the plain functions that a model sees."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -42,25 +42,29 @@ class Choice(Named, frozen=True):
     tools: list[Named] | None = None
 
 
-@dataclass(frozen=True)
-class Offered:
-    tool: Tool
-    origin: Named
-
-
 def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def offered(tools: list[ResponsesTool]) -> list[Offered]:
-    found = []
+def offered(tools: list[ResponsesTool]) -> Iterator[tuple[Tool, Named]]:
+    """Yield each tool that the model may call, as a function and under the client's name."""
     for at, tool in enumerate(tools):
-        if tool.type == "namespace":
-            for inner, each in enumerate(tool.tools or ()):
-                found += _offered(each, tool.name, f"tools[{at}].tools[{inner}]")
-        else:
-            found += _offered(tool, None, f"tools[{at}]")
-    return found
+        namespace = tool.name if tool.type == "namespace" else None
+        inner = {f".tools[{n}]": each for n, each in enumerate(tool.tools or ())}
+        for path, each in (inner if tool.type == "namespace" else {"": tool}).items():
+            if each.type in _OURS:
+                origin, field = Named(each.type, each.name, namespace), f"tools[{at}]{path}"
+                schema = _text_schema(each.format) if each.type == "custom" else each.parameters
+                function = Tool(origin.function, each.description, schema, bool(each.strict), field)
+                yield function, origin
+
+
+def _text_schema(format: _Grammar | None) -> dict[str, Any]:
+    """Describe a custom tool's free text as a function's one argument."""
+    text = {"type": "string"}
+    if format and format.definition:
+        text["description"] = f"Text in this grammar:\n{format.definition}"
+    return {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
 
 
 def tool_choice(choice: Literal["auto", "none", "required"] | Choice, parallel: bool) -> ToolChoice:
@@ -70,16 +74,3 @@ def tool_choice(choice: Literal["auto", "none", "required"] | Choice, parallel: 
         return ToolChoice("required", (choice.function,), parallel=False)
     names = tuple(each.function for each in choice.tools or () if each.type in _OURS)
     return ToolChoice(choice.mode or "auto", names, parallel)
-
-
-def _offered(tool: ResponsesTool, namespace: str | None, field: str) -> list[Offered]:
-    if tool.type not in _OURS:
-        return []
-    origin, parameters = Named(tool.type, tool.name, namespace), tool.parameters
-    if tool.type == "custom":
-        text = {"type": "string"}
-        if tool.format and tool.format.definition:
-            text["description"] = f"Text in this grammar:\n{tool.format.definition}"
-        parameters = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
-    function = Tool(origin.function, tool.description, parameters, bool(tool.strict), field)
-    return [Offered(function, origin)]
