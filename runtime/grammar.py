@@ -40,33 +40,39 @@ class GrammarError(Exception):
     """No grammar can be followed with this checkpoint's tokenizer."""
 
 
-class _Added(msgspec.Struct):
+class _AddedToken(msgspec.Struct):
+    """An added token, as `tokenizer.json` and `tokenizer_config.json` list it."""
+
     content: str
     special: bool = False
     id: int = -1
 
 
-class _Model(msgspec.Struct):
+class _VocabModel(msgspec.Struct):
+    """The `model` object of `tokenizer.json`, which holds the vocabulary."""
+
     vocab: dict[str, int] | list[tuple[str, float]]
     byte_fallback: bool = False
 
 
-class _Definition(msgspec.Struct):
+class _TokenizerJson(msgspec.Struct):
     """The parts of `tokenizer.json` that say what each token spells."""
 
-    model: _Model
+    model: _VocabModel
     decoder: Any = None
-    added_tokens: list[_Added] = []
+    added_tokens: list[_AddedToken] = []
 
 
-class _Config(msgspec.Struct):
-    added_tokens_decoder: dict[int, _Added] = {}
+class _TokenizerConfig(msgspec.Struct):
+    """The part of `tokenizer_config.json` that lists added tokens."""
+
+    added_tokens_decoder: dict[int, _AddedToken] = {}
 
 
 def load_vocabulary(folder: str | Path, size: int) -> LLTokenizer:
-    """The tokens that both the tokenizer and a model of `size` logits have, and after them an end
-    mark that no model can draw. An added token in angle brackets matches only where a grammar
-    names it. The result serves `new_matcher` and cannot encode text.
+    """Index the tokens that both the tokenizer and a model of `size` logits have, and after them
+    an end mark that no model can draw. An added token in angle brackets matches only where a
+    grammar names it. The result serves `new_matcher` and cannot encode text.
 
     It takes about a second for 250,000 tokens, mostly with the interpreter's lock held."""
     try:
@@ -90,7 +96,7 @@ def load_vocabulary(folder: str | Path, size: int) -> LLTokenizer:
             if each.special or (each.content.startswith("<") and each.content.endswith(">")):
                 special.append(token)
     tokens.append(b"<end of grammar>")
-    source = _Spellings(
+    source = _TokenSource(
         tokens=tokens, special_token_ids=special, eos_token_id=count, bos_token_id=None
     )
     vocabulary = LLTokenizer(TokenizerWrapper(source), slices=_SLICES)
@@ -99,7 +105,7 @@ def load_vocabulary(folder: str | Path, size: int) -> LLTokenizer:
 
 
 def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
-    """`grammar` is Lark text, or what `LLMatcher.grammar_from_*` returns. A bad one gives a
+    """Compile Lark text, or what `LLMatcher.grammar_from_*` returns. A bad grammar gives a
     matcher in its error state. A client's grammar can crash this call or any of the matcher's, or
     keep it for minutes, so only the workers of `runtime.masks` make them."""
     try:
@@ -113,29 +119,34 @@ def new_matcher(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
 
 
 def matcher_error(matcher: LLMatcher) -> str | None:
-    """The matcher's error, in one line."""
+    """Return the matcher's error in one line, or None."""
     said = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:300]
     if "coerce_one_of" in said:  # an option that no client can set
         return "the options of a oneOf may overlap; use anyOf"
     return "no text can satisfy it" if said == "NoExtensionBias" else said or None
 
 
-class _Spellings(SimpleNamespace):
+class _TokenSource(SimpleNamespace):
+    """The token bytes and special ids, in the form that llguidance builds a vocabulary from."""
+
     def __call__(self, text: str | bytes) -> NoReturn:
         raise NotImplementedError("this vocabulary cannot encode; use it through new_matcher")
 
 
-def _read(folder: Path) -> tuple[_Definition, dict[int, _Added]]:
-    """With the added tokens, of which some checkpoints list more in their configuration."""
+def _read(folder: Path) -> tuple[_TokenizerJson, dict[int, _AddedToken]]:
+    """Read the tokenizer and its added tokens, of which the configuration may list more."""
     path, config = folder / "tokenizer.json", folder / "tokenizer_config.json"
     try:  # older forms are left to transformers
         text = _contents(path) if path.exists() else export_tokenizer(folder).definition
     except ValueError:
         raise ValueError("it has no tokenizer.json, and transformers cannot make one") from None
-    definition = msgspec.json.decode(text, type=_Definition)
+    definition = msgspec.json.decode(text, type=_TokenizerJson)
     added = {each.id: each for each in definition.added_tokens}
     if config.exists():
-        added = msgspec.json.decode(_contents(config), type=_Config).added_tokens_decoder | added
+        added = (
+            msgspec.json.decode(_contents(config), type=_TokenizerConfig).added_tokens_decoder
+            | added
+        )
     return definition, added
 
 
@@ -143,8 +154,8 @@ def _contents(path: Path) -> bytes:
     return path.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
-def _speller(definition: _Definition) -> Callable[[str], bytes]:
-    """From a token's name to the bytes that it adds to a text."""
+def _speller(definition: _TokenizerJson) -> Callable[[str], bytes]:
+    """Return the function from a token's name to the bytes that it adds to a text."""
     decoder = json.dumps(definition.decoder, ensure_ascii=False)
 
     def sentence_piece(name: str) -> bytes:

@@ -53,9 +53,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class BodyBuffer:
-    """A body's bytes until they are parsed, in pages that the system gets back at once.
+    """Holds a request body's bytes until they are parsed, in an anonymous memory map.
 
-    The heap would keep what a burst of large bodies took, in pieces that little else fits.
+    The system gets those pages back at once. The heap would keep what a burst of large bodies
+    took, in pieces that little else fits.
     """
 
     def __init__(self, data: bytes = b"") -> None:
@@ -76,7 +77,7 @@ class BodyBuffer:
 
 
 def parse(data: bytes, schema: type[S]) -> S:
-    """An empty body counts as `{}`."""
+    """Parse and validate a JSON body. An empty one counts as `{}`."""
     try:
         value = load(data) if data else {}
     except RecursionError:
@@ -90,7 +91,7 @@ def parse(data: bytes, schema: type[S]) -> S:
 
 
 def convert(fields: dict[str, Any], schema: type[S], prefix: str = "") -> S:
-    """A null counts as absent. `prefix` is the path of `fields` in the body."""
+    """Validate `fields`, whose path in the body is `prefix`. A null counts as absent."""
     fields = {name: _integral(value) for name, value in fields.items() if value is not None}
     for name, value in fields.items():
         if name not in schema.__struct_fields__ and name not in _HARMLESS:
@@ -102,12 +103,12 @@ def convert(fields: dict[str, Any], schema: type[S], prefix: str = "") -> S:
 
 
 def _integral(value: Any) -> Any:
-    """In JSON, 40.0 is an integer too."""
+    """Turn 40.0 into 40, as JSON does not tell them apart."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _check_containers(data: bytes) -> None:
-    """The reader keeps the interpreter's lock, for over a second if it makes millions of lists."""
+    """Bound the arrays and objects: parsing millions would hold the GIL for over a second."""
     if data.count(b"[") + data.count(b"{") <= MAX_CONTAINERS:
         return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -117,7 +118,7 @@ def _check_containers(data: bytes) -> None:
 
 
 def load(data: bytes) -> Any:
-    """Also for the JSON that a body holds as a string, which could stall other streams as well."""
+    """Parse JSON without stalling other streams: a body, or JSON that it holds as a string."""
     _check_containers(data)
     text = data.decode("utf-8-sig")
     if len(data) <= _LARGE_BYTES:
@@ -138,9 +139,9 @@ def _check_neutral(field: str, value: Any, neutral: tuple[Any, ...] | None) -> N
         )
 
 
-def _explain(complaint: str, prefix: str) -> ApiError:
-    problem, _, path = complaint.replace(" - at `key` in ", " - at ").rpartition(" - at `$.")
-    problem, path = (problem, path.removesuffix("`")) if problem else (complaint, "")
+def _explain(message: str, prefix: str) -> ApiError:
+    problem, _, path = message.replace(" - at `key` in ", " - at ").rpartition(" - at `$.")
+    problem, path = (problem, path.removesuffix("`")) if problem else (message, "")
     if absent := re.fullmatch("Object missing required field `(.*)`", problem):
         field = prefix + ".".join(filter(None, (path, absent[1])))
         return missing(field)
@@ -150,7 +151,7 @@ def _explain(complaint: str, prefix: str) -> ApiError:
 
 
 def _check_values(container: dict[str, Any] | list[Any], path: tuple[str | int, ...]) -> None:
-    """Refuse what Python's JSON reader lets through and nothing after it could encode."""
+    """Reject what Python's JSON reader lets through and nothing after it could encode."""
     if len(path) >= MAX_DEPTH:
         raise _at(path[:1], f"is nested too deeply; use at most {MAX_DEPTH} levels")
     if isinstance(container, dict) and _SURROGATE.search("".join(container)):

@@ -1,7 +1,7 @@
 """One budget for the memory and the connections of all calls in flight.
 
 A call is charged for its body as that arrives, then for its parsed form and its prompts, and for
-its reply as that grows. Large calls are refused first, and ordinary ones before the budget is used
+its reply as that grows. Large calls are rejected first, and ordinary ones before the budget is used
 up, so that the replies of admitted calls have room to grow. To make room, a call displaces larger
 ones that lose no work by it. If the replies outgrow the budget anyway, the largest call is ended.
 """
@@ -28,7 +28,7 @@ _STALL_SECONDS = 2.0
 
 
 class Claim:
-    """What one call holds. This base class stands for a call that no budget bounds."""
+    """The interface through which one API call reserves memory and a connection."""
 
     def hold_connection(self) -> None:
         """Count the call among those that wait for the server, or raise a 429."""
@@ -37,18 +37,20 @@ class Claim:
         """Hold `size` bytes in place of those held so far, or raise a 429."""
 
     def commit(self) -> None:
-        """The model starts on the call, so it no longer gives way to smaller ones."""
+        """Note that the model starts on the call, so it no longer gives way to smaller ones."""
 
     def grow(self, size: int) -> None:
         """Hold `size` more bytes that exist already. This may end the largest call."""
 
 
 class NoClaim(Claim):
-    """The claim of a call that no budget bounds."""
+    """A claim that reserves nothing, for calls outside the memory budget."""
 
 
 class BudgetClaim(Claim):
-    def __init__(self, budget: "Budget", scope: asyncio.Timeout) -> None:
+    """One HTTP call's share of the `MemoryBudget`, which can interrupt the call to free it."""
+
+    def __init__(self, budget: "MemoryBudget", scope: asyncio.Timeout) -> None:
         self.size = 0
         self.error: ApiError | None = None
         self._budget = budget
@@ -86,7 +88,7 @@ class BudgetClaim(Claim):
 
     @contextmanager
     def sending(self) -> Iterator[None]:
-        """Around a write that returns when the client has taken the one before."""
+        """Time a write to the client, to notice one that has stopped reading."""
         self._sending_since = time.monotonic()
         try:
             yield
@@ -94,7 +96,7 @@ class BudgetClaim(Claim):
             self._sending_since = None
 
     def end(self, error: ApiError) -> None:
-        """Interrupt the call wherever it waits. Its `Budget.claim` block raises `error`."""
+        """Interrupt the call wherever it waits. Its `MemoryBudget.claim` block raises `error`."""
         if self._scope is not None:
             self.error = error
             self._scope.reschedule(0)
@@ -112,7 +114,9 @@ class BudgetClaim(Claim):
             self.size = size
 
 
-class Budget:
+class MemoryBudget:
+    """Bounds the memory and the connections that all HTTP calls in flight hold together."""
+
     def __init__(self, max_calls: int | None) -> None:
         self.max_calls = max_calls or sys.maxsize
         self.used = 0
@@ -167,7 +171,7 @@ def _full(outcome: str) -> ApiError:
 
 
 def size_in_memory(value: Any, skip: Iterable[Any] = ()) -> int:
-    """The bytes that parsed JSON takes, without those of `skip`. A large object counts once."""
+    """Count the bytes that parsed JSON takes, without `skip`. A large object counts once."""
     total, seen, pending = 0, set(map(id, skip)), [value]
     while pending:
         each = pending.pop()

@@ -1,4 +1,4 @@
-"""The error that a client is told about."""
+"""The error that a client is told about, and its common cases."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ STARTING = "it is starting; wait until /health answers 200"
 
 
 class ApiError(Exception):
-    """Ends one request. Its message names the cause and the remedy."""
+    """An error that ends one request, with its HTTP status. The message names cause and remedy."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class ApiError(Exception):
         self.headers = dict(headers or {})
 
     def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
+        """Return the error's JSON, in OpenAI's shape."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {
             "error": {
@@ -51,7 +51,7 @@ def busy(what: str) -> ApiError:
 
 
 def failed(cause: str, retryable: bool) -> ApiError:
-    """OpenAI's and Anthropic's SDKs retry after a 500, unless this header says no."""
+    """Make a 500. OpenAI's and Anthropic's SDKs retry after one, unless a header says no."""
     return ApiError(cause, status=500, headers={} if retryable else {"X-Should-Retry": "false"})
 
 

@@ -1,5 +1,3 @@
-"""What the launcher tells the front end about the server, which no restart changes."""
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ServerFacts:
+    """The settings that the launcher gives the front end, which no restart changes."""
+
     model_name: str
     vocabulary: int  # the model's, which may exceed the tokenizer's
     max_queued_requests: int
@@ -25,6 +25,5 @@ class ServerFacts:
     sparse_threshold: int | None = None  # None without sparse prefill
 
     @property
-    def places(self) -> int:
-        """For open choices."""
+    def max_open_requests(self) -> int:
         return self.max_running_requests + self.max_queued_requests

@@ -1,21 +1,19 @@
-"""Turns requests into running generations. Nothing here knows of HTTP or of any one API."""
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from runtime.api.budget import Budget, Claim
+from runtime.api.budget import Claim, MemoryBudget
 from runtime.api.chat.tokenizer import Tokenizer, TooManyTokens
 from runtime.api.client.inbox import Inbox
 from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.errors import bad_field, busy, overlong
 from runtime.api.facts import ServerFacts
-from runtime.api.generation import Generation, Reply
-from runtime.api.grammar.check import GrammarCheck
-from runtime.api.request import MAX_CHOICES, Chat, GenerationRequest, Prompt, TextPrompt
+from runtime.api.generation import CallReply, Generation
+from runtime.api.grammar.check import GrammarChecker
+from runtime.api.request import MAX_CHOICES, ChatPrompt, GenerationRequest, Prompt, TextPrompt
 from runtime.api.sampling import checkpoint_defaults, for_choice, sampling_for
-from runtime.api.worker import Worker
+from runtime.api.worker import JobThread
 from runtime.protocol.messages import SubmitRequest
 from runtime.protocol.plan import Sampling
 from runtime.protocol.token_table import ENTRY_BYTES
@@ -31,8 +29,8 @@ _CHOICE_BYTES = 4096  # of the objects that follow one choice
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A request that is tokenized and fits the model."""
+class PreparedRequest:
+    """A generation request that is tokenized, checked against the model, and ready to submit."""
 
     request: GenerationRequest
     prompt: list[int]
@@ -44,13 +42,15 @@ class Prepared:
 
     @property
     def nbytes(self) -> int:
-        """What its choices hold before their first tokens. The leader has each one's prompt."""
+        """The memory of its choices before their first tokens. The leader has each one's prompt."""
         request, tokens = self.request, len(self.prompt)
         table = ENTRY_BYTES * request.prompt_logprobs_width
         return tokens * table + request.n * (_CHOICE_BYTES + 8 * tokens)
 
 
 class Frontend:
+    """Tokenizes, checks and starts generation requests. It knows neither HTTP nor any wire API."""
+
     def __init__(
         self, scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFacts
     ) -> None:
@@ -58,23 +58,23 @@ class Frontend:
         self.tokenizer = tokenizer
         self.facts = facts
         self.defaults = checkpoint_defaults(facts.model_folder)
-        self._check_grammars = GrammarCheck(facts)
-        self.budget = Budget(facts.max_calls)
-        self.encoder = Worker("replies")
-        self._prompts, self._large_prompts = Worker("prompts"), Worker("large prompts")
+        self._check_grammars = GrammarChecker(facts)
+        self.budget = MemoryBudget(facts.max_calls)
+        self.encoder = JobThread("replies")
+        self._prompts, self._large_prompts = JobThread("prompts"), JobThread("large prompts")
         self._ids = list(range(facts.vocabulary))
 
     async def compute(self, size: int, job: Callable[[], T]) -> T:
-        """Run a job on `size` bytes of input: aside if it is large, so that streams go on."""
+        """Run a job on `size` bytes of input: on a thread if large, so that streams go on."""
         if size <= _INLINE_BYTES:
             return job()
         return await (self._large_prompts if size > _LARGE_BYTES else self._prompts).run(size, job)
 
-    def prepare(self, requests: list[GenerationRequest]) -> list[Prepared]:
+    def prepare(self, requests: list[GenerationRequest]) -> list[PreparedRequest]:
         """Tokenize and check the requests of one call. Any thread may call this."""
         choices = sum(request.n for request in requests)
         field = "n" if choices > len(requests) else requests[0].prompt_field.partition("[")[0]
-        if choices > (limit := min(MAX_CHOICES, self.facts.places)):
+        if choices > (limit := min(MAX_CHOICES, self.facts.max_open_requests)):
             flag = " or raise --max-queued-requests" if limit < MAX_CHOICES else ""
             raise bad_field(
                 field,
@@ -108,7 +108,9 @@ class Frontend:
                 f"{choices:,} more; retry later or raise --max-queued-requests"
             )
 
-    def start(self, prepared: list[Prepared], rid: str, arrived: float, claim: Claim) -> Reply:
+    def start(
+        self, prepared: list[PreparedRequest], rid: str, arrived: float, claim: Claim
+    ) -> CallReply:
         """Admit all choices or none. Nothing awaits between the count and the sends, so bursts
         count right. `rid` is for the requests that have none."""
         self.check_room(sum(each.request.n for each in prepared))
@@ -120,12 +122,12 @@ class Frontend:
                 Generation(self.scheduler, self.tokenizer, each.request, inbox, inboxes[0])
                 for inbox in inboxes
             ]
-        return Reply(generations, claim)
+        return CallReply(generations, claim)
 
     def tokenize(self, prompt: Prompt, limit: int) -> list[int]:
         if isinstance(prompt, TextPrompt):
             return self.tokenizer.encode(prompt.text, limit, prompt.add_special_tokens)
-        if isinstance(prompt, Chat):
+        if isinstance(prompt, ChatPrompt):
             return self.tokenizer.encode_chat(prompt.messages, prompt.variables, limit)
         return prompt
 
@@ -137,30 +139,34 @@ class Frontend:
                 f"use ids from 0 to {self.facts.vocabulary - 1}",
             )
 
-    def _prepare(self, request: GenerationRequest, width: int) -> Prepared:
-        """`width` is how many alternatives the call gains with a token of every choice."""
+    def _prepare(self, request: GenerationRequest, width: int) -> PreparedRequest:
+        """Prepare one request. `width` counts the call's alternatives for one token per choice."""
         if request.rid is not None and not RID.fullmatch(request.rid):
             raise bad_field("rid", "must be 1 to 128 letters, digits or any of _.:/+@#-")
         self.check_tokens(request.options.stop_token_ids, "stop_token_ids")
         self.check_tokens([*map(int, request.options.logit_bias)], "logit_bias")
         context = self.scheduler.ready.context_length
         prompt = self._prompt(request, context)
-        boundaries = self.tokenizer.boundaries(prompt) if isinstance(request.prompt, Chat) else ()
+        boundaries = (
+            self.tokenizer.boundaries(prompt) if isinstance(request.prompt, ChatPrompt) else ()
+        )
         stop_tokens = self._stop_tokens(request)
         sampling = sampling_for(request, self.defaults, stop_tokens, self.facts.vocabulary)
         length = _reply_length(request, len(prompt), context, width)
         sparse_after = self._sparse_after(request, prompt)
-        return Prepared(request, prompt, boundaries, length, sampling, stop_tokens, sparse_after)
+        return PreparedRequest(
+            request, prompt, boundaries, length, sampling, stop_tokens, sparse_after
+        )
 
     def _sparse_after(self, request: GenerationRequest, tokens: list[int]) -> int | None:
-        """A prompt whose logprobs are wanted has no token to spare. Several dense choices share
-        one prefill, where sparse ones would each have their own."""
+        """Return where sparse prefill may begin, or None. Prompt logprobs need every token, and
+        several dense choices share one prefill, where sparse ones would each have their own."""
         threshold, prompt = self.facts.sparse_threshold, request.prompt
         if threshold is None or len(tokens) < threshold or not request.options.sparse_prefill:
             return None
         if request.wants_prompt_logprobs or request.n > 1:
             return None
-        if isinstance(prompt, Chat):
+        if isinstance(prompt, ChatPrompt):
             return self.tokenizer.preamble(prompt.messages, prompt.variables, tokens)
         return 0
 
@@ -196,7 +202,7 @@ class Frontend:
         ends = () if endless else self.tokenizer.stop_tokens
         return frozenset((*options.stop_token_ids, *spelled, *ends))
 
-    def _submit(self, prepared: Prepared, choice: int, rid: str, arrived: float) -> Inbox:
+    def _submit(self, prepared: PreparedRequest, choice: int, rid: str, arrived: float) -> Inbox:
         request = prepared.request
         submit = SubmitRequest(
             key=self.scheduler.new_key(),

@@ -14,8 +14,8 @@ from runtime.api.chat.events import CallEnd
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.client.inbox import Inbox
 from runtime.api.client.scheduler_client import SchedulerClient
+from runtime.api.detokenizer import IncrementalDetokenizer
 from runtime.api.errors import ApiError
-from runtime.api.reply_text import ReplyText
 from runtime.api.request import GenerationRequest
 from runtime.protocol.messages import FinishReason
 from runtime.protocol.token_table import TokenTable
@@ -25,10 +25,10 @@ _HOLD_SECONDS = 0.25  # between two looks at tokens that are held back
 _WHOLE_CALL = CallEnd(whole=True)
 
 
-class Delta(Struct, frozen=True, gc=False):
-    """What a choice gained. The text may lag behind the tokens, and catches up at the finish."""
+class ChoiceDelta(Struct, frozen=True, gc=False):
+    """The text and tokens that one choice has gained. The text may lag until the finish."""
 
-    index: int  # into `Reply.choices`
+    index: int  # into `CallReply.choices`
     text: str
     offsets: Sequence[int]  # for each new token, the characters of the reply before it
     finish: FinishReason | None
@@ -40,7 +40,9 @@ class Delta(Struct, frozen=True, gc=False):
         return range(self.start, self.start + len(self.offsets))
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
+    """The token counts of one API call, for the `usage` of its response."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -48,7 +50,7 @@ class Usage(NamedTuple):
 
 
 class Generation:
-    """One choice."""
+    """One choice of a running request: detokenizes its tokens and applies the stop conditions."""
 
     def __init__(
         self,
@@ -58,7 +60,7 @@ class Generation:
         inbox: Inbox,
         first: Inbox,
     ) -> None:
-        """`first` is the inbox of the request's first choice, which alone scores the prompt."""
+        """`first` is the inbox of the first choice, which alone gets the prompt's logprobs."""
         options = request.options
         self.request = request
         self.inbox = inbox
@@ -73,7 +75,7 @@ class Generation:
         self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._first = first
-        self._text = ReplyText(options.stops, options.no_stop_trim, options.min_tokens)
+        self._text = IncrementalDetokenizer(options.stops, options.no_stop_trim, options.min_tokens)
         skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         self._hidden = skipped - request.visible_tokens if request.visible_tokens else skipped
         new_parser = request.new_parser if request.stop_after_call else None
@@ -82,21 +84,21 @@ class Generation:
         self._new_text, self._new_offsets = bytearray(), array("i")
 
     @property
-    def scores(self) -> TokenTable:
-        """The prompt's logprobs but its first token's. Empty if it was aborted before them."""
-        return self._first.scores
+    def prompt_logprobs(self) -> TokenTable:
+        """The logprobs of the prompt from its second token on. Empty after an early abort."""
+        return self._first.prompt_logprobs
 
     @property
     def new_tokens(self) -> int:
-        """How many the next delta would have."""
+        """How many tokens the next delta would have."""
         return len(self._new_offsets)
 
     def abort(self) -> None:
-        """Does nothing once the request has ended."""
+        """Abort the request, unless it has ended."""
         self._scheduler.abort(self.inbox.submit.key)
 
     def text_bytes(self, token: int) -> bytes:
-        """What a token adds to this reply's text: nothing if it is skipped or trimmed."""
+        """Return what a token adds to this reply's text: nothing if it is skipped or trimmed."""
         trimmed = token in self.inbox.submit.stop_tokens and not self.request.options.no_stop_trim
         return b"" if trimmed or token in self._hidden else self._tokenizer.token_bytes(token)
 
@@ -119,11 +121,11 @@ class Generation:
             self.finish = self._cut
         return self.completion_tokens - start
 
-    def take(self, index: int) -> Delta:
-        """What has been decoded since the last call. Only the last delta has a finish."""
+    def take(self, index: int) -> ChoiceDelta:
+        """Return what was decoded since the last call. Only the last delta has a finish."""
         text = self._new_text.decode() + (self._text.flush() if self.finish else "")
         offsets, self._new_text, self._new_offsets = self._new_offsets, bytearray(), array("i")
-        return Delta(index, text, offsets, self.finish, self.completion_tokens - len(offsets))
+        return ChoiceDelta(index, text, offsets, self.finish, self.completion_tokens - len(offsets))
 
     def _add(self, token: int) -> None:
         self._new_offsets.append(self._text.length)
@@ -138,22 +140,22 @@ class Generation:
             self.abort()
 
 
-class Reply:
-    """All choices of one call, prompt by prompt. Read it once, and `abort` it when you leave."""
+class CallReply:
+    """Streams all choices of one API call. Read it once, and `abort` it when you leave."""
 
     def __init__(self, choices: list[Generation], claim: Claim) -> None:
         self.choices = choices
         self.rid = choices[0].rid
-        self._news = asyncio.Event()
-        self._news.set()
+        self._updated = asyncio.Event()
+        self._updated.set()
         for choice in choices:
-            choice.inbox.news, choice.inbox.claim = self._news, claim
+            choice.inbox.updated, choice.inbox.claim = self._updated, claim
 
     @property
-    def usage(self) -> Usage:
-        """So far. A prompt counts once, however many choices it has."""
+    def usage(self) -> TokenUsage:
+        """The token counts so far. A prompt counts once, however many choices it has."""
         firsts = [choice for choice in self.choices if choice.is_first]
-        return Usage(
+        return TokenUsage(
             sum(len(choice.prompt) for choice in firsts),
             sum(choice.completion_tokens for choice in self.choices),
             sum(choice.inbox.cached_tokens for choice in firsts),
@@ -165,26 +167,26 @@ class Reply:
             choice.abort()
 
     async def deltas(
-        self, is_due: Callable[[Generation], bool], patience: float | None = None
-    ) -> AsyncIterator[list[Delta]]:
-        """Yield at most one delta per choice at a time, or none after `patience` seconds.
+        self, is_due: Callable[[Generation], bool], max_wait: float | None = None
+    ) -> AsyncIterator[list[ChoiceDelta]]:
+        """Yield at most one delta per choice at a time, or none after `max_wait` seconds.
 
         An unfinished choice's new tokens are held back until `is_due`. A slow reader gets fewer
         and larger deltas. A failure is raised after the tokens that came before it.
         """
-        unfinished, wait = dict(enumerate(self.choices)), patience
+        unfinished, wait = dict(enumerate(self.choices)), max_wait
         while unfinished:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):
-                    await self._news.wait()
-            self._news.clear()
-            deltas, room, wait = [], _TOKENS_PER_TURN, patience
+                    await self._updated.wait()
+            self._updated.clear()
+            deltas, room, wait = [], _TOKENS_PER_TURN, max_wait
             for at, choice in list(unfinished.items()):
                 room -= choice.decode(room)
                 if choice.finish or (choice.new_tokens and (choice.failure or is_due(choice))):
                     deltas.append(choice.take(at))
-                elif choice.new_tokens and patience is not None:
-                    wait = min(patience, _HOLD_SECONDS)
+                elif choice.new_tokens and max_wait is not None:
+                    wait = min(max_wait, _HOLD_SECONDS)
                 if choice.finish:
                     del unfinished[at]
             failed = next((each for each in unfinished.values() if each.failure), None)
@@ -194,10 +196,10 @@ class Reply:
             if failed and failed.failure:
                 raise copy(failed.failure)  # the inbox must not keep a traceback alive
             if not room:
-                self._news.set()
+                self._updated.set()
                 await asyncio.sleep(0)
 
-    async def whole(self) -> list[Delta]:
-        """One delta for each choice."""
+    async def whole(self) -> list[ChoiceDelta]:
+        """Wait for the end, and return one delta for each choice."""
         deltas = [delta async for batch in self.deltas(lambda _: False) for delta in batch]
         return sorted(deltas, key=lambda delta: delta.index)

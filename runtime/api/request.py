@@ -30,8 +30,8 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Bias = dict[Annotated[str, Meta(pattern="^[0-9]{1,10}$")], Annotated[float, Meta(ge=-100, le=100)]]
 
 
-class Options(ConstraintFields, frozen=True, kw_only=True):
-    """How to sample and when to stop, under the names that all APIs share."""
+class SamplingOptions(ConstraintFields, frozen=True, kw_only=True):
+    """The body fields that say how to sample and when to stop, which all APIs share."""
 
     # For these five, None takes the checkpoint's default.
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -58,25 +58,29 @@ class Options(ConstraintFields, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class TextPrompt:
+    """A prompt given as plain text, not yet tokenized."""
+
     text: str
     add_special_tokens: bool = True
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatPrompt:
+    """A prompt given as chat messages, before the chat template is applied."""
+
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
 
 
-Prompt = TextPrompt | Chat | list[int]
+Prompt = TextPrompt | ChatPrompt | list[int]
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """One prompt and its `n` choices. A call makes one of these for each of its prompts."""
+    """One prompt and its `n` choices: the internal request that every wire API is turned into."""
 
     prompt: Prompt
-    options: Options
+    options: SamplingOptions
     n: int = 1
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # unlike `max_tokens`, it shrinks to fit the context
@@ -102,5 +106,5 @@ class GenerationRequest:
 
 
 def grammar_fields(constraint: Constraint | None) -> dict[str, Any]:
-    """Those of a request whose reply holds nothing but what the constraint describes."""
+    """Return the request fields for a reply that holds only what the constraint describes."""
     return {"grammar": constraint.grammar, "grammar_field": constraint.field} if constraint else {}

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from runtime.api.request import GenerationRequest, Options
+from runtime.api.request import GenerationRequest, SamplingOptions
 from runtime.errors import BootError
 from runtime.protocol.plan import Sampling
 
@@ -23,7 +23,9 @@ def checkpoint_defaults(folder: Path) -> dict[str, Any]:
         return {}
     try:
         config = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
-        return _given(msgspec.convert({name: config.get(name) for name in _DEFAULTED}, Options))
+        return _given(
+            msgspec.convert({name: config.get(name) for name in _DEFAULTED}, SamplingOptions)
+        )
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise BootError(f"cannot read sampling defaults from {path} ({error}); repair it") from None
 
@@ -34,7 +36,7 @@ def sampling_for(
     stop_tokens: frozenset[int],
     vocabulary: int,
 ) -> Sampling:
-    """For the request's first choice."""
+    """Resolve the sampling parameters of a request's first choice."""
     options = request.options
     # Whoever asks for greedy decoding means the model's best token, with no penalty unasked.
     greedy = options.temperature is not None and options.temperature < _GREEDY_BELOW
@@ -60,12 +62,12 @@ def sampling_for(
 
 
 def for_choice(first: Sampling, choice: int) -> Sampling:
-    """Hashed, because with `seed + choice` neighbouring seeds would share most of their choices."""
+    """Derive a choice's seed by hash. With `seed + choice`, nearby seeds would share choices."""
     if choice == 0:
         return first
     digest = hashlib.blake2b(b"%d %d" % (first.seed, choice), digest_size=8).digest()
     return structs.replace(first, seed=int.from_bytes(digest) >> 1)
 
 
-def _given(options: Options) -> dict[str, Any]:
+def _given(options: SamplingOptions) -> dict[str, Any]:
     return {name: value for name in _DEFAULTED if (value := getattr(options, name)) is not None}

@@ -1,5 +1,3 @@
-"""A thread beside the event loop, for jobs that would hold up every stream."""
-
 import asyncio
 import heapq
 import itertools
@@ -18,19 +16,20 @@ _this_thread = threading.local()
 
 
 class AbandonedJob(BaseException):
-    """Unwinds a job whose caller has left."""
+    """Unwinds a job on a `JobThread` once its caller has left."""
 
 
 def stop_if_abandoned() -> None:
-    """A long job calls this between its steps. Outside a worker it does nothing."""
+    """End the running job if its caller has left. Outside a `JobThread` it does nothing."""
     if (abandoned := getattr(_this_thread, "abandoned", None)) and abandoned.is_set():
         raise AbandonedJob
 
 
-class Worker:
-    """Runs one job at a time, small ones first. Cancelling `run` drops its job.
+class JobThread:
+    """A thread beside the event loop, for jobs that would hold up every stream.
 
-    Each job belongs to a call, so the calls' budget bounds the queue.
+    It runs one job at a time, small ones first. Cancelling `run` drops its job. Each job belongs to
+    a call, so the calls' budget bounds the queue.
     """
 
     def __init__(self, name: str) -> None:
@@ -40,7 +39,7 @@ class Worker:
         self._busy = False
 
     async def run(self, size: int, job: Callable[[], T]) -> T:
-        """`size` is that of the job's input, in bytes."""
+        """Run a job, whose input has `size` bytes, when its turn comes."""
         await self._wait_for_turn(size)
         abandoned = threading.Event()
         outcome: list[T] = []

@@ -1,5 +1,3 @@
-"""Typed messages over a socket pair. Unlike ZMQ it has no thread, so its owner may fork."""
-
 import socket
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -11,8 +9,11 @@ T = TypeVar("T")
 _HEADER = 4  # bytes, that give a message's length
 
 
-class Channel(Generic[T]):
-    """With a socket that does not block, call `flush` whenever it is writable and `unsent`."""
+class SocketChannel(Generic[T]):
+    """Carries typed messages over a socket pair. Unlike ZMQ it has no thread, so one may fork.
+
+    With a socket that does not block, call `flush` whenever it is writable and `unsent`.
+    """
 
     def __init__(self, end: socket.socket, incoming: Any) -> None:
         self.socket = end
@@ -26,13 +27,13 @@ class Channel(Generic[T]):
         self.flush()
 
     def flush(self) -> None:
-        """The loss of the other end is left for `receive` to report."""
+        """Send what the socket takes. The loss of the other end is left for `receive`."""
         with suppress(BlockingIOError, ConnectionError):
             while self.unsent:
                 del self.unsent[: self.socket.send(self.unsent)]
 
     def receive(self) -> list[T]:
-        """The messages that one read completes. Raises `EOFError` if the other end is gone."""
+        """Return the messages that one read completes, or raise `EOFError` at the end."""
         try:
             data = self.socket.recv(1 << 18)
         except BlockingIOError:

@@ -1,5 +1,3 @@
-"""Follows the replies of one call through their grammars, and says which tokens may come next."""
-
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +9,9 @@ from runtime.protocol.masks import GrammarSpec, MaskFailure, MaskReply, MaskRequ
 
 
 @dataclass(slots=True)
-class _Reply:
+class _MatcherState:
+    """One reply's place in its grammar, with its stop tokens."""
+
     grammar: GrammarSpec
     compiled: LLMatcher  # at the start of the grammar, for the call's other choices to copy
     matcher: LLMatcher
@@ -21,8 +21,11 @@ class _Reply:
 
 
 class GrammarMatchers:
-    """Copies of a matcher share its lexer, with its memory and its errors, even those from
-    `deep_copy`. So this serves one call only, and is of no more use after a failure."""
+    """Follows the replies of one call through their grammars, and computes their token masks.
+
+    Copies of a matcher share its lexer, with its memory and its errors, even those from
+    `deep_copy`. So this serves one call only, and is of no more use after a failure.
+    """
 
     def __init__(
         self, vocabulary: LLTokenizer, size: int, start_timer: Callable[[float], object]
@@ -33,7 +36,7 @@ class GrammarMatchers:
         self._size = size
         self._start_timer = start_timer
         self._spelled = (1 << vocabulary.eos_token) - 1  # the other tokens are the model's padding
-        self._replies: dict[int, _Reply] = {}
+        self._replies: dict[int, _MatcherState] = {}
 
     def answer(self, request: MaskRequest) -> MaskReply:
         if request.grammar is not None:
@@ -64,7 +67,7 @@ class GrammarMatchers:
     def release(self, key: int) -> None:
         del self._replies[key]
 
-    def _open(self, grammar: GrammarSpec) -> _Reply:
+    def _open(self, grammar: GrammarSpec) -> _MatcherState:
         self._start_timer(grammar.seconds)
         vocabulary = self._vocabulary
         same = (it.compiled for it in self._replies.values() if it.grammar.text == grammar.text)
@@ -73,10 +76,10 @@ class GrammarMatchers:
         # A special token is in a mask only if the grammar names it; text gets there by chance.
         text = [t for t in stops if t < vocabulary.eos_token and not vocabulary.is_special_token(t)]
         sets = sum(1 << token for token in stops), sum(1 << token for token in text)
-        return _Reply(grammar, compiled, compiled.deep_copy(), *sets)
+        return _MatcherState(grammar, compiled, compiled.deep_copy(), *sets)
 
-    def _allowed(self, reply: _Reply, matcher: LLMatcher, length: int) -> int:
-        """A stop token that would cut the reply short is left in only if nothing else is."""
+    def _allowed(self, reply: _MatcherState, matcher: LLMatcher, length: int) -> int:
+        """Compute a mask. A stop token that would cut the reply short stays only as last resort."""
         self._start_timer(reply.grammar.seconds)
         allowed = int.from_bytes(matcher.compute_bitmask(), "little") & self._spelled
         may_stop = length >= reply.grammar.min_tokens

@@ -1,5 +1,3 @@
-"""Starts a mask server."""
-
 import socket
 import subprocess
 import sys
@@ -7,12 +5,12 @@ import weakref
 from pathlib import Path
 
 from runtime.children import child_environment
-from runtime.masks.channel import Channel
+from runtime.masks.channel import SocketChannel
 from runtime.protocol.masks import MaskReply
 
 
 class MaskProcess:
-    """The server ends with this object or its process, and the workers end with the server."""
+    """Starts a mask server as a child process. It ends with this object, and its workers too."""
 
     def __init__(self, folder: str | Path, size: int, max_workers: int) -> None:
         """`size` is the model's vocabulary. Requests may be sent at once, and never block."""
@@ -28,7 +26,7 @@ class MaskProcess:
             )
         ours.setblocking(False)
         self.pid = child.pid
-        self.channel: Channel[MaskReply] = Channel(ours, MaskReply)
+        self.channel: SocketChannel[MaskReply] = SocketChannel(ours, MaskReply)
         self.close = weakref.finalize(self, _end, child, ours)
 
 

@@ -19,8 +19,8 @@ from llguidance import LLTokenizer
 from msgspec import structs
 
 from runtime.grammar import GrammarError, load_vocabulary
-from runtime.masks.channel import Channel
-from runtime.masks.worker import Worker, explain
+from runtime.masks.channel import SocketChannel
+from runtime.masks.worker import MaskWorker, explain
 from runtime.protocol.masks import (
     GrammarSpec,
     MaskFailure,
@@ -39,7 +39,9 @@ _TOO_LARGE = MaskFailure("grammar", f"it takes over {CALL_BYTES >> 20} MiB of me
 
 
 @dataclass(slots=True, eq=False)
-class _Reply:
+class _ReplyState:
+    """What the mask server remembers of one reply, so that a new worker can take it over."""
+
     key: int
     grammar: GrammarSpec
     tokens: list[int] = field(default_factory=list)
@@ -50,45 +52,53 @@ class _Reply:
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _CallState:
+    """One API call's replies in the mask server, their queue for masks, and their worker."""
+
     replies: set[int] = field(default_factory=set)
-    queue: deque[_Reply] = field(default_factory=deque)  # that wait for a mask
-    running: _Reply | None = None  # its worker has one request at a time
-    worker: Worker | None = None
+    queue: deque[_ReplyState] = field(default_factory=deque)  # that wait for a mask
+    running: _ReplyState | None = None  # its worker has one request at a time
+    worker: MaskWorker | None = None
     measured: bool = True  # since its worker last did anything
     # It was evicted in mid-work. Such calls take turns and are not evicted again, so each gets on.
     throttled: bool = False
 
 
 class MaskServer:
+    """Serves token masks through one worker process per call, and bounds their number and memory."""
+
     def __init__(
-        self, client: Channel[ToMaskServer], vocabulary: LLTokenizer, size: int, max_workers: int
+        self,
+        client: SocketChannel[ToMaskServer],
+        vocabulary: LLTokenizer,
+        size: int,
+        max_workers: int,
     ) -> None:
         self._client = client
         self._vocabulary = vocabulary
         self._size = size
         self._max_workers = max_workers
         self._max_bytes = max(_MIN_TOTAL_BYTES, _BYTES_PER_WORKER * max_workers)
-        self._replies: dict[int, _Reply] = {}
-        self._calls: dict[int, _Call] = {}
-        self._ready: dict[_Call, None] = {}  # with a queue and nothing running, oldest first
-        self._workers: dict[_Call, Worker] = {}  # the least recently used first
-        self._dying: list[Worker] = []
-        self._turn: _Call | None = None  # the throttled call that is running
+        self._replies: dict[int, _ReplyState] = {}
+        self._calls: dict[int, _CallState] = {}
+        self._ready: dict[_CallState, None] = {}  # with a queue and nothing running, oldest first
+        self._workers: dict[_CallState, MaskWorker] = {}  # the least recently used first
+        self._dying: list[MaskWorker] = []
+        self._turn: _CallState | None = None  # the throttled call that is running
         self._selector = selectors.PollSelector()  # a fork would share an epoll's state
         self._selector.register(client.socket, selectors.EVENT_READ)
 
     def run(self) -> None:
-        """Raises `EOFError` when the client has gone."""
+        """Serve until the client has gone, and then raise `EOFError`."""
         next_measure = 0.0
         try:
             while True:
                 settled = not self._dying and all(call.measured for call in self._workers)
                 for key, _ in self._selector.select(None if settled else _MEASURE_SECONDS):
                     if key.data is None:
-                        self._hear_client()
+                        self._read_client()
                     elif key.data.worker is not None:
-                        self._hear_worker(key.data)
+                        self._read_worker(key.data)
                 if (now := time.monotonic()) >= next_measure:
                     self._dying = [worker for worker in self._dying if not worker.gone()]
                     self._bound_memory()
@@ -102,15 +112,15 @@ class MaskServer:
             for worker in self._dying:
                 worker.wait()
 
-    def _hear_client(self) -> None:
+    def _read_client(self) -> None:
         self._client.flush()
         for message in self._client.receive():
             if isinstance(message, MaskRelease):
                 self._release(self._replies.pop(message.key))
                 continue
             if message.grammar is not None:
-                self._replies[message.key] = _Reply(message.key, message.grammar)
-                self._calls.setdefault(message.grammar.call, _Call()).replies.add(message.key)
+                self._replies[message.key] = _ReplyState(message.key, message.grammar)
+                self._calls.setdefault(message.grammar.call, _CallState()).replies.add(message.key)
             reply = self._replies[message.key]
             reply.tokens += message.tokens
             reply.asked = time.monotonic()
@@ -119,7 +129,7 @@ class MaskServer:
             call.queue.append(reply)
             self._update(call)
 
-    def _release(self, reply: _Reply) -> None:
+    def _release(self, reply: _ReplyState) -> None:
         call = self._calls[reply.grammar.call]
         call.replies.remove(reply.key)
         with suppress(ValueError):
@@ -135,7 +145,7 @@ class MaskServer:
                 self._watch(worker.channel, call)
         self._update(call)
 
-    def _dispatch(self, call: _Call) -> None:
+    def _dispatch(self, call: _CallState) -> None:
         if not call.queue or (call.throttled and self._turn is not None):
             return
         if call.worker is None and len(self._workers) >= self._max_workers:
@@ -144,7 +154,7 @@ class MaskServer:
                 return
             self._end_worker(idle)
         if call.worker is None:
-            call.worker = Worker(self._vocabulary, self._size)
+            call.worker = MaskWorker(self._vocabulary, self._size)
             self._selector.register(call.worker.channel.socket, selectors.EVENT_READ, call)
         self._workers.pop(call, None)
         worker = self._workers[call] = call.worker
@@ -157,7 +167,7 @@ class MaskServer:
         self._watch(worker.channel, call)
         self._update(call)
 
-    def _hear_worker(self, call: _Call) -> None:
+    def _read_worker(self, call: _CallState) -> None:
         worker, reply = self._workers[call], call.running
         worker.channel.flush()
         self._watch(worker.channel, call)
@@ -176,7 +186,7 @@ class MaskServer:
             call.running, call.throttled = None, False
             self._update(call)
 
-    def _fail(self, call: _Call, failure: MaskFailure | None) -> None:
+    def _fail(self, call: _CallState, failure: MaskFailure | None) -> None:
         """End a worker that can go no further. Without a `failure`, it has died."""
         reply, used = call.running, self._workers[call].answers > 0
         self._end_worker(call)
@@ -204,8 +214,8 @@ class MaskServer:
             largest.throttled = largest.running is not None
             self._end_worker(largest)
 
-    def _end_worker(self, call: _Call) -> None:
-        """Its request goes back to the head of the call's queue."""
+    def _end_worker(self, call: _CallState) -> None:
+        """Kill a call's worker, and put its request back at the head of the call's queue."""
         worker = self._workers.pop(call)
         self._selector.unregister(worker.channel.socket)
         if call.running is not None and call.running.key in call.replies:
@@ -215,8 +225,8 @@ class MaskServer:
         worker.kill()
         self._dying.append(worker)
 
-    def _update(self, call: _Call) -> None:
-        """After a change to a call's queue, or to what it runs."""
+    def _update(self, call: _CallState) -> None:
+        """Note whether a call is ready, after a change to its queue or to what it runs."""
         if call.queue and call.running is None:
             self._ready.setdefault(call)
         else:
@@ -224,12 +234,12 @@ class MaskServer:
         if self._turn is call and call.running is None:
             self._turn = None
 
-    def _watch(self, channel: Channel[Any], call: _Call | None) -> None:
+    def _watch(self, channel: SocketChannel[Any], call: _CallState | None) -> None:
         writing = selectors.EVENT_WRITE if channel.unsent else 0
         self._selector.modify(channel.socket, selectors.EVENT_READ | writing, call)
 
 
-def _refuse_all(client: Channel[ToMaskServer], failure: MaskFailure) -> None:
+def _fail_all(client: SocketChannel[ToMaskServer], failure: MaskFailure) -> None:
     while True:
         for message in client.receive():
             if isinstance(message, MaskRequest):
@@ -238,12 +248,14 @@ def _refuse_all(client: Channel[ToMaskServer], failure: MaskFailure) -> None:
 
 def main(descriptor: int, size: int, max_workers: int, folder: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    client: Channel[ToMaskServer] = Channel(socket.socket(fileno=descriptor), ToMaskServer)
+    client: SocketChannel[ToMaskServer] = SocketChannel(
+        socket.socket(fileno=descriptor), ToMaskServer
+    )
     with suppress(EOFError):
         try:
             vocabulary = load_vocabulary(folder, size)
         except GrammarError as error:
-            _refuse_all(client, MaskFailure("tokenizer", str(error)))
+            _fail_all(client, MaskFailure("tokenizer", str(error)))
         else:
             client.socket.setblocking(False)
             MaskServer(client, vocabulary, size, max_workers).run()

@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 from llguidance import LLTokenizer
 
-from runtime.masks.channel import Channel
+from runtime.masks.channel import SocketChannel
 from runtime.masks.matchers import GrammarMatchers
 from runtime.protocol.masks import MaskFailure, MaskRelease, MaskReply, ToMaskServer
 
@@ -24,8 +24,8 @@ _COSTLY_SECONDS = 0.25  # of processor time for one request, after which it yiel
 _COSTLY_NICENESS = 19
 
 
-class Worker:
-    """A fork of the mask server, which thereby shares its vocabulary."""
+class MaskWorker:
+    """A fork of the mask server that computes one call's masks, and shares its vocabulary."""
 
     def __init__(self, vocabulary: LLTokenizer, size: int) -> None:
         ours, theirs = socket.socketpair()
@@ -33,7 +33,7 @@ class Worker:
             if (pid := os.fork()) == 0:
                 _serve(theirs, vocabulary, size)
         ours.setblocking(False)
-        self.channel: Channel[MaskReply] = Channel(ours, MaskReply)
+        self.channel: SocketChannel[MaskReply] = SocketChannel(ours, MaskReply)
         self.keys: set[int] = set()  # of the replies that it follows
         self.answers = 0
         self.bytes = 0  # that it had gained when it was last measured
@@ -52,7 +52,7 @@ class Worker:
                 self._process.nice(_COSTLY_NICENESS)
 
     def kill(self) -> None:
-        """It may need a long time to go, at its priority, so `gone` is asked later."""
+        """Kill the process. At its priority it may take long to go, so ask `gone` later."""
         os.kill(self._process.pid, signal.SIGKILL)
         self.channel.socket.close()
 
@@ -60,12 +60,12 @@ class Worker:
         return os.waitpid(self._process.pid, os.WNOHANG)[0] != 0
 
     def wait(self) -> int:
-        """Returns its exit status, or minus the signal that ended it."""
+        """Wait for its exit status, or minus the signal that ended it."""
         return os.waitstatus_to_exitcode(os.waitpid(self._process.pid, 0)[1])
 
 
 def explain(status: int, seconds: float) -> MaskFailure:
-    """Why a worker ended by itself."""
+    """Say why a worker ended by itself."""
     if status == -signal.SIGPROF:
         return MaskFailure("time", f"compiling it, or one token's mask, takes over {seconds:g} s")
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
@@ -76,7 +76,7 @@ def explain(status: int, seconds: float) -> MaskFailure:
 
 
 def _own_bytes(process: psutil.Process) -> int:
-    """Resident, but for the pages of libraries where the system tells them apart."""
+    """Count resident bytes, without the pages of libraries where the system tells them apart."""
     memory = process.memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 
@@ -88,7 +88,7 @@ def _serve(end: socket.socket, vocabulary: LLTokenizer, size: int) -> NoReturn:
         os.closerange(end.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
         os.nice(_NICENESS)
         start_timer = partial(signal.setitimer, signal.ITIMER_PROF)  # its signal ends the process
-        channel: Channel[ToMaskServer] = Channel(end, ToMaskServer)
+        channel: SocketChannel[ToMaskServer] = SocketChannel(end, ToMaskServer)
         matchers = GrammarMatchers(vocabulary, size, start_timer)
         while True:
             for message in channel.receive():

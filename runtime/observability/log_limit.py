@@ -1,5 +1,3 @@
-"""A bound on the log lines that clients can cause."""
-
 import time
 from collections.abc import Callable, Hashable
 
@@ -8,7 +6,7 @@ MAX_LINES = 10
 
 
 class LogLimit:
-    """Lets through one line of each kind a minute, and `max_lines` in all."""
+    """Rate-limits log lines that clients cause: one of each kind a minute, `max_lines` in all."""
 
     def __init__(
         self, clock: Callable[[], float] = time.monotonic, max_lines: int = MAX_LINES

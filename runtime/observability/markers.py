@@ -12,6 +12,8 @@ _FORMS = {"kv": "KV page", "state": "GDN blob", "anchor": "GDN anchor"}
 
 
 class MarkerLog:
+    """Writes the `[anchor]`, `[cow]` and `[canonical]` log lines that a log checker follows."""
+
     def __init__(self, logger: logging.Logger, anchors: bool = True) -> None:
         """All ranks see the same anchors, so only one of them logs those."""
         self._logger = logger
@@ -20,7 +22,7 @@ class MarkerLog:
     def canonical(
         self, rank: int, shapes: Mapping[Pool, PoolShape], layouts: Mapping[Phase, Layout]
     ) -> None:
-        """What a rank has of the forms in which pages and anchors move and are stored."""
+        """Log a rank's share of the canonical forms in which pages and anchors move."""
         for pool, shape in shapes.items():
             parts = ",".join(
                 f"{each.name}:{'x'.join(map(str, each.shape))}:{each.dtype}"

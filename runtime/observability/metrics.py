@@ -34,12 +34,12 @@ _SECONDS = (
 
 
 def direction(to: Phase) -> str:
-    """The name of a flip, in metrics, log markers and routes alike."""
+    """Name a flip, for metrics, log markers and routes alike."""
     return f"{other_phase(to)}_to_{to}"
 
 
-class Durations:
-    """A histogram without a lock, since it is fed once per token and only from one thread."""
+class DurationHistogram:
+    """A histogram of seconds. It has no lock, since one thread feeds it, once per token."""
 
     def __init__(self) -> None:
         self.counts = [0] * (len(_SECONDS) + 1)
@@ -56,7 +56,7 @@ class Durations:
 
 
 class LauncherStats(NamedTuple):
-    """What no one leader knows."""
+    """The figures for `/metrics` that the front process knows and the leader does not."""
 
     restarts: int
     held_requests: int  # waiting to be sent to a leader
@@ -66,14 +66,16 @@ class LauncherStats(NamedTuple):
 
 
 class Metrics(Collector):
+    """Collects one server's Prometheus metrics, and renders them for `/metrics`."""
+
     def __init__(self, ready: Ready, launcher_stats: Callable[[], LauncherStats]) -> None:
         self.stats = ready.stats
         self.ranks = ready.ranks
-        self.time_to_first_token = Durations()
-        self.inter_token_latency = Durations()
-        self.request_latency = Durations()
+        self.time_to_first_token = DurationHistogram()
+        self.inter_token_latency = DurationHistogram()
+        self.request_latency = DurationHistogram()
         self._launcher_stats = launcher_stats
-        self._flips = {direction(phase): Durations() for phase in _PHASES}
+        self._flips = {direction(phase): DurationHistogram() for phase in _PHASES}
         self._flip_bytes = {"kv": 0, "gdn": 0, "weights": 0}
         self._finished = dict.fromkeys(get_args(FinishReason), 0)
         self._responses: Counter[tuple[str, int]] = Counter()

@@ -1,5 +1,3 @@
-"""What the page store counts."""
-
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +6,8 @@ StoreTier = Literal["host", "storage"]
 
 @dataclass
 class TierStats:
+    """The size and the counters of one tier of the page store."""
+
     bytes: int = 0
     entries: int = 0
     capacity_bytes: int = 0
@@ -19,6 +19,8 @@ class TierStats:
 
 @dataclass
 class StoreStats:
+    """The page store's statistics, for `/metrics`."""
+
     tiers: dict[StoreTier, TierStats] = field(default_factory=dict)  # those that are on
     reads_given_up: int = 0
     writes_given_up: int = 0

@@ -12,27 +12,29 @@ import msgspec
 from runtime.files import cache_folder, read_cached, write_cached
 
 _PROGRAM = Path(__file__).with_name("program.py")
-_MOST_REMEMBERED = 32
+_MAX_CACHED = 32
 _WEIGHTS = (".safetensors", ".bin", ".gguf", ".pt", ".pth")
-_LARGEST_READ = 256 << 20  # a larger file is known by its size and time
+_MAX_READ_BYTES = 256 << 20  # a larger file is known by its size and time
 
 
-class Exported(msgspec.Struct, frozen=True):
+class ExportedTokenizer(msgspec.Struct, frozen=True):
+    """A checkpoint's tokenizer and chat template, as transformers resolves them from its files."""
+
     definition: str  # in the form of `tokenizer.json`
     template: str | None
     named_tokens: dict[str, Any]
     eos: int | None
 
 
-def export_tokenizer(folder: Path) -> Exported:
-    """The first time, it takes some seconds in another process. Raises ValueError with a cause."""
+def export_tokenizer(folder: Path) -> ExportedTokenizer:
+    """Export a tokenizer, or raise `ValueError`. Uncached, it takes seconds in another process."""
     key = _fingerprint(folder)
     path = cache_folder("tokenizers") / key[:32]
     if not key or (text := read_cached(path, key)) is None:
         text = _run_program(folder)
         if key and _fingerprint(folder) == key:
-            write_cached(path, text, _MOST_REMEMBERED, key)
-    return msgspec.json.decode(text, type=Exported)
+            write_cached(path, text, _MAX_CACHED, key)
+    return msgspec.json.decode(text, type=ExportedTokenizer)
 
 
 def _run_program(folder: Path) -> bytes:
@@ -49,8 +51,8 @@ def _run_program(folder: Path) -> bytes:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Of all that the export may depend on. Which files a tokenizer reads is up to its class, so
-    every one counts that does not hold weights. Empty if one cannot be read."""
+    """Hash all that the export may depend on, or return "" if a file cannot be read. Which files
+    a tokenizer reads is up to its class, so every one counts that does not hold weights."""
     facts: list[object] = [version("transformers"), version("tokenizers"), _PROGRAM.read_bytes()]
     try:
         for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
@@ -62,7 +64,7 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _describe(path: Path) -> object:
-    if (status := path.stat()).st_size > _LARGEST_READ:
+    if (status := path.stat()).st_size > _MAX_READ_BYTES:
         return status.st_size, status.st_mtime_ns
     with path.open("rb") as file:
         return file_digest(file, "sha256").digest()

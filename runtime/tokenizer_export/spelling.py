@@ -8,7 +8,7 @@ _TO_LATIN_1 = dict(enumerate(_HIDDEN, 0x100)) | dict.fromkeys(_HIDDEN, 0xFFFD)
 
 
 def byte_level(name: str) -> bytes | None:
-    """None if a character is outside that alphabet."""
+    """Decode a byte-level BPE name, or return None if a character is outside that alphabet."""
     try:
         return name.translate(_TO_LATIN_1).encode("latin-1")
     except UnicodeEncodeError:
@@ -16,5 +16,5 @@ def byte_level(name: str) -> bytes | None:
 
 
 def fallback_byte(name: str) -> bytes | None:
-    """Of a name such as `<0x0A>`, by which SentencePiece spells what it has no piece for."""
+    """Decode a name such as `<0x0A>`, by which SentencePiece spells what it has no piece for."""
     return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else None

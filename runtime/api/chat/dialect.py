@@ -1,36 +1,36 @@
-"""How the served model writes reasoning and calls: by its chat template, unless a flag says."""
+"""Chooses the parsers of reasoning and tool calls: by the chat template, unless a flag says."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from runtime.api.chat.events import Event
-from runtime.api.chat.hermes_calls import HermesCalls
+from runtime.api.chat.hermes_calls import HermesCallFormat
 from runtime.api.chat.scanner import Reading, Scanner
 from runtime.api.chat.template import TAGS
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.chat.tools import Tool, Toolbox
-from runtime.api.chat.xml_calls import XmlCalls
+from runtime.api.chat.tools import Tool, ToolSet
+from runtime.api.chat.xml_calls import XmlCallFormat
 from runtime.api.facts import ServerFacts
-from runtime.api.grammar.lark import Rules
+from runtime.api.grammar.lark import LarkRules
 
 # Where a reply starts: past any reasoning, free to open it, or inside it.
 Thinking = Literal["never", "maybe", "open"]
 
 
-class CallForm(Protocol):
-    """What stands between `<tool_call>` and `</tool_call>`."""
+class ToolCallFormat(Protocol):
+    """Parses and constrains what a model writes between `<tool_call>` and `</tool_call>`."""
 
     def read(self, scanner: Scanner, emit: Callable[[Event], None]) -> Reading[str]:
-        """Up to the end of the arguments. Returns what should still come before the closing tag."""
+        """Parse a call up to its arguments' end. Return the text due before the closing tag."""
 
-    def rule(self, tool: Tool, rules: Rules) -> str:
-        """The grammar of a call to one tool."""
+    def rule(self, tool: Tool, rules: LarkRules) -> str:
+        """Return the grammar rule of a call to one tool."""
 
 
-_CALL_FORMS: Mapping[str, Callable[[Toolbox], CallForm] | None] = {
-    **dict.fromkeys(("hermes", "qwen", "qwen25"), HermesCalls),
-    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), XmlCalls),
+_CALL_FORMS: Mapping[str, Callable[[ToolSet], ToolCallFormat] | None] = {
+    **dict.fromkeys(("hermes", "qwen", "qwen25"), HermesCallFormat),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), XmlCallFormat),
     "none": None,
 }
 _THINKING: Mapping[str, Thinking] = {
@@ -43,13 +43,15 @@ _THINKING: Mapping[str, Thinking] = {
 
 
 @dataclass(frozen=True)
-class Dialect:
-    calls: Callable[[Toolbox], CallForm] | None
+class ChatDialect:
+    """How the served model writes its reasoning and its tool calls."""
+
+    calls: Callable[[ToolSet], ToolCallFormat] | None
     thinking: Thinking  # unless the prompt says otherwise
     tag_tokens: Mapping[str, int]  # the tags that are added tokens, and not plain text
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, facts: ServerFacts) -> "Dialect":
+    def of(cls, tokenizer: Tokenizer, facts: ServerFacts) -> "ChatDialect":
         calls, reasoning = facts.tool_call_parser, facts.reasoning_parser
         template = tokenizer.template
         if calls == "auto":

@@ -7,24 +7,32 @@ from msgspec import Struct
 
 
 class Reasoning(Struct, frozen=True):
+    """A piece of the model's reasoning, parsed from a chat reply."""
+
     text: str
 
 
 class Text(Struct, frozen=True):
+    """A piece of the answer's plain text, parsed from a chat reply."""
+
     text: str
 
 
 class CallStart(Struct, frozen=True):
+    """Marks the start of a tool call in a chat reply."""
+
     name: str
 
 
 class Arguments(Struct, frozen=True):
-    """A call's pieces always join to the start of a valid JSON object."""
+    """A piece of a tool call's arguments. The pieces always join to the start of a JSON object."""
 
     text: str
 
 
 class CallEnd(Struct, frozen=True):
+    """Marks the end of a tool call in a chat reply."""
+
     whole: bool  # or the reply was cut short, or the call turned out malformed
 
 
@@ -32,7 +40,7 @@ Event = Reasoning | Text | CallStart | Arguments | CallEnd
 
 
 def joined(events: Iterable[Event]) -> list[Event]:
-    """With neighbouring pieces of one kind as one."""
+    """Merge neighbouring pieces of one kind."""
     result: list[Event] = []
     for _, run in groupby(events, type):
         group = list(run)

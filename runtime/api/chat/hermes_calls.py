@@ -1,19 +1,19 @@
-"""Calls in the Hermes form: `{"name": ..., "arguments": {...}}` between the tags."""
-
 from collections.abc import Callable
 
 from runtime.api.chat import json_reader
 from runtime.api.chat.events import Arguments, CallStart, Event
-from runtime.api.chat.scanner import Malformed, Reading, Scanner
+from runtime.api.chat.scanner import MalformedText, Reading, Scanner
 from runtime.api.chat.template import to_json
-from runtime.api.chat.tools import NAME, Tool, Toolbox
+from runtime.api.chat.tools import NAME, Tool, ToolSet
 from runtime.api.grammar import schemas
-from runtime.api.grammar.lark import Rules, literal
+from runtime.api.grammar.lark import LarkRules, literal
 
 
-class HermesCalls:
-    def __init__(self, toolbox: Toolbox) -> None:
-        self._toolbox = toolbox
+class HermesCallFormat:
+    """Parses and constrains Hermes tool calls: `{"name": ..., "arguments": {...}}`."""
+
+    def __init__(self, tool_set: ToolSet) -> None:
+        self._tool_set = tool_set
 
     def read(self, scanner: Scanner, emit: Callable[[Event], None]) -> Reading[str]:
         name = arguments = None
@@ -26,9 +26,9 @@ class HermesCalls:
             yield from scanner.spaces()
             if key == "name" and name is None:
                 if not NAME.fullmatch(name := (yield from json_reader.string(scanner))):
-                    raise Malformed
+                    raise MalformedText
             elif key not in ("arguments", "parameters") or arguments is not None:
-                raise Malformed
+                raise MalformedText
             elif name is not None and (yield from scanner.sees("{")):
                 emit(CallStart(name))
                 yield from json_reader.value(scanner, lambda text: emit(Arguments(text)))
@@ -44,8 +44,8 @@ class HermesCalls:
         emit(Arguments(arguments))
         return "}"
 
-    def rule(self, tool: Tool, rules: Rules) -> str:
-        enforced = self._toolbox.enforces(tool)
+    def rule(self, tool: Tool, rules: LarkRules) -> str:
+        enforced = self._tool_set.enforces(tool)
         schema = tool.arguments_schema() if enforced else {"type": "object"}
         arguments = rules.rule(schemas.to_lark(schema, lenient=not tool.strict))
         head = f'{{"name": {to_json(tool.name)}, "arguments": '
@@ -53,7 +53,7 @@ class HermesCalls:
 
 
 def _held_arguments(scanner: Scanner) -> Reading[str]:
-    """Arguments that come before the name, or as a string that holds their JSON."""
+    """Read arguments that come before the name, or as a string that holds their JSON."""
     if (yield from scanner.sees('"')):
         text = json_reader.whole((yield from json_reader.string(scanner)))
     else:
@@ -61,5 +61,5 @@ def _held_arguments(scanner: Scanner) -> Reading[str]:
         yield from json_reader.value(scanner, pieces.append)
         text = "".join(pieces)
     if text is None or not text.startswith("{"):
-        raise Malformed
+        raise MalformedText
     return text

@@ -3,10 +3,10 @@
 import json
 import re
 
-from runtime.api.chat.scanner import Malformed, Reading, Scanner, Sink
+from runtime.api.chat.scanner import MalformedText, Reading, Scanner, Sink
 from runtime.api.chat.template import to_json
 
-_MOST_LEVELS = 64
+_MAX_LEVELS = 64
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]+')
 _WORD = re.compile(r"[-+.0-9A-Za-z]+")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -17,31 +17,31 @@ def value(scanner: Scanner, sink: Sink, level: int = 0) -> Reading[None]:
     first = yield from scanner.peek()
     if first == '"':
         yield from _string(scanner, sink)
-    elif first in ("{", "[") and level < _MOST_LEVELS:
+    elif first in ("{", "[") and level < _MAX_LEVELS:
         yield from _container(scanner, sink, level)
     else:
         word = yield from scanner.run(_WORD)
         if not _SCALAR.fullmatch(word):
-            raise Malformed
+            raise MalformedText
         sink(word)
 
 
 def string(scanner: Scanner) -> Reading[str]:
-    """The text that the next value, a string, stands for."""
+    """Read the next value, a string, and return the text that it stands for."""
     pieces: list[str] = []
     yield from _string(scanner, pieces.append)
     return json.loads("".join(pieces))
 
 
 def whole(text: str) -> str | None:
-    """The JSON value that a text holds, if it holds one and nothing else."""
+    """Return the JSON value that a text holds, if it holds one and nothing else."""
     scanner = Scanner()
     scanner.feed(text := text.strip())
     scanner.ended = True
     pieces: list[str] = []
     try:
         next(value(scanner, pieces.append), None)  # with all the text there, it never waits
-    except Malformed:
+    except MalformedText:
         return None
     return "".join(pieces) if scanner.position == len(text) else None
 
@@ -83,15 +83,15 @@ def _escape(scanner: Scanner) -> Reading[str]:
     if letter in '"\\/bfnrt':
         return "\\" + letter
     if letter != "u":
-        raise Malformed
+        raise MalformedText
     code = yield from _code(scanner)
     if not 0xD800 <= int(code, 16) <= 0xDFFF:
         return f"\\u{code}"
     if (yield from scanner.character()) != "\\" or (yield from scanner.character()) != "u":
-        raise Malformed
+        raise MalformedText
     low = yield from _code(scanner)
     if not int(code, 16) < 0xDC00 <= int(low, 16) <= 0xDFFF:
-        raise Malformed
+        raise MalformedText
     return f"\\u{code}\\u{low}"
 
 
@@ -100,5 +100,5 @@ def _code(scanner: Scanner) -> Reading[str]:
     for _ in range(4):
         code += yield from scanner.character()
     if not _CODE.fullmatch(code):
-        raise Malformed
+        raise MalformedText
     return code

@@ -1,16 +1,21 @@
-"""Splits a reply into reasoning, text and calls as it arrives."""
-
-from runtime.api.chat.dialect import CallForm, Thinking
+from runtime.api.chat.dialect import Thinking, ToolCallFormat
 from runtime.api.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text, joined
-from runtime.api.chat.scanner import Malformed, Reading, Scanner
+from runtime.api.chat.scanner import MalformedText, Reading, Scanner
 from runtime.api.chat.template import CALL, CALL_END, THINK, THINK_END
 
 
 class ReplyParser:
-    """Drops only tags and the white space around them. What is no call stays text."""
+    """Splits a chat reply into reasoning, text and tool calls as it arrives.
+
+    It drops only tags and the white space around them. What is no call stays text.
+    """
 
     def __init__(
-        self, thinking: Thinking, calls: CallForm | None, constrained: bool, parallel: bool = True
+        self,
+        thinking: Thinking,
+        calls: ToolCallFormat | None,
+        constrained: bool,
+        parallel: bool = True,
     ) -> None:
         """A `constrained` text is the whole answer, so a tag inside it starts no call. Unless
         calls are `parallel`, the reply ends with its first."""
@@ -31,7 +36,7 @@ class ReplyParser:
         return joined(events)
 
     def finish(self, text: str, cut: bool) -> list[Event]:
-        """`cut` says that the model had not ended its reply."""
+        """Parse the last text. `cut` says that the model had not ended its reply."""
         self._scanner.ended, self._cut = True, cut
         return self.feed(text)
 
@@ -79,7 +84,7 @@ class ReplyParser:
         for _ in range(2):  # no more, or an answer that must start with white space would lose it
             yield from scanner.take("\n")
 
-    def _text_and_calls(self, form: CallForm) -> Reading[None]:
+    def _text_and_calls(self, form: ToolCallFormat) -> Reading[None]:
         scanner = self._scanner
         while True:
             gap = yield from scanner.until((CALL,), self._text)
@@ -89,7 +94,7 @@ class ReplyParser:
             try:
                 yield from scanner.spaces()
                 closer = yield from form.read(scanner, self._emit)
-            except Malformed:
+            except MalformedText:
                 if self._in_call:
                     self._emit(CallEnd(whole=False))
                     if self._cut and scanner.exhausted:

@@ -15,11 +15,13 @@ Sink = Callable[[str], None]
 _SPACES = re.compile(r"[ \t\r\n]+")
 
 
-class Malformed(Exception):
-    """The text is not what the parser expects, or has ended too soon."""
+class MalformedText(Exception):
+    """The model's text is not what the parser expects, or has ended too soon."""
 
 
 class Scanner:
+    """A cursor over text that is still arriving, whose reads yield until they can be answered."""
+
     def __init__(self) -> None:
         self.ended = False
         self.exhausted = False  # a read met the end, maybe partway through the word it wanted
@@ -32,7 +34,7 @@ class Scanner:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def since(self, position: int) -> str:
-        """What was read from an earlier value of `position` on."""
+        """Return what was read from an earlier value of `position` on."""
         return "".join(self._read[self._starts_at(position) :])
 
     def rewind(self, position: int) -> None:
@@ -41,7 +43,7 @@ class Scanner:
         self.position, self.exhausted = position, False
 
     def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
+        """Return the next character, or "" at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
         self.exhausted |= self._at == len(self._text)
@@ -49,7 +51,7 @@ class Scanner:
 
     def character(self) -> Reading[str]:
         if not (yield from self.peek()):
-            raise Malformed
+            raise MalformedText
         return self._advance(self._at + 1)
 
     def sees(self, word: str) -> Reading[bool]:
@@ -69,7 +71,7 @@ class Scanner:
 
     def expect(self, word: str) -> Reading[None]:
         if not (yield from self.take(word)):
-            raise Malformed
+            raise MalformedText
 
     def rest(self, sink: Sink) -> Reading[None]:
         while (yield from self.peek()):

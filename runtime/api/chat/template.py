@@ -1,5 +1,3 @@
-"""Renders a checkpoint's chat template in the Jinja dialect that its authors wrote it for."""
-
 import json
 import re
 from datetime import datetime
@@ -20,6 +18,8 @@ _MARK = "\ufdd0mark\ufdef"  # between Unicode noncharacters
 
 
 class ChatTemplate:
+    """Renders a checkpoint's Jinja chat template as transformers does, and probes its habits."""
+
     def __init__(self, source: str, named_tokens: dict[str, Any]) -> None:
         """`named_tokens` are the variables such as `bos_token`."""
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
@@ -42,7 +42,7 @@ class ChatTemplate:
         self._takes_late_system = trial.count("system says") == 2
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """With the variable `continue_final_message`, the text stops where that message's does."""
+        """Render a chat. Under `continue_final_message`, stop where the last message's text does."""
         if not variables.get("continue_final_message"):
             return self._template.render(self._defaults | variables | {"messages": messages})
         *earlier, last = messages
@@ -52,14 +52,14 @@ class ChatTemplate:
         return text if found else _refuse("it does not show the last message")
 
     def trial(self, messages: list[Message], **variables: Any) -> str:
-        """Nothing, if the template refuses."""
+        """Render a chat, or return "" if the template raises."""
         try:
             return self.render(messages, variables)
         except Exception:  # a template is a program, and may raise anything
             return ""
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """Agents send several system messages, and some templates take only one, at the start.
+        """Rewrite several system messages for a template that takes only one, at the start.
 
         A later one is then spoken by the user. Moved to the start, it would void the cached prefix.
         """
@@ -76,7 +76,7 @@ class ChatTemplate:
         ]
 
     def _find_call_form(self) -> Literal["hermes", "xml"] | None:
-        """None for a template that leaves tools out, or writes calls in some other form."""
+        """Find how the template writes tool calls: None if in neither form, or not at all."""
         parameters = {"type": "object", "properties": {"a": {"type": "string"}}}
         tool = {"name": "probe", "description": "Lorem", "parameters": parameters}
         call = {"type": "function", "function": {"name": "probe", "arguments": {"a": "b"}}}
@@ -94,7 +94,7 @@ class ChatTemplate:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks what training takes its loss on. Here it only shows its body."""
+    """Renders the body of Jinja's `{% generation %}` tag, which matters only in training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -104,7 +104,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """Write JSON as models were trained on it. Jinja's own filter sorts keys and escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

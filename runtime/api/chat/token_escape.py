@@ -10,14 +10,14 @@ import tokenizers
 
 # Put inside a control token's text, this keeps it from matching. The normalizer, which runs after
 # control tokens are matched, takes it out again. Both ends are Unicode noncharacters.
-SEAM = "\ufdd0seam\ufdef"
-_ESCAPED = ascii(SEAM)[1:-1]
+ESCAPE_MARK = "\ufdd0seam\ufdef"
+_ESCAPED = ascii(ESCAPE_MARK)[1:-1]
 
 
-def seam_tokenizer(definition: dict[str, Any], control: dict[int, str]) -> tokenizers.Tokenizer:
-    """The tokenizer that matches control tokens in the raw text only, and then drops seams."""
-    unseam = {"type": "Replace", "pattern": {"String": SEAM}, "content": ""}
-    normalizers = [unseam, definition["normalizer"]] if definition["normalizer"] else [unseam]
+def escaping_tokenizer(definition: dict[str, Any], control: dict[int, str]) -> tokenizers.Tokenizer:
+    """Build a tokenizer that matches control tokens in the raw text, then drops escape marks."""
+    unmark = {"type": "Replace", "pattern": {"String": ESCAPE_MARK}, "content": ""}
+    normalizers = [unmark, definition["normalizer"]] if definition["normalizer"] else [unmark]
     changes = {
         "added_tokens": [
             token | {"normalized": False} if token["id"] in control else token
@@ -30,24 +30,25 @@ def seam_tokenizer(definition: dict[str, Any], control: dict[int, str]) -> token
     return tokenizers.Tokenizer.from_str(json.dumps(definition | changes))
 
 
-def seamed(value: Any, starts: re.Pattern[str]) -> Any:
-    """With a seam after every match, in all the strings and keys of a JSON value."""
+def escape_tokens(value: Any, starts: re.Pattern[str]) -> Any:
+    """Put an escape mark after every match, in all the strings and keys of a JSON value."""
     if isinstance(value, str):
         # A function as the replacement lets other threads run between matches.
-        return starts.sub(lambda first: first[0] + SEAM, value)
+        return starts.sub(lambda first: first[0] + ESCAPE_MARK, value)
     if isinstance(value, dict):
-        return {seamed(key, starts): seamed(each, starts) for key, each in value.items()}
-    return [seamed(each, starts) for each in value] if isinstance(value, list) else value
+        return {
+            escape_tokens(key, starts): escape_tokens(each, starts) for key, each in value.items()
+        }
+    return [escape_tokens(each, starts) for each in value] if isinstance(value, list) else value
 
 
-def unescaped(text: str) -> str:
-    """A template that prints a list, or JSON in ASCII, escapes the seams. The model would read
-    those as words."""
-    return text.replace(_ESCAPED, SEAM)
+def restore_marks(text: str) -> str:
+    """Restore the marks that a template has printed in ASCII, which the model would read."""
+    return text.replace(_ESCAPED, ESCAPE_MARK)
 
 
 def first_characters(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of every occurrence of a word, also where they overlap."""
+    """Match the first character of every occurrence of a word, also where they overlap."""
     rests = defaultdict(list)
     for word in words:
         rests[word[0]].append(re.escape(word[1:]))

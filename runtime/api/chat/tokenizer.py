@@ -1,5 +1,3 @@
-"""Text and chats to token ids, and token ids to bytes."""
-
 import json
 from collections.abc import Iterable
 from functools import cache
@@ -10,8 +8,14 @@ from typing import Any
 import jinja2
 
 from runtime.api.chat.template import TAGS, ChatTemplate, Message
-from runtime.api.chat.token_escape import SEAM, first_characters, seam_tokenizer, seamed, unescaped
-from runtime.api.chat.tool_prompt import spelled_out
+from runtime.api.chat.token_escape import (
+    ESCAPE_MARK,
+    escape_tokens,
+    escaping_tokenizer,
+    first_characters,
+    restore_marks,
+)
+from runtime.api.chat.tool_prompt import with_hermes_tools
 from runtime.api.errors import ApiError
 from runtime.api.worker import stop_if_abandoned
 from runtime.errors import BootError
@@ -32,7 +36,7 @@ class TooManyTokens(Exception):
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Turns text and chats into token ids, and token ids into bytes. Any thread may use it."""
 
     def __init__(
         self,
@@ -55,7 +59,7 @@ class Tokenizer:
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
         self.added_tokens = {token["content"]: token["id"] for token in added}
         self.special_ids = frozenset(self.special_tokens.values())
-        self._backend = seam_tokenizer(definition, control)
+        self._backend = escaping_tokenizer(definition, control)
         self._control_start = first_characters(control.values())
         self._marker_start = first_characters(set(control.values()) - set(TAGS))
         self._byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
@@ -67,9 +71,9 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, template: str | None = None) -> "Tokenizer":
-        """A first load waits for another process, so a thread can overlap it with the boot.
+        """Load a checkpoint's tokenizer, with the chat template at the path `template` if given.
 
-        `template` is the path of a chat template to use in place of the checkpoint's.
+        A first load waits for another process, so a thread can overlap it with the boot.
         """
         source = None if template is None else _read_template(template)
         remedy = "copy the checkpoint's tokenizer files there"
@@ -94,9 +98,9 @@ class Tokenizer:
             ) from None
 
     def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
-        """May raise `TooManyTokens` for a text far over `limit`, which bounds time and memory."""
-        if len(text) > (most := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * limit)):
-            raise TooManyTokens(f"more than {most:,} characters")
+        """Tokenize a text. One far over `limit` raises `TooManyTokens`, to bound time and RAM."""
+        if len(text) > (longest := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * limit)):
+            raise TooManyTokens(f"more than {longest:,} characters")
         if len(text) > max(2 * _SLICE, limit // 2):
             count = 0
             for start in range(0, len(text), _SLICE):
@@ -111,25 +115,25 @@ class Tokenizer:
         return self.encode(self.render_chat(messages, variables), limit, add_special_tokens=False)
 
     def render_chat(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """Control tokens that the client may not set have a seam in them."""
+        """Apply the chat template, and escape the control tokens that a client may not set."""
         if self.template is None:
             raise ApiError(
                 "this model has no chat template; send a prompt instead of messages", "messages"
             )
         stop_if_abandoned()
         try:
-            messages = [self._defuse(each) for each in self.template.arranged(messages)]
+            messages = [self._escape(each) for each in self.template.arranged(messages)]
             variables = variables | {
-                name: seamed(variables[name], self._control_start)
+                name: escape_tokens(variables[name], self._control_start)
                 for name in _UNTRUSTED_VARIABLES
                 if name in variables
             }
             uses_tools = variables.get("tools") or any("tool_calls" in each for each in messages)
             if uses_tools and self.template.call_form is None:
-                messages = spelled_out(messages, variables.pop("tools", None))
-            return unescaped(self.template.render(messages, variables))
+                messages = with_hermes_tools(messages, variables.pop("tools", None))
+            return restore_marks(self.template.render(messages, variables))
         except Exception as error:  # a template is a program, and may raise anything
-            cause = unescaped(str(error)).replace(SEAM, "")[:300]
+            cause = restore_marks(str(error)).replace(ESCAPE_MARK, "")[:300]
             raise ApiError(
                 f"the chat template refuses these messages ({cause}); "
                 "change them or chat_template_kwargs",
@@ -137,7 +141,7 @@ class Tokenizer:
             ) from None
 
     def boundaries(self, chat: list[int]) -> tuple[int, ...]:
-        """Where the first message ends, and the last few.
+        """Return the positions at which the first message ends, and the last few.
 
         They are read from the ids, so a default system prompt or rewritten history is no
         special case. A message ends after its closing token and the white space that follows.
@@ -155,8 +159,8 @@ class Tokenizer:
     def preamble(
         self, messages: list[Message], variables: dict[str, Any], chat: list[int]
     ) -> int | None:
-        """How many of a chat's tokens come before the user's first words: the system
-        prompts, given or default, and the tools. None if the template does not show that."""
+        """Count a chat's tokens before the user's first words: the system prompts, given or
+        default, and the tools. None if the template does not show that."""
         leading = takewhile(lambda each: each["role"] == "system", messages)
         trial = [*leading, {"role": "user", "content": _FIRST_WORDS}]
         try:
@@ -173,14 +177,14 @@ class Tokenizer:
         return self._backend.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text: maybe part of a character, or for a padding row nothing."""
+        """Return what a token adds to a text: maybe part of a character, or nothing if padding."""
         known = self._bytes.get(token)
         if known is None:
             known = self._bytes[token] = self._spell(token)
         return known
 
     def _name(self, token: int) -> str:
-        """A token's name in logprobs. Names are keys there, so no two tokens share one."""
+        """Name a token for logprobs. Names are keys there, so no two tokens share one."""
         data = self.token_bytes(token)
         try:
             return data.decode() or f"token_id:{token}"
@@ -205,17 +209,17 @@ class Tokenizer:
         once = self.decode([token], False)
         return self.decode([token, token], False)[len(once) :].encode()
 
-    def _defuse(self, message: Message) -> Message:
+    def _escape(self, message: Message) -> Message:
         if message["role"] == "system":
             return message
-        defused: Message = seamed(message, self._control_start)
+        escaped: Message = escape_tokens(message, self._control_start)
         if message["role"] == "assistant":
             # It may quote a user, so it cannot end a turn either. Its own tags stay tags.
-            defused["content"] = seamed(message["content"], self._marker_start)
-        return defused
+            escaped["content"] = escape_tokens(message["content"], self._marker_start)
+        return escaped
 
     def _find_closers(self, control: dict[int, str]) -> frozenset[int]:
-        """The first control token after each message's text, in a trial chat."""
+        """Find the tokens that close a message: the first control token after each one's text."""
         if self.template is None:
             return frozenset()
         mark = "Lorem"

@@ -16,8 +16,8 @@ To call one, write its name and its arguments as JSON between these tags:
 The result will come back between <tool_response> tags."""
 
 
-def spelled_out(messages: list[Message], tools: list[Any] | None) -> list[Message]:
-    """The same chat with only the roles system, user and assistant, and only text."""
+def with_hermes_tools(messages: list[Message], tools: list[Any] | None) -> list[Message]:
+    """Rewrite a chat with tools so that it has only text, from system, user and assistant."""
     turns: list[tuple[Message, list[str]]] = []
     for before, message in zip([None, *messages], messages, strict=False):
         if message["role"] != "tool":

@@ -14,6 +14,8 @@ NAME = re.compile(r"[\w.:/-]{1,256}")  # safe in both forms of a call
 
 @dataclass(frozen=True)
 class Tool:
+    """One function that a request offers the model, whichever API it came by."""
+
     name: str
     description: str | None
     parameters: Schema | None
@@ -21,13 +23,13 @@ class Tool:
     field: str  # where the client put it
 
     def described(self) -> dict[str, Any]:
-        """As chat templates expect it."""
+        """Return the tool as chat templates expect it."""
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
         function = {key: value for key, value in fields.items() if value is not None}
         return {"type": "function", "function": function}
 
     def arguments_schema(self) -> Schema:
-        """What a grammar holds a call to. Unless the schema invites others, only its properties."""
+        """Return the schema to enforce. It has no further properties unless it invites them."""
         schema = schemas.checked(self.parameters or {"properties": {}}, self.field)
         properties, required = schema.get("properties"), schema.get("required", [])
         closed = (
@@ -41,13 +43,17 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """Whether the model may or must call tools, which ones, and whether several at once."""
+
     mode: Literal["auto", "none", "required"] = "auto"
     names: tuple[str, ...] | None = None  # the only ones that may be called
     parallel: bool = True
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolSet:
+    """The validated tools of one request, with its tool choice."""
+
     tools: tuple[Tool, ...] = ()
     choice: ToolChoice = ToolChoice()
 

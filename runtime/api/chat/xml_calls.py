@@ -14,12 +14,12 @@ from typing import Any
 
 from runtime.api.chat import json_reader
 from runtime.api.chat.events import Arguments, CallStart, Event
-from runtime.api.chat.scanner import Malformed, Reading, Scanner, Sink
+from runtime.api.chat.scanner import MalformedText, Reading, Scanner, Sink
 from runtime.api.chat.template import to_json
-from runtime.api.chat.tools import NAME, Tool, Toolbox
+from runtime.api.chat.tools import NAME, Tool, ToolSet
 from runtime.api.errors import bad_field
 from runtime.api.grammar import schemas
-from runtime.api.grammar.lark import Rules, literal, without
+from runtime.api.grammar.lark import LarkRules, literal, without
 from runtime.api.grammar.schemas import Schema
 
 _PARAMETER, _PARAMETER_END, _FUNCTION_END = "<parameter=", "</parameter>", "</function>"
@@ -30,10 +30,12 @@ _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
 
-class XmlCalls:
-    def __init__(self, toolbox: Toolbox) -> None:
-        self._toolbox = toolbox
-        self._tools = {tool.name: tool for tool in toolbox.tools}
+class XmlCallFormat:
+    """Parses and constrains tool calls in the XML form of Qwen3.5."""
+
+    def __init__(self, tool_set: ToolSet) -> None:
+        self._tool_set = tool_set
+        self._tools = {tool.name: tool for tool in tool_set.tools}
 
     def read(self, scanner: Scanner, emit: Callable[[Event], None]) -> Reading[str]:
         def sink(text: str) -> None:
@@ -41,7 +43,7 @@ class XmlCalls:
 
         yield from scanner.expect("<function=")
         if not NAME.fullmatch(name := (yield from _key(scanner))):
-            raise Malformed
+            raise MalformedText
         emit(CallStart(name))
         sink("{")
         comma = ""
@@ -56,8 +58,8 @@ class XmlCalls:
         sink("}")
         return ""
 
-    def rule(self, tool: Tool, rules: Rules) -> str:
-        if self._toolbox.enforces(tool):
+    def rule(self, tool: Tool, rules: LarkRules) -> str:
+        if self._tool_set.enforces(tool):
             parameters = _parameters(tool, rules)
         else:
             parameters = _any_parameters(rules)
@@ -69,7 +71,7 @@ class XmlCalls:
         declared = _properties(root)
         schema = declared.get(key, root.get("additionalProperties"))
         types = schemas.types(schema, root)
-        enforced = tool is not None and self._toolbox.enforces(tool) and key in declared
+        enforced = tool is not None and self._tool_set.enforces(tool) and key in declared
         if enforced and _bare_text(schema, root) is None:
             yield from json_reader.value(scanner, sink)
             yield from scanner.expect(f"\n{_PARAMETER_END}\n")
@@ -90,7 +92,7 @@ def _key(scanner: Scanner) -> Reading[str]:
 
 
 def _text(scanner: Scanner, sink: Sink) -> Reading[None]:
-    """A value may hold the closing tag, as long as no other tag of the call follows that."""
+    """Read a bare value. It may hold the closing tag, if no other tag of the call follows."""
     while True:
         before = yield from scanner.until((_PARAMETER_END,), sink)
         yield from scanner.expect(_PARAMETER_END)
@@ -100,13 +102,13 @@ def _text(scanner: Scanner, sink: Sink) -> Reading[None]:
         if last or (yield from scanner.sees(_PARAMETER)):
             return sink(before.removesuffix("\n"))
         if scanner.exhausted:
-            raise Malformed
+            raise MalformedText
         scanner.rewind(start)
         sink(before + _PARAMETER_END)
 
 
 def _typed(text: str, types: frozenset[str]) -> str:
-    """As JSON. A text that does not fit its type stays a string, for the client to refuse."""
+    """Convert a bare value to JSON. One that misfits its type stays a string, for the client."""
     value = json_reader.whole(_PYTHON.get(text.strip(), text) if types else text)
     if value is None or value.startswith('"'):
         return to_json(text)
@@ -117,7 +119,7 @@ def _typed(text: str, types: frozenset[str]) -> str:
 
 
 def _properties(root: Schema) -> dict[str, Any]:
-    """With those that are only named as required, which may have any value."""
+    """Return a schema's properties, with those that are only named as required."""
     top = schemas.followed(root, root)
     properties, required = (
         (top.get("properties"), top.get("required")) if isinstance(top, dict) else ({}, [])
@@ -128,7 +130,7 @@ def _properties(root: Schema) -> dict[str, Any]:
     return properties
 
 
-def _parameters(tool: Tool, rules: Rules) -> str:
+def _parameters(tool: Tool, rules: LarkRules) -> str:
     root = schemas.checked(tool.parameters or {"properties": {}}, tool.field)
     top = schemas.followed(root, root)
     top = top if isinstance(top, dict) else {}
@@ -162,13 +164,13 @@ def _parameters(tool: Tool, rules: Rules) -> str:
     return " ".join(parts)
 
 
-def _any_parameters(rules: Rules) -> str:
+def _any_parameters(rules: LarkRules) -> str:
     value = f"{without(_PARAMETER_END)} {_AFTER_VALUE}"
     return rules.lexeme(f'{literal(_PARAMETER)} /{_KEY.pattern}/ ">\\n" {value}') + "*"
 
 
 def _bare_text(schema: Any, root: Schema) -> str | None:
-    """The lexeme for a string without quotes, which may be optional.
+    """Return the lexeme for a string without quotes, which may be optional.
 
     Under a grammar all other values are JSON, also the strings that no such lexeme can describe.
     """
@@ -187,16 +189,16 @@ def _bare_text(schema: Any, root: Schema) -> str | None:
     if not isinstance(own, dict) or types - {"null"} != {"string"}:
         return None
     narrowing = schemas.keywords(own) - {"type"}
-    least, words = own.get("minLength", 0), own.get("enum")
+    min_length, words = own.get("minLength", 0), own.get("enum")
     if narrowing == {"enum"} and isinstance(words, list) and words:
         if not all(isinstance(word, str) and word and _PARAMETER_END not in word for word in words):
             return None
         if "null" in types and (own is schema or {"null", "None"} & {w.strip() for w in words}):
             return None
         text = " | ".join(map(literal, words))
-    elif narrowing <= {"minLength"} and least in (0, 1):
+    elif narrowing <= {"minLength"} and min_length in (0, 1):
         # Counting characters while looking out for the tag takes more fuel than a mask may use.
-        text = without(_PARAMETER_END, "/(?s:.+)/" if least else "/(?s:.*)/")
+        text = without(_PARAMETER_END, "/(?s:.+)/" if min_length else "/(?s:.*)/")
     else:
         return None
     return f'{text} | "null"' if "null" in types else text

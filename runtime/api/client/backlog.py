@@ -1,22 +1,21 @@
-"""The open requests: which of them the leader has, and which are to be sent or replayed next.
-
-After a crash, `Suspects` may give one request a turn alone, while all others wait.
-"""
-
 import asyncio
 import logging
 
 from msgspec import structs
 
 from runtime.api.client.inbox import Inbox
-from runtime.api.client.suspects import TOKENS_OF_PROGRESS, Suspects
+from runtime.api.client.suspects import TOKENS_OF_PROGRESS, CrashSuspects
 from runtime.protocol.messages import FinishReason, RequestOutput, SubmitRequest
 
 logger = logging.getLogger(__name__)
 
 
 class Backlog:
-    """Bounded by the front end, which admits no more than may run and queue."""
+    """Tracks the open requests: which the leader has, and which are to be sent or replayed next.
+
+    After a crash, `CrashSuspects` may give one request a turn alone, while all others wait. The
+    front end bounds it, by admitting no more than may run and queue.
+    """
 
     def __init__(self) -> None:
         self.open: dict[int, Inbox] = {}  # by key
@@ -25,7 +24,7 @@ class Backlog:
         self.empty.set()
         self._sent_with: dict[int, int] = {}  # the others, and the reply's length when sent
         self._admitted: set[int] = set()  # those of them that the leader has given memory
-        self._suspects = Suspects()
+        self._suspects = CrashSuspects()
         self._on_trial: Inbox | None = None  # the one that has a turn alone
         self._explained = False  # a request that may have caused the last crashes is gone
 
@@ -38,7 +37,7 @@ class Backlog:
         self.empty.clear()
 
     def release(self, context_length: int) -> list[SubmitRequest]:
-        """What to send now, to a leader that is ready."""
+        """Return the requests to send now, to a leader that is ready."""
         if self._on_trial is not None or not self.held:
             return []
         ready = [
@@ -56,7 +55,7 @@ class Backlog:
             self.open[key].ever_admitted = True
 
     def deliver(self, output: RequestOutput) -> bool:
-        """Pass on what the leader said. True if that is progress."""
+        """Pass the leader's output to its request. Return whether that is progress."""
         if (inbox := self.open.get(output.key)) is None:
             return False
         tokens = len(output.sample.tokens) if output.sample else 0
@@ -83,8 +82,8 @@ class Backlog:
         )
 
     def take_back(self, cause: str, were_running: bool) -> bool:
-        """The ranks are lost. True if a request that may have caused it, or the loss before, is
-        gone: it was failed for it, or its client has left."""
+        """Hold the lost ranks' requests for replay. Return whether one that may have caused this
+        loss, or the one before, is gone: it was failed for it, or its client has left."""
         charged = self._possible_causes() if were_running else set()
         alone = self._on_trial is not None
         sent_with, self._sent_with, self._on_trial = self._sent_with, {}, None
@@ -114,14 +113,14 @@ class Backlog:
         self._explained = True
 
     def _possible_causes(self) -> set[int]:
-        """Those that were admitted, and one that waited, in case admitting it was the crash."""
+        """Return the admitted requests, and one that waited, in case admitting it crashed."""
         waiting = self._sent_with.keys() - self._admitted
         # Those that an earlier leader admitted come last, or one would shield all behind it.
         in_turn = sorted(waiting, key=lambda key: (self.open[key].ever_admitted, key))
         return self._admitted.union(in_turn[:1])
 
     def _fits(self, inbox: Inbox, context_length: int) -> bool:
-        """Ends the request if not: pools are sized from free memory, which a restart may lack."""
+        """Say whether a request fits the context, which a restart may shrink. End it if not."""
         prompt = len(inbox.submit.prompt)
         if prompt + len(inbox.reply) < context_length:
             return True
@@ -136,13 +135,13 @@ class Backlog:
         return False
 
     def _hand_over(self, inbox: Inbox, context_length: int, tokens: int) -> SubmitRequest:
-        """`tokens` is the most that the request may add to its reply."""
+        """Mark a request as sent, and return its message, which allows `tokens` more tokens."""
         submit, reply = inbox.submit, inbox.reply
         del self.held[submit.key]
         self._sent_with[submit.key] = len(reply)
-        most = min(context_length - len(submit.prompt), len(reply) + tokens)
+        limit = min(context_length - len(submit.prompt), len(reply) + tokens)
         return structs.replace(
-            submit, reply=tuple(reply), max_new_tokens=min(submit.max_new_tokens, most)
+            submit, reply=tuple(reply), max_new_tokens=min(submit.max_new_tokens, limit)
         )
 
     def _hold(self, inbox: Inbox) -> None:

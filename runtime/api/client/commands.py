@@ -1,5 +1,3 @@
-"""The commands that wait for the leader's answer."""
-
 import asyncio
 import itertools
 from collections.abc import Callable
@@ -10,7 +8,9 @@ from runtime.protocol.messages import Action, Command, Ping, SchedulerStats
 MAX_OPEN_COMMANDS = 64
 
 
-class Commands:
+class PendingCommands:
+    """Sends operators' commands and pings to the leader, and matches its answers to them."""
+
     def __init__(self, send: Callable[[Command], None]) -> None:
         self._send = send
         self._tickets = itertools.count()
@@ -30,13 +30,13 @@ class Commands:
         return result
 
     def ping(self) -> None:
-        """Unless one is unanswered."""
+        """Send a ping, unless one is unanswered."""
         if self._ping is None:
             self._ping = next(self._tickets)
             self._send(Command(self._ping, Ping()))
 
     def settle(self, ticket: int, refused: str | None, stats: SchedulerStats) -> bool:
-        """Pass on the leader's answer. True if it was to the ping."""
+        """Pass on the leader's answer. Return whether it was to the ping."""
         if ticket == self._ping:
             self._ping = None
             return True
@@ -45,7 +45,7 @@ class Commands:
         return False
 
     def fail(self, reason: str) -> None:
-        """No answer will come."""
+        """Fail every open command, since no answer will come."""
         for outcome in self._open.values():
             outcome.set_result(unavailable(reason))
         self._open.clear()

@@ -1,5 +1,3 @@
-"""One open request: its reply so far, and what a replay needs."""
-
 import asyncio
 import time
 from array import array
@@ -14,7 +12,10 @@ _TOKEN_BYTES = 16  # beside its row in the table: its id in `reply`, and its off
 
 
 class Inbox:
-    """Collects what the leader says of one request, whether or not its client is reading."""
+    """Collects one request's tokens from the leader, whether or not its client is reading.
+
+    It also keeps what a replay after a restart needs.
+    """
 
     def __init__(self, submit: SubmitRequest, arrived: float, metrics: Metrics) -> None:
         self.submit = submit
@@ -24,8 +25,8 @@ class Inbox:
         self.failure: ApiError | None = None
         self.cached_tokens = 0  # as of the first token: a replay's hit saves the client nothing
         self.skipped_tokens = 0  # likewise: a replay is dense, but cannot take a token back
-        self.scores = TokenTable()  # of the prompt; a replay does not score it again
-        self.news = asyncio.Event()  # its reader may put one here that other inboxes share
+        self.prompt_logprobs = TokenTable()  # a replay does not compute them again
+        self.updated = asyncio.Event()  # its reader may put one here that other inboxes share
         self.claim: Claim = NoClaim()  # and here the one that pays for the reply
         self.aborted = False
         self.stopped = False  # its reader found the reply complete, and aborted only for that
@@ -48,7 +49,7 @@ class Inbox:
                 metrics.inter_token_latency.observe(0.0, count - 1)
                 self.cached_tokens = output.cached_tokens
                 self.skipped_tokens = output.skipped_tokens
-                self.scores = output.prompt_logprobs or self.scores
+                self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
             self.table.extend(output.sample)
             self.reply.extend(output.sample.tokens)
             self._last_token_at = now
@@ -60,9 +61,9 @@ class Inbox:
                 self.failure = failed(output.error or "the request failed", output.retryable)
             else:
                 self.finish = output.finish
-        self.news.set()
+        self.updated.set()
 
     def fail(self, reason: str) -> None:
         self._metrics.count_finish("error")
         self.failure = unavailable(reason)
-        self.news.set()
+        self.updated.set()

@@ -1,4 +1,4 @@
-"""The front end's side of its conversation with the leader, and with each leader after it."""
+"""The front end's connection to the leader, which outlasts restarts of the ranks."""
 
 import asyncio
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, assert_never
 
 from runtime.api.client.backlog import Backlog
-from runtime.api.client.commands import Commands
+from runtime.api.client.commands import PendingCommands
 from runtime.api.client.inbox import Inbox
 from runtime.api.client.totals import on_top_of, without_ranks
 from runtime.api.errors import STARTING, unavailable
@@ -34,26 +34,27 @@ MAX_IDLE_FLIP_LINES = 100
 
 
 class StoreHandle(Protocol):
-    """What the front end sees of the launcher's store."""
+    """The part of the page store that the front end uses: its statistics, and clearing a tier."""
 
     def stats(self) -> StoreStats:
-        """Without I/O."""
+        """Return the statistics, without I/O."""
 
     async def clear(self, tier: StoreTier) -> str | None:
-        """Returns why not, if it could not."""
+        """Empty a tier, or return why that failed."""
 
 
 class SchedulerClient:
-    """Sends requests and commands, and routes what comes back. It lives on one asyncio loop.
+    """Sends requests and commands to the leader, and routes its updates to their readers.
 
-    A supervisor calls `attach`, `resume` and `detach` for each generation of ranks.
+    It lives on one asyncio loop. A supervisor calls `attach`, `resume` and `detach` for each
+    generation of ranks.
     """
 
     def __init__(self, dropped_here: Callable[[], int], store: StoreHandle | None = None) -> None:
         """`dropped_here` counts what the launcher's own sockets have turned away."""
         self.store = store
         self.restarts = 0
-        self.steps_seen = 0  # rises whenever a step is known to have had every rank's verdict
+        self.steps_seen = 0  # rises whenever a step is known to have had every rank's result
         self.served = False  # this generation advanced a request, or kept well when idle
         self.stall: str | None = None  # which of its processes stands still, and what to do
         self._dropped_here = dropped_here
@@ -61,7 +62,7 @@ class SchedulerClient:
         self._loop = asyncio.get_running_loop()
         self._keys = itertools.count()
         self._backlog = Backlog()
-        self._commands = Commands(self._send)
+        self._commands = PendingCommands(self._send)
         self._idle_flip_lines = LogLimit(max_lines=MAX_IDLE_FLIP_LINES)
         self._sender: Sender[ToLeader] | None = None
         self._receiver: Receiver[FromLeader] | None = None
@@ -75,7 +76,7 @@ class SchedulerClient:
 
     @property
     def ready(self) -> Ready:
-        """Of the latest generation that booted."""
+        """The boot report of the latest generation of ranks."""
         assert self._ready is not None, "no leader has been ready"
         return self._ready
 
@@ -90,7 +91,7 @@ class SchedulerClient:
 
     @property
     def open_requests(self) -> int:
-        """Unlike `stats`, it counts those on their way to the leader, or waiting for one."""
+        """The unfinished requests, with those that `stats` lacks as no leader has them yet."""
         return len(self._backlog.open)
 
     def check_admitting(self) -> None:
@@ -110,7 +111,7 @@ class SchedulerClient:
         return next(self._keys)
 
     def submit(self, submit: SubmitRequest, arrived: float) -> Inbox:
-        """`arrived` is the `time.monotonic()` from which the request's latencies count."""
+        """Open a request. `arrived` is the `time.monotonic()` from which its latencies count."""
         self.check_admitting()
         inbox = Inbox(submit, arrived, self.metrics)
         self._backlog.add(inbox)
@@ -144,7 +145,7 @@ class SchedulerClient:
         return await self._commands.carry_out(action)
 
     def ping_if_idle(self) -> None:
-        """A leader with work to do shows its health by doing it, and is left alone."""
+        """Ping a leader that has no work. A busy one shows its health by working."""
         if self.stats.paused or not self._backlog.at_leader:
             self._commands.ping()
 
@@ -167,8 +168,8 @@ class SchedulerClient:
         self._release()
 
     def detach(self, cause: str) -> bool:
-        """The ranks are lost. True if they served, or if a suspected request is gone."""
-        self._hang_up()
+        """Let go of lost ranks. Return whether they served, or a suspected request is gone."""
+        self._disconnect()
         self.stall = None
         self._outage = f"its ranks are restarting ({cause}); retry when /health answers 200"
         self._commands.fail(
@@ -188,8 +189,8 @@ class SchedulerClient:
         await self._backlog.empty.wait()
 
     def fail(self, reason: str) -> None:
-        """End everything that is open, and refuse all that follows."""
-        self._hang_up()
+        """End everything that is open, and reject all that follows."""
+        self._disconnect()
         self._closing = self._outage = reason
         self._backlog.fail(reason)
         self._commands.fail(reason)
@@ -207,32 +208,32 @@ class SchedulerClient:
             for submit in self._backlog.release(self.ready.context_length):
                 self._send(submit)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._receiver is not None:
             # Without a release: a request sent now would be blamed for a crash that came before.
-            self._take_in()
+            self._receive()
             self._loop.remove_reader(self._receiver.socket.fileno())
         self._sender = self._receiver = None
         self._heard_ready.clear()
 
     def _read(self) -> None:
-        self._take_in()
+        self._receive()
         self._release()
 
-    def _take_in(self) -> None:
+    def _receive(self) -> None:
         assert self._receiver is not None
         for message in self._receiver.drain():
             match message:
                 case LeaderUpdate():
                     self._apply(message)
                 case Ready():
-                    self._greet(message)
+                    self._on_ready(message)
                 case DroppedFrames():
                     self._dropped_by_ranks += message.count
                 case _:
                     assert_never(message)
 
-    def _greet(self, ready: Ready) -> None:
+    def _on_ready(self, ready: Ready) -> None:
         if self._metrics is None:
             self._metrics = Metrics(ready, self._launcher_stats)
         self._metrics.ranks = ready.ranks
@@ -255,12 +256,12 @@ class SchedulerClient:
             self._backlog.admit(key)
         for output in update.outputs:
             self.served |= self._backlog.deliver(output)
-        for receipt in update.command_results:
-            self.steps_seen += receipt.refused is None
-            self.served |= self._commands.settle(receipt.ticket, receipt.refused, self.stats)
+        for result in update.command_results:
+            self.steps_seen += result.refused is None
+            self.served |= self._commands.settle(result.ticket, result.refused, self.stats)
 
     def _publish(self) -> None:
-        """Not before `resume` is through, so that a second crash finds the same to restore."""
+        """Show the latest stats, but only after `resume`: a second crash must restore the same."""
         earlier, latest = self._earlier, self._latest
         if self._outage is None and latest is not None:
             self.metrics.stats = latest if earlier is None else on_top_of(earlier, latest)

@@ -19,7 +19,9 @@ _POINTS_TO_SUSPECT, _POINTS_TO_ISOLATE, _POINTS_ALONE = 4, 8, 4
 
 
 @dataclass
-class _Record:
+class _CrashRecord:
+    """One request's crash points, and the turns that it has run alone."""
+
     points_beside_others: int = 0
     points_alone: int = 0
     turn_tokens: int = 0
@@ -27,19 +29,19 @@ class _Record:
 
     @property
     def runs_alone(self) -> bool:
-        least = _POINTS_TO_ISOLATE if self.turns_passed else _POINTS_TO_SUSPECT
-        return self.points_beside_others >= least
+        threshold = _POINTS_TO_ISOLATE if self.turns_passed else _POINTS_TO_SUSPECT
+        return self.points_beside_others >= threshold
 
 
-class Suspects:
-    """The open requests that have run in a crash, by key."""
+class CrashSuspects:
+    """Scores the requests that were running in crashes, to isolate the one that causes them."""
 
     def __init__(self) -> None:
-        self._records: dict[int, _Record] = {}
+        self._records: dict[int, _CrashRecord] = {}
 
     def charge(self, key: int, tokens: int, alone: bool) -> bool:
         """Count a crash after the request got `tokens` from those ranks. True if it is guilty."""
-        record = self._records.setdefault(key, _Record())
+        record = self._records.setdefault(key, _CrashRecord())
         points = 1 if tokens >= TOKENS_OF_PROGRESS else 2
         if alone:
             record.points_alone += points
@@ -49,7 +51,7 @@ class Suspects:
         return record.points_alone >= _POINTS_ALONE
 
     def next_turn(self) -> tuple[int, int] | None:
-        """The key of the request to run alone now, and for how many tokens."""
+        """Return the key of the request to run alone now, and for how many tokens."""
         due = [(each.turns_passed, key) for key, each in self._records.items() if each.runs_alone]
         if not due:
             return None

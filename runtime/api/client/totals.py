@@ -12,7 +12,7 @@ _COUNTERS = tuple(name for name in SchedulerStats.__struct_fields__ if name not 
 
 
 def without_ranks(stats: SchedulerStats) -> SchedulerStats:
-    """What is left of a leader's last stats once it is gone."""
+    """Return what is left of a leader's last stats once it is gone."""
     pools = {pool: (sum(counts), 0, 0) for pool, counts in stats.pools.items()}
     return structs.replace(stats, running=0, waiting=0, pools=pools)
 

@@ -1,4 +1,4 @@
-"""Refuses a bad grammar before its request is admitted."""
+"""Rejects a bad grammar before its request is admitted."""
 
 import asyncio
 from collections.abc import Mapping
@@ -16,8 +16,8 @@ _MAX_WAITING_BYTES = 64 << 20  # in each lane
 _MAX_REMEMBERED = 4096
 
 
-class _Lane:
-    """A bounded queue for trials that have one time limit."""
+class _TrialQueue:
+    """A bounded queue of grammars that are to be compiled on trial under one time limit."""
 
     def __init__(self, trial: GrammarTrial, seconds: float, at_once: int, max_waiting: int) -> None:
         self._trial = trial
@@ -37,14 +37,17 @@ class _Lane:
             self._waiting, self._bytes = self._waiting - 1, self._bytes - len(grammar)
 
 
-class GrammarCheck:
-    """A call's grammars queue one at a time, and one that proves slow moves to a lane of its own.
-    So neither many grammars nor costly ones hold up another client's."""
+class GrammarChecker:
+    """Compiles a call's grammars on trial, and raises a 400 for one that cannot be enforced.
+
+    They queue one at a time, and one that proves slow moves to a second queue. So neither many
+    grammars nor costly ones hold up another client's.
+    """
 
     def __init__(self, facts: ServerFacts) -> None:
         trial = GrammarTrial(facts.model_folder, facts.vocabulary, _QUICK_TRIALS + _SLOW_TRIALS)
-        self._quick = _Lane(trial, _QUICK_SECONDS, _QUICK_TRIALS, facts.places)
-        self._slow = _Lane(trial, _SLOW_SECONDS, _SLOW_TRIALS, MAX_SLOW_WAITING)
+        self._quick = _TrialQueue(trial, _QUICK_SECONDS, _QUICK_TRIALS, facts.max_open_requests)
+        self._slow = _TrialQueue(trial, _SLOW_SECONDS, _SLOW_TRIALS, MAX_SLOW_WAITING)
         self._passed: dict[bytes, None] = {}  # digests, the least recently used first
 
     async def __call__(self, fields: Mapping[str, str]) -> None:

@@ -24,12 +24,14 @@ Choices = Annotated[
 
 @dataclass(frozen=True)
 class Constraint:
+    """A Lark rule that the reply must match, made from a schema, a regex or a list of choices."""
+
     rule: str  # the body of a Lark rule
     field: str  # that asked for it, for error messages
 
     @property
     def grammar(self) -> str:
-        """For a reply that holds nothing else."""
+        """The grammar of a reply that holds nothing else."""
         return LLMatcher.grammar_from_lark(f"start: {self.rule}")
 
 
@@ -42,10 +44,14 @@ def object_constraint(field: str) -> Constraint:
 
 
 class _NamedSchema(Struct, frozen=True):
+    """OpenAI's `response_format.json_schema` object."""
+
     schema: dict[str, Any]
 
 
 class ResponseFormat(Struct, frozen=True):
+    """OpenAI's `response_format` object: plain text, any JSON object, or a JSON schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
     schema: dict[str, Any] | None = None  # llama.cpp's clients send it beside json_object
@@ -68,6 +74,8 @@ class ResponseFormat(Struct, frozen=True):
 
 
 class _StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
+    """vLLM's `structured_outputs` object."""
+
     json: str | dict[str, Any] | None = None
     regex: Regex | None = None
     choice: Choices | None = None
@@ -75,7 +83,7 @@ class _StructuredOutputs(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ConstraintFields(Struct, frozen=True, kw_only=True):
-    """The base of a body that may constrain its reply."""
+    """The body fields by which OpenAI, SGLang and vLLM clients constrain a reply."""
 
     response_format: ResponseFormat | None = None
     json_schema: str | dict[str, Any] | None = None
@@ -86,7 +94,7 @@ class ConstraintFields(Struct, frozen=True, kw_only=True):
     structured_outputs: _StructuredOutputs | None = None
 
     def constraint(self, prefix: str = "", other: Constraint | None = None) -> Constraint | None:
-        """`prefix` is the path of these fields in the body. `other` is from the API's own field."""
+        """Return the one constraint asked for, here at the path `prefix` or as `other`."""
         nested = self.structured_outputs or _StructuredOutputs()
         spellings: list[tuple[str, Any, Any]] = [
             ("response_format", self.response_format, ResponseFormat.constraint),

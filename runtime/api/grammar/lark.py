@@ -10,8 +10,8 @@ MAX_GRAMMAR_LENGTH = 512 << 10
 ANY_TEXT = "/(?s:.*)/"
 
 
-class Rules:
-    """Gathers one grammar."""
+class LarkRules:
+    """Collects the rules of one Lark grammar, and bounds its length."""
 
     def __init__(self, field: str) -> None:
         self._field = field
@@ -19,11 +19,11 @@ class Rules:
         self._length = 0
 
     def rule(self, body: str) -> str:
-        """Returns its name."""
+        """Add a rule, and return its name."""
         return self._add(f"r{len(self._lines)}", body)
 
     def lexeme(self, body: str) -> str:
-        """A regular expression, which matches as much as it can."""
+        """Add a regular expression, which matches as much as it can, and return its name."""
         return self._add(f"L{len(self._lines)}", body)
 
     def grammar(self, start: str) -> str:
@@ -46,5 +46,5 @@ def literal(text: str) -> str:
 
 
 def without(word: str, texts: str = ANY_TEXT) -> str:
-    """Part of a lexeme: those of `texts` that do not contain a word."""
+    """Write the part of a lexeme that matches those of `texts` that do not contain a word."""
     return f"({texts} & ~({ANY_TEXT} {literal(word)} {ANY_TEXT}))"

@@ -24,11 +24,11 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-_MOST_VISITS = 256  # of one search through references and alternatives, which may form a cycle
+_MAX_VISITS = 256  # of one search through references and alternatives, which may form a cycle
 
 
 def checked(schema: str | Schema, field: str) -> Schema:
-    """A schema that is within the bounds and refers only to itself."""
+    """Parse a schema, and check that it is within the bounds and refers only to itself."""
     try:
         value = load(schema.encode()) if isinstance(schema, str) else schema
         size = len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
@@ -43,7 +43,7 @@ def checked(schema: str | Schema, field: str) -> Schema:
 
 
 def to_lark(schema: Schema, lenient: bool = False) -> str:
-    """`lenient` skips the keywords that no grammar can enforce, which are otherwise an error."""
+    """Write a schema as a rule. `lenient` skips unenforceable keywords, else they are an error."""
     return "%json " + json.dumps(schema | {"x-guidance": _STYLE | {"lenient": lenient}})
 
 
@@ -52,10 +52,10 @@ def type_of(value: Any) -> str:
 
 
 def types(schema: Any, root: Schema) -> frozenset[str]:
-    """The types that a value may have, or none if the schema names none."""
+    """Return the types that a value may have, or none if the schema names none."""
     found: set[str] = set()
     pending = [schema]
-    for _ in range(_MOST_VISITS):
+    for _ in range(_MAX_VISITS):
         if not pending:
             break
         if not isinstance(each := pending.pop(), dict):
@@ -74,8 +74,8 @@ def types(schema: Any, root: Schema) -> frozenset[str]:
 
 
 def followed(schema: Any, root: Schema) -> Any:
-    """What a schema stands for if it is only a reference, and otherwise the schema itself."""
-    for _ in range(_MOST_VISITS):
+    """Resolve a schema that is only a reference, and return any other as it is."""
+    for _ in range(_MAX_VISITS):
         if not isinstance(schema, dict) or keywords(schema) != {"$ref"}:
             break
         if (target := _target(schema, root)) is None:
@@ -85,13 +85,13 @@ def followed(schema: Any, root: Schema) -> Any:
 
 
 def keywords(schema: Schema) -> set[str]:
-    """Those that narrow the values allowed."""
+    """Return the keywords that narrow the allowed values."""
     notes = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
     return schema.keys() - notes - {"$schema", "$id", "$comment", "$defs", "definitions"}
 
 
 def standalone(part: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, whose references still lead where they did."""
+    """Make a part of `root` a schema of its own, whose references still lead where they did."""
     if '"$ref"' not in json.dumps(part):
         return part
     return _moved(part) | {"$defs": {"root": _moved(root)}}

@@ -1,5 +1,3 @@
-"""Compiles a grammar and computes its first mask, in a mask server that the front end owns."""
-
 import asyncio
 from itertools import count
 from pathlib import Path
@@ -11,7 +9,10 @@ from runtime.protocol.masks import GrammarSpec, MaskFailure, MaskRelease, MaskRe
 
 
 class GrammarTrial:
-    """Each trial has a process to itself. The server starts on first use, and after a death."""
+    """Compiles a grammar and computes its first mask, in a mask server that the front end owns.
+
+    Each trial has a process to itself. The server starts on first use, and after a death.
+    """
 
     def __init__(self, folder: str | Path, size: int, at_once: int) -> None:
         """`size` is the model's vocabulary."""
@@ -21,7 +22,7 @@ class GrammarTrial:
         self._pending: dict[int, asyncio.Future[MaskFailure | None]] = {}
 
     async def run(self, grammar: str, seconds: float) -> MaskFailure | None:
-        """Why the grammar cannot be used, if that shows before the first token."""
+        """Return why the grammar cannot be used, if that shows before the first token."""
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             cause = (
                 f"it has {len(grammar):,} characters, over the limit of {MAX_GRAMMAR_CHARACTERS:,}"
@@ -32,10 +33,10 @@ class GrammarTrial:
         server = self._server = self._server or MaskProcess(*self._arguments)
         key = next(self._keys)
         server.channel.send(MaskRequest(key, GrammarSpec(grammar, key, seconds), [], []))
-        verdict = self._pending[key] = asyncio.get_running_loop().create_future()
+        outcome = self._pending[key] = asyncio.get_running_loop().create_future()
         self._watch(server)
         try:
-            return await verdict
+            return await outcome
         finally:
             if self._server is server:
                 del self._pending[key]
@@ -52,8 +53,8 @@ class GrammarTrial:
             self._lose(server)
             return
         for reply in replies:
-            if (verdict := self._pending.get(reply.key)) is not None and not verdict.done():
-                verdict.set_result(reply.failure)
+            if (outcome := self._pending.get(reply.key)) is not None and not outcome.done():
+                outcome.set_result(reply.failure)
         self._watch(server)
 
     def _lose(self, server: MaskProcess) -> None:
@@ -61,12 +62,12 @@ class GrammarTrial:
         server.channel.unsent.clear()
         self._watch(server)
         server.close()
-        for verdict in pending.values():
-            if not verdict.done():
-                verdict.set_exception(unavailable("the process that checks grammars died; retry"))
+        for outcome in pending.values():
+            if not outcome.done():
+                outcome.set_exception(unavailable("the process that checks grammars died; retry"))
 
     def _watch(self, server: MaskProcess) -> None:
-        """Only while there is something to wait for, so that the loop does not keep it alive."""
+        """Watch the socket only while something is due, so that the loop does not keep it alive."""
         loop, end = asyncio.get_running_loop(), server.channel.socket
         loop.remove_reader(end)
         loop.remove_writer(end)

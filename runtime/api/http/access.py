@@ -13,22 +13,24 @@ from runtime.api.http.origins import PROBE_PATHS
 OPEN_PATHS = PROBE_PATHS | {"/dashboard"}
 
 
-class Access:
+class ApiKeyGuard:
+    """Checks the API key and the admin key of HTTP requests."""
+
     def __init__(self, facts: ServerFacts) -> None:
         self._key = facts.api_key
         self._admin_key = facts.admin_api_key
 
     def check(self, http: Request) -> None:
-        """For every request, before it is routed or its body is read."""
+        """Check the key of any request, before it is routed or its body is read."""
         if self._key is None or http.scope["path"] in OPEN_PATHS:
             return
         if not (_offers(http, self._key) or _offers(http, self._admin_key)):
-            raise _refusal("--api-key", 401)
+            raise _key_error("--api-key", 401)
 
     async def check_admin(self, http: Request) -> None:
-        """In addition, for the routes that change the server."""
+        """Check the admin key too, on the routes that change the server."""
         if self._admin_key is not None and not _offers(http, self._admin_key):
-            raise _refusal("--admin-api-key", 403 if _offers(http, self._key) else 401)
+            raise _key_error("--admin-api-key", 403 if _offers(http, self._key) else 401)
 
 
 def _offers(http: Request, key: str | None) -> bool:
@@ -45,7 +47,7 @@ def _offers(http: Request, key: str | None) -> bool:
     )
 
 
-def _refusal(flag: str, status: int) -> ApiError:
+def _key_error(flag: str, status: int) -> ApiError:
     return ApiError(
         f"this route needs the server's {flag}; send it as `Authorization: Bearer KEY`",
         status=status,

@@ -16,7 +16,7 @@ from runtime.api.errors import ApiError
 from runtime.api.facts import ServerFacts
 from runtime.api.frontend import Frontend
 from runtime.api.http import dashboard
-from runtime.api.http.access import Access
+from runtime.api.http.access import ApiKeyGuard
 from runtime.api.http.model_routes import error_body, model_routes
 from runtime.api.http.operator_routes import control_routes, status_routes
 from runtime.api.http.origins import OriginPolicy
@@ -27,10 +27,10 @@ from runtime.api.protocols.openapi import schema_routes
 
 
 def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFacts) -> ASGIApp:
-    """Serve the result on the loop that `scheduler` was created in."""
+    """Build the ASGI app. Serve it on the loop that `scheduler` was created in."""
     frontend, access, origins = (
         Frontend(scheduler, tokenizer, facts),
-        Access(facts),
+        ApiKeyGuard(facts),
         OriginPolicy(facts),
     )
     app = FastAPI(title="Flipserve", openapi_url=None)

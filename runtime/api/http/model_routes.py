@@ -16,7 +16,7 @@ from runtime.api.protocols.anthropic.body import MessagesBody
 from runtime.api.protocols.generate import GenerateBody, SamplingParams
 from runtime.api.protocols.openai.chat_body import ChatBody
 from runtime.api.protocols.openai.completions import CompletionBody
-from runtime.api.protocols.openapi import takes
+from runtime.api.protocols.openapi import body_schema
 from runtime.api.protocols.responses.body import ResponsesBody
 
 _MESSAGES = "/v1/messages"
@@ -59,7 +59,7 @@ def model_routes(frontend: Frontend) -> APIRouter:
         except TooManyTokens as error:
             raise overlong(f"messages has {error}; count it in parts", "messages") from None
 
-    @router.post(f"{_MESSAGES}/count_tokens", openapi_extra=takes(MessagesBody))
+    @router.post(f"{_MESSAGES}/count_tokens", openapi_extra=body_schema(MessagesBody))
     async def count_tokens() -> Response:
         return computed_response(frontend, count)
 
@@ -67,5 +67,5 @@ def model_routes(frontend: Frontend) -> APIRouter:
 
 
 def error_body(path: str, error: ApiError) -> Any:
-    """An error that is a whole response, in the shape that the path's clients expect."""
+    """Return an error response's JSON, in the shape that the path's clients expect."""
     return anthropic.error_body(error) if path.startswith(_MESSAGES) else error.body()

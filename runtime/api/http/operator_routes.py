@@ -13,26 +13,34 @@ from runtime.api.errors import ApiError, bad_field, busy
 from runtime.api.frontend import Frontend
 from runtime.api.http.shared_render import SharedRender
 from runtime.api.http.transport import json_response, read
-from runtime.api.protocols.openapi import takes
+from runtime.api.protocols.openapi import body_schema
 from runtime.observability.metrics import CONTENT_TYPE
 from runtime.observability.store_stats import StoreTier
 from runtime.protocol.messages import Continue, FlipTo, FlushCache, Pause, RankInfo, SchedulerStats
 
 
 class FlipBody(Struct, frozen=True):
+    """The body of `POST /phase_flip`."""
+
     direction: Literal["pp_to_tp", "tp_to_pp"]
 
 
 class AbortBody(Struct, frozen=True):
+    """The body of `POST /abort_request`."""
+
     rid: str = ""
     abort_all: bool = False
 
 
 class PauseBody(Struct, frozen=True):
+    """The body of `POST /pause_generation`."""
+
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 class _FlushBody(Struct, frozen=True):
+    """The body of `/flush_cache`, which is read only to reject a `tier` that belongs in the URL."""
+
     tier: Any = None
 
 
@@ -85,13 +93,13 @@ def control_routes(frontend: Frontend) -> APIRouter:
             if problem := await store.clear(tier):
                 raise ApiError(f"the {tier} tier was not emptied: {problem}", status=503)
 
-    @router.post("/phase_flip", openapi_extra=takes(FlipBody))
+    @router.post("/phase_flip", openapi_extra=body_schema(FlipBody))
     async def phase_flip(http: Request) -> Response:
         body = await _read(http, FlipBody)
         target = FlipTo("tp" if body.direction == "pp_to_tp" else "pp")
         return _phase(frontend, await scheduler.command(target))
 
-    @router.post("/abort_request", openapi_extra=takes(AbortBody))
+    @router.post("/abort_request", openapi_extra=body_schema(AbortBody))
     async def abort_request(http: Request) -> Response:
         body = await _read(http, AbortBody)
         if not (body.rid or body.abort_all):
@@ -100,7 +108,7 @@ def control_routes(frontend: Frontend) -> APIRouter:
             {"aborted": scheduler.abort_named(None if body.abort_all else body.rid)}
         )
 
-    @router.post("/pause_generation", openapi_extra=takes(PauseBody))
+    @router.post("/pause_generation", openapi_extra=body_schema(PauseBody))
     async def pause_generation(http: Request) -> Response:
         body = await _read(http, PauseBody)
         await scheduler.command(Pause(body.mode))
@@ -135,7 +143,7 @@ def control_routes(frontend: Frontend) -> APIRouter:
 
 
 async def _read(http: Request, schema: type[S]) -> S:
-    """If it were ignored, `?mode=retract` would abort every request."""
+    """Read a body, and reject its fields in the URL: if ignored, `?mode=retract` would abort all."""
     for name in schema.__struct_fields__:
         if name in http.query_params:
             raise bad_field(name, "is not read from the URL; send it in a JSON body")
@@ -143,7 +151,7 @@ async def _read(http: Request, schema: type[S]) -> S:
 
 
 def _rank(info: RankInfo) -> dict[str, int | str]:
-    """These keys are public, whatever becomes of the message."""
+    """Describe a rank. These keys are public, whatever becomes of the message."""
     return {
         "rank": info.rank,
         "pid": info.pid,

@@ -23,6 +23,8 @@ _MAX_QUOTED = 100
 
 
 class OriginPolicy:
+    """Rejects HTTP requests whose `Origin` or `Host` header is not allowed."""
+
     def __init__(self, facts: ServerFacts) -> None:
         self._origins = facts.allowed_origins
         self._hosts = (*_LOOPBACK_NAMES, *facts.allowed_hosts)
@@ -32,7 +34,7 @@ class OriginPolicy:
         return origin is not None and (origin in self._origins or "*" in self._origins)
 
     def check(self, http: Request) -> None:
-        """Refuse a foreign `Host` or `Origin`. Call it before a request is routed."""
+        """Reject a foreign `Host` or `Origin`. Call it before a request is routed."""
         host, origin = http.headers.get("host"), http.headers.get("origin")
         if host and not self._serves(host, http.scope["path"]):
             raise ApiError(
@@ -42,13 +44,13 @@ class OriginPolicy:
                 code="host_not_allowed",
             )
         if origin is not None and not (self.allows(origin) or self._is_own(origin, http)):
-            raise _refusal(
+            raise _origin_error(
                 f"pages from {origin[:_MAX_QUOTED]} may not call this server; add that origin to "
                 "--allowed-origins"
             )
 
     async def check_control(self, http: Request) -> None:
-        """Also refuse the requests of links and images, which have no `Origin`.
+        """Also reject the requests of links and images, which have no `Origin`.
 
         This is for the routes that change the server. No page can read the reply to such a request.
         """
@@ -59,7 +61,9 @@ class OriginPolicy:
         else:  # browsers send that header only to HTTPS and localhost, and all claim to be Gecko
             foreign = http.method == "GET" and "Gecko" in http.headers.get("user-agent", "")
         if foreign:
-            raise _refusal("a link or an image on a page may not change this server; send a POST")
+            raise _origin_error(
+                "a link or an image on a page may not change this server; send a POST"
+            )
 
     def _serves(self, host: str, path: str) -> bool:
         name = _host_name(host)
@@ -100,5 +104,5 @@ def _address(name: str) -> IPv4Address | IPv6Address | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
-def _refusal(message: str) -> ApiError:
+def _origin_error(message: str) -> ApiError:
     return ApiError(message, status=403, code="origin_not_allowed")

@@ -1,5 +1,3 @@
-"""Counts every response, and logs why requests are refused."""
-
 import logging
 import re
 from collections import defaultdict
@@ -23,9 +21,10 @@ _FIELD_PATH = re.compile(r"[\w.\[\]-]+", re.ASCII)
 
 
 class ResponseLog:
-    """ASGI middleware. Whatever ends a request with an error puts it in `scope["flipserve.error"]`.
+    """ASGI middleware that counts every response, and logs why requests are rejected.
 
-    A request is known by its route's template and never by its URL, which a client chooses.
+    Whatever ends a request with an error puts it in `scope["flipserve.error"]`. A request is known
+    by its route's template and never by its URL, which a client chooses.
     """
 
     def __init__(self, app: ASGIApp, routes: Iterable[Route], metrics: Metrics) -> None:

@@ -1,5 +1,3 @@
-"""Writes one HTTP response no faster than its client reads, and encodes it only as far."""
-
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +6,7 @@ from starlette.types import Send
 
 from runtime.api.budget import BudgetClaim
 from runtime.api.errors import ApiError
-from runtime.api.worker import Worker
+from runtime.api.worker import JobThread
 
 INLINE_BYTES = 32 << 10  # a millisecond or two of encoding; more goes to the encoder's thread
 
@@ -17,28 +15,30 @@ _WRITE_BYTES = 32 << 10  # handed to the socket at a time
 
 
 class ResponseWriter:
-    def __init__(self, send: Send, claim: BudgetClaim, encoder: Worker) -> None:
+    """Writes one HTTP response no faster than its client reads, and encodes it only as far."""
+
+    def __init__(self, send: Send, claim: BudgetClaim, encoder: JobThread) -> None:
         self.claim = claim
         self.headers: dict[str, str] = {}
         self.started = False
         self.last_sent = time.monotonic()
         self._send = send
         self._encoder = encoder
-        self._word_failure: Callable[[ApiError], bytes] | None = None
+        self._format_failure: Callable[[ApiError], bytes] | None = None
         self._unfinished = False  # the bytes sent so far end inside a value
 
-    async def start(self, word_failure: Callable[[ApiError], bytes] | None = None) -> None:
+    async def start(self, format_failure: Callable[[ApiError], bytes] | None = None) -> None:
         """Send the status 200 and `headers`. A stream says how an error would end it."""
         headers = [(name.lower().encode(), value.encode()) for name, value in self.headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self.started, self._word_failure = True, word_failure
+        self.started, self._format_failure = True, format_failure
 
     def ending_for(self, error: ApiError) -> bytes | None:
-        """The last bytes of a response that `error` ends, or None if it can only be broken off."""
-        word_failure, self._word_failure = self._word_failure, None  # it holds the reply
-        if word_failure is None or self._unfinished:
+        """Return the last bytes of a response that `error` ends, or None to break it off."""
+        format_failure, self._format_failure = self._format_failure, None  # it holds the reply
+        if format_failure is None or self._unfinished:
             return None
-        return word_failure(error)
+        return format_failure(error)
 
     async def send_json(self, pieces: Iterator[bytes], size: int) -> None:
         """Send a whole response of about `size` bytes. A large one has no Content-Length."""
@@ -81,7 +81,7 @@ class ResponseWriter:
 
 
 def _take_chunk(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
-    """The next chunk, and whether more may follow."""
+    """Return the next chunk, and whether more may follow."""
     chunk = bytearray()
     for piece in pieces:
         chunk += piece

@@ -1,5 +1,3 @@
-"""One rendering of a page for all the clients that ask for it at once."""
-
 import asyncio
 import time
 from collections.abc import Callable
@@ -8,9 +6,10 @@ _MAX_LOOP_SHARE = 0.25
 
 
 class SharedRender:
-    """Gives each caller a rendering that began after its call.
+    """Renders a page, such as `/metrics`, once for all the clients that ask for it at once.
 
-    However many call, rendering takes at most a quarter of the event loop's time.
+    Each gets a rendering that began after its call. However many call, rendering takes at most a
+    quarter of the event loop's time.
     """
 
     def __init__(self, render: Callable[[], bytes]) -> None:

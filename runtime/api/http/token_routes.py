@@ -11,7 +11,7 @@ from runtime.api.errors import ApiError, bad_field
 from runtime.api.frontend import Frontend
 from runtime.api.http.transport import computed_response
 from runtime.api.protocols.messages import Messages, to_chat
-from runtime.api.protocols.openapi import takes
+from runtime.api.protocols.openapi import body_schema
 from runtime.api.request import Prompt, TextPrompt
 
 MAX_TEXTS = 1024
@@ -19,6 +19,8 @@ MAX_TOKENS = 1 << 18  # of one call, unless the context holds more
 
 
 class TokenizeBody(Struct, frozen=True):
+    """The body of `POST /tokenize`."""
+
     prompt: str | Annotated[list[str], Meta(max_length=MAX_TEXTS)] | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
@@ -26,6 +28,8 @@ class TokenizeBody(Struct, frozen=True):
 
 
 class DetokenizeBody(Struct, frozen=True):
+    """The body of `POST /detokenize`."""
+
     tokens: list[int | list[int]]
     skip_special_tokens: bool = True
 
@@ -77,13 +81,13 @@ def token_routes(frontend: Frontend) -> APIRouter:
             texts.append(frontend.tokenizer.decode(tokens, body.skip_special_tokens))
         return {"text": texts if lists else texts[0]}
 
-    @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
-    @router.post("/v1/tokenize", openapi_extra=takes(TokenizeBody))
+    @router.post("/tokenize", openapi_extra=body_schema(TokenizeBody))
+    @router.post("/v1/tokenize", openapi_extra=body_schema(TokenizeBody))
     async def tokenize() -> Response:
         return computed_response(frontend, tokenize_body)
 
-    @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
-    @router.post("/v1/detokenize", openapi_extra=takes(DetokenizeBody))
+    @router.post("/detokenize", openapi_extra=body_schema(DetokenizeBody))
+    @router.post("/v1/detokenize", openapi_extra=body_schema(DetokenizeBody))
     async def detokenize() -> Response:
         return computed_response(frontend, detokenize_body)
 

@@ -21,7 +21,7 @@ from runtime.api.http.response_writer import ResponseWriter
 from runtime.api.protocols.admission import AdmittedCall, admit_call
 from runtime.api.protocols.formatter import StreamEvent
 from runtime.api.protocols.lazy_json import encode
-from runtime.api.protocols.openapi import takes
+from runtime.api.protocols.openapi import body_schema
 
 MAX_BODY_BYTES = 8 << 20
 MAX_COMMAND_BYTES = 16 << 10
@@ -80,12 +80,12 @@ def add_generation_route(
         rid = offered if RID.fullmatch(offered) else None
         return _BudgetedResponse(frontend, partial(respond, rid, time.monotonic()))
 
-    name, schema = path.rpartition("/")[2], takes(body_type, *nested)
+    name, schema = path.rpartition("/")[2], body_schema(body_type, *nested)
     router.add_api_route(path, generate, methods=["POST"], name=name, openapi_extra=schema)
 
 
 class _BudgetedResponse(Response):
-    """Reads a body and responds to it within the budget. All work ends when the client leaves."""
+    """Reads a request's body and answers it within the memory budget, until its client leaves."""
 
     def __init__(
         self, frontend: Frontend, respond: Callable[[BodyBuffer, ResponseWriter], Awaitable[None]]
@@ -139,8 +139,8 @@ async def _read_body(http: Request, limit: int, claim: Claim) -> BodyBuffer:
             async for chunk in http.stream():
                 size = body.size + len(chunk)
                 if max(size, announced) > limit:
-                    most = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
-                    raise ApiError(f"the body is larger than {most}; send less", status=413)
+                    bound = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+                    raise ApiError(f"the body is larger than {bound}; send less", status=413)
                 claim.admit(size)
                 body.append(chunk)
                 timeout.reschedule(min(deadline, loop.time() + SILENCE_SECONDS))

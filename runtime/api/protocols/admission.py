@@ -1,4 +1,4 @@
-"""One call, from its body to its worded reply, with or without HTTP."""
+"""One API call, from its body to its formatted reply, with or without HTTP."""
 
 import secrets
 import time
@@ -8,21 +8,21 @@ from typing import Any
 
 from runtime.api.body import BodyBuffer, parse
 from runtime.api.budget import Claim, size_in_memory
-from runtime.api.frontend import Frontend, Prepared
-from runtime.api.generation import Delta, Reply
+from runtime.api.frontend import Frontend, PreparedRequest
+from runtime.api.generation import CallReply, ChoiceDelta
 from runtime.api.protocols.formatter import ApiBody, ResponseFormatter, StreamEvent
-from runtime.api.protocols.lazy_json import Lazy, lazy_value
+from runtime.api.protocols.lazy_json import LazyJson, lazy_value
 from runtime.api.protocols.spacing import EventSpacing, json_bytes
 
 
 class AdmittedCall:
-    """An admitted call. Read it once, through `whole` or `events`, and `abort` it when you leave.
+    """A running API call, which gives its response as one JSON value or as a stream of events.
 
-    Both give their words unevaluated, with an estimate of their JSON in bytes, so that the caller
-    can choose the thread that evaluates them.
+    Read it once, through `whole` or `events`, and `abort` it when you leave. Both give lazy JSON
+    with an estimate of its bytes, so that the caller can choose the thread that encodes it.
     """
 
-    def __init__(self, reply: Reply, formatter: ResponseFormatter, stream: bool) -> None:
+    def __init__(self, reply: CallReply, formatter: ResponseFormatter, stream: bool) -> None:
         self.reply = reply
         self.formatter = formatter
         self.stream = stream
@@ -30,21 +30,21 @@ class AdmittedCall:
     def abort(self) -> None:
         self.reply.abort()
 
-    async def whole(self) -> tuple[Lazy, int]:
+    async def whole(self) -> tuple[LazyJson, int]:
         choices = await self.reply.whole()
         return lazy_value(partial(self.formatter.whole, choices)), self._size(choices)
 
-    async def events(self, patience: float) -> AsyncIterator[tuple[Iterable[StreamEvent], int]]:
-        """Yield batches, maybe empty, at most `patience` seconds apart. A failure is raised."""
+    async def events(self, max_wait: float) -> AsyncIterator[tuple[Iterable[StreamEvent], int]]:
+        """Yield batches, maybe empty, at most `max_wait` seconds apart. A failure is raised."""
         spacing = EventSpacing(len(self.reply.choices))
         is_due = spacing.is_due if self.formatter.cumulative else lambda _: True
         yield self.formatter.opening(), 0
-        async for deltas in self.reply.deltas(is_due, patience):
+        async for deltas in self.reply.deltas(is_due, max_wait):
             events = (event for delta in deltas for event in self.formatter.events(delta))
             yield events, self._size(deltas)
         yield self.formatter.closing(), 0
 
-    def _size(self, deltas: list[Delta]) -> int:
+    def _size(self, deltas: list[ChoiceDelta]) -> int:
         size = 0
         for delta in deltas:
             start = 0 if self.formatter.cumulative else delta.start
@@ -63,7 +63,7 @@ async def admit_call(
     """Parse, check and admit a JSON body, or raise `ApiError`. `rid` is for a body without one."""
     arrived = arrived or time.monotonic()
 
-    def prepare() -> tuple[ApiBody, list[Prepared], int]:
+    def prepare() -> tuple[ApiBody, list[PreparedRequest], int]:
         body: ApiBody = parse(data.take(), body_type)
         prepared = frontend.prepare(body.requests(frontend))
         # Lists of token ids are counted with their choices.

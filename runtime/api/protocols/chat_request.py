@@ -7,22 +7,22 @@ from typing import Any, Literal
 
 from msgspec import structs
 
-from runtime.api.chat.dialect import Dialect, Thinking
+from runtime.api.chat.dialect import ChatDialect, Thinking
 from runtime.api.chat.reply_grammar import ReplyGrammar
 from runtime.api.chat.reply_parser import ReplyParser
 from runtime.api.chat.template import THINK, THINK_END
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.chat.tools import Toolbox
+from runtime.api.chat.tools import ToolSet
 from runtime.api.errors import ApiError, bad_field
 from runtime.api.frontend import Frontend
 from runtime.api.grammar.constraints import Constraint
-from runtime.api.request import Chat, GenerationRequest, Options, Priority, Salt
+from runtime.api.request import ChatPrompt, GenerationRequest, Priority, Salt, SamplingOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def effort_variables(effort: Effort | None) -> dict[str, Any]:
-    """A template reads whichever of these it knows."""
+    """Turn a reasoning effort into template variables. A template reads those that it knows."""
     if effort is None:
         return {}
     if effort == "none":
@@ -32,16 +32,18 @@ def effort_variables(effort: Effort | None) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ChatInput:
-    history: Chat
-    toolbox: Toolbox
+    """The messages, tools and output constraint of a chat request, whichever API it came by."""
+
+    history: ChatPrompt
+    tool_set: ToolSet
     constraint: Constraint | None
     continues: bool = False  # the reply goes on with the last message
 
     @property
-    def chat(self) -> Chat:
+    def chat(self) -> ChatPrompt:
         variables = dict(self.history.variables)
-        if self.toolbox.tools:
-            variables["tools"] = [tool.described() for tool in self.toolbox.tools]
+        if self.tool_set.tools:
+            variables["tools"] = [tool.described() for tool in self.tool_set.tools]
         if self.continues:
             last = self.history.messages[-1]
             if last["role"] != "assistant" or "tool_calls" in last:
@@ -51,39 +53,41 @@ class ChatInput:
                     "add that, or the results of its calls",
                 )
             variables["continue_final_message"] = True
-        return Chat(self.history.messages, variables)
+        return ChatPrompt(self.history.messages, variables)
 
 
 def chat_request(
-    frontend: Frontend, given: ChatInput, make_request: Callable[[Chat], GenerationRequest]
+    frontend: Frontend, given: ChatInput, make_request: Callable[[ChatPrompt], GenerationRequest]
 ) -> GenerationRequest:
     """Build a chat's request, and add the parser of its reply and any grammar that it needs."""
-    dialect = Dialect.of(frontend.tokenizer, frontend.facts)
-    chat, toolbox, constraint = given.chat, given.toolbox, given.constraint
+    dialect = ChatDialect.of(frontend.tokenizer, frontend.facts)
+    chat, tool_set, constraint = given.chat, given.tool_set, given.constraint
     if dialect.calls is None:
-        if toolbox.forced:
+        if tool_set.forced:
             raise bad_field(
                 "tool_choice",
                 "requires a call, but the server runs with --tool-call-parser none; "
                 "use auto, or restart it without that flag",
             )
-        toolbox = Toolbox()
-    form = dialect.calls(toolbox) if dialect.calls and toolbox.callable else None
+        tool_set = ToolSet()
+    form = dialect.calls(tool_set) if dialect.calls and tool_set.callable else None
     thinking = _thinking(chat, given.continues, dialect.thinking, frontend.tokenizer)
-    tags, parallel = dialect.tag_tokens, toolbox.choice.parallel
+    tags, parallel = dialect.tag_tokens, tool_set.choice.parallel
     request = replace(
         make_request(chat),
         new_parser=partial(ReplyParser, thinking, form, constraint is not None, parallel),
         visible_tokens=frozenset(tags.values() if form or thinking != "never" else ()),
     )
-    if constraint is None and toolbox.free:
+    if constraint is None and tool_set.free:
         return replace(request, stop_after_call=form is not None and not parallel)
-    field = constraint.field if constraint and not toolbox.forced else "tools"
-    grammar = ReplyGrammar(tags, field).build(thinking, form, toolbox, constraint)
+    field = constraint.field if constraint and not tool_set.forced else "tools"
+    grammar = ReplyGrammar(tags, field).build(thinking, form, tool_set, constraint)
     return replace(request, grammar=grammar, grammar_field=field)
 
 
-def _thinking(chat: Chat, continues: bool, default: Thinking, tokenizer: Tokenizer) -> Thinking:
+def _thinking(
+    chat: ChatPrompt, continues: bool, default: Thinking, tokenizer: Tokenizer
+) -> Thinking:
     """Find out from the end of the prompt whether the reply starts inside its reasoning."""
     if default == "never":
         return "never"
@@ -96,16 +100,18 @@ def _thinking(chat: Chat, continues: bool, default: Thinking, tokenizer: Tokeniz
     return "open" if ending.endswith(THINK) else default
 
 
-class AgentBody(Options, frozen=True, kw_only=True):
+class AgentBody(SamplingOptions, frozen=True, kw_only=True):
+    """The body fields that the Responses and Messages APIs share, Flipserve's own included."""
+
     stream: bool = False
     priority: Priority = 0
     cache_salt: Salt = ""
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     def request(
-        self, max_tokens: int | None, field: str, stops: Sequence[str], chat: Chat
+        self, max_tokens: int | None, field: str, stops: Sequence[str], chat: ChatPrompt
     ) -> GenerationRequest:
-        """Agents ask for more tokens than a small context holds, so that limit shrinks to fit."""
+        """Make the request. Agents ask for more than a small context holds, so the limit shrinks."""
         if max_tokens is not None and self.min_tokens > max_tokens:
             problem = f"min_tokens is {self.min_tokens:,} but the reply may have {max_tokens:,}"
             raise ApiError(f"{problem}; lower it", "min_tokens")

@@ -1,12 +1,10 @@
-"""One choice of a chat reply, as events."""
-
 import secrets
 from array import array
 from bisect import bisect_left
 from typing import Literal
 
 from runtime.api.chat.events import CallEnd, CallStart, Event, joined
-from runtime.api.generation import Delta
+from runtime.api.generation import ChoiceDelta
 from runtime.api.request import GenerationRequest
 from runtime.protocol.messages import FinishReason
 
@@ -16,6 +14,8 @@ def call_id(prefix: str) -> str:
 
 
 class ChoiceReader:
+    """Parses the deltas of one chat choice into events, and derives its finish reason."""
+
     def __init__(self, request: GenerationRequest) -> None:
         assert request.new_parser is not None, "only a chat has a parser"
         self.finish: FinishReason | Literal["tool_calls"] | None = None
@@ -23,7 +23,7 @@ class ChoiceReader:
         self._called = False
         self._offsets = array("i")
 
-    def read(self, delta: Delta) -> list[Event]:
+    def read(self, delta: ChoiceDelta) -> list[Event]:
         self._offsets.extend(delta.offsets)
         if delta.finish is None:
             events = self._parser.feed(delta.text)
@@ -34,8 +34,8 @@ class ChoiceReader:
         self.finish = "tool_calls" if self._called and delta.finish == "stop" else delta.finish
         return events
 
-    def whole(self, delta: Delta) -> list[Event]:
-        """Unlike a stream, a whole reply can take back a malformed call. Its text follows it."""
+    def whole(self, delta: ChoiceDelta) -> list[Event]:
+        """Parse a whole reply. Unlike a stream, it shows a malformed tool call only as text."""
         events, start = self.read(delta), 0
         kept: list[Event] = []
         for at, event in enumerate(events, 1):
@@ -46,5 +46,5 @@ class ChoiceReader:
         return joined(kept)
 
     def reasoning_tokens(self) -> int:
-        """Known once the reasoning has ended."""
+        """Count the reasoning's tokens, which are known once it has ended."""
         return bisect_left(self._offsets, self._parser.reasoning_length)

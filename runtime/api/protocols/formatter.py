@@ -1,24 +1,27 @@
-"""What an API must provide: a call that becomes requests, and the words of their reply."""
+"""What a wire API must provide: a body that becomes requests, and a formatter of their reply."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Protocol
 
 from runtime.api.errors import ApiError
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Delta, Reply
+from runtime.api.generation import CallReply, ChoiceDelta
 from runtime.api.request import GenerationRequest
 
 
 class StreamEvent(NamedTuple):
+    """One server-sent event: its data, and its name if the API names its events."""
+
     data: Any  # sent as JSON
     name: str | None = None
 
 
 class ResponseFormatter(ABC):
-    """How one API words one reply. Its methods run one at a time, but not all on one thread.
+    """Formats one call's reply as the JSON, or the stream of events, of one wire API.
 
-    A stream is `opening`, `events` for each delta, and `closing` or else `failure`. What
-    they return may have the lazy parts of `lazy_json`, which are encoded before the next call.
+    A stream is `opening`, `events` for each delta, and `closing` or else `failure`. They run one at
+    a time, but not all on one thread. What they return may have `LazyJson` parts, which are
+    encoded before the next call.
     """
 
     ends_with_done = True  # whether `data: [DONE]` follows
@@ -26,10 +29,10 @@ class ResponseFormatter(ABC):
     keep_alive: StreamEvent | None = None  # None is a comment, which no client shows
 
     @abstractmethod
-    def whole(self, choices: list[Delta]) -> Any: ...
+    def whole(self, choices: list[ChoiceDelta]) -> Any: ...
 
     @abstractmethod
-    def events(self, delta: Delta) -> list[StreamEvent]: ...
+    def events(self, delta: ChoiceDelta) -> list[StreamEvent]: ...
 
     def opening(self) -> list[StreamEvent]:
         return []
@@ -42,12 +45,12 @@ class ResponseFormatter(ABC):
 
 
 class ApiBody(Protocol):
-    """A parsed body that asks for generations."""
+    """A wire API's parsed body, which makes its generation requests and its response formatter."""
 
     @property
     def stream(self) -> bool: ...
 
     def requests(self, frontend: Frontend) -> list[GenerationRequest]:
-        """At least one. This may run on another thread."""
+        """Return at least one request. This may run on another thread."""
 
-    def formatter(self, frontend: Frontend, reply: Reply) -> ResponseFormatter: ...
+    def formatter(self, frontend: Frontend, reply: CallReply) -> ResponseFormatter: ...

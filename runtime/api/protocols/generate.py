@@ -10,17 +10,17 @@ from msgspec import Meta, Struct, structs
 from runtime.api.body import convert
 from runtime.api.errors import ApiError, bad_field
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Delta, Generation, Reply
+from runtime.api.generation import CallReply, ChoiceDelta, Generation
 from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
-from runtime.api.protocols.lazy_json import Lazy, lazy_list
+from runtime.api.protocols.lazy_json import LazyJson, lazy_list
 from runtime.api.protocols.openai.completions import prompts_of
-from runtime.api.protocols.openapi import like
+from runtime.api.protocols.openapi import schema_ref
 from runtime.api.request import (
     ChoiceCount,
     GenerationRequest,
-    Options,
     Priority,
     Salt,
+    SamplingOptions,
     TextPrompt,
     TokenCount,
     TopLogprobs,
@@ -33,18 +33,20 @@ T = TypeVar("T")
 _Start = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
 
-class SamplingParams(Options, frozen=True, kw_only=True):
+class SamplingParams(SamplingOptions, frozen=True, kw_only=True):
+    """The `sampling_params` object of `/generate`."""
+
     n: ChoiceCount = 1
     max_new_tokens: TokenCount | None = None
     min_new_tokens: TokenCount | None = None
     sampling_seed: int | None = None
 
 
-_Params = Annotated[dict[str, Any], like("GenerateBody", SamplingParams)]
+_Params = Annotated[dict[str, Any], schema_ref("GenerateBody", SamplingParams)]
 
 
 class GenerateBody(Struct, frozen=True, kw_only=True):
-    """In a batch, a field that takes a list has one value for all prompts, or one for each."""
+    """The body of SGLang's `POST /generate`. A batch's field has one value, or one per prompt."""
 
     text: str | Annotated[list[str], Meta(min_length=1)] | None = None
     input_ids: list[int | list[int]] | None = None
@@ -82,7 +84,7 @@ class GenerateBody(Struct, frozen=True, kw_only=True):
             sampled = [_sampled(self.sampling_params, "sampling_params.")] * len(prompts)
         return [self._request(at, *each, sampled[at]) for at, each in enumerate(prompts.items())]
 
-    def formatter(self, frontend: Frontend, reply: Reply) -> "GenerateFormatter":
+    def formatter(self, frontend: Frontend, reply: CallReply) -> "GenerateFormatter":
         return GenerateFormatter(frontend, reply, self)
 
     def _request(
@@ -109,7 +111,7 @@ class GenerateBody(Struct, frozen=True, kw_only=True):
 
 
 def _sampled(fields: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """The fields of a request that come from `sampling_params`."""
+    """Return the fields of a request that come from `sampling_params`."""
     params = convert(fields, SamplingParams, prefix)
     if params.sampling_seed is not None:
         params = structs.replace(params, seed=params.sampling_seed)
@@ -129,9 +131,11 @@ def _pick(value: T | list[T], at: int) -> T:
 
 
 class GenerateFormatter(ResponseFormatter):
+    """Formats a reply as `/generate` does: each event holds all of its choice so far."""
+
     cumulative = True
 
-    def __init__(self, frontend: Frontend, reply: Reply, body: GenerateBody) -> None:
+    def __init__(self, frontend: Frontend, reply: CallReply, body: GenerateBody) -> None:
         self._choices = reply.choices
         self._listed = body.is_batch or len(reply.choices) > 1
         self._tokenizer = frontend.tokenizer if body.return_text_in_logprobs else None
@@ -139,15 +143,15 @@ class GenerateFormatter(ResponseFormatter):
         self._starts = [_pick(body.logprob_start_len, count - 1) for count in prompts]
         self._texts = [""] * len(reply.choices)
 
-    def whole(self, choices: list[Delta]) -> Any:
+    def whole(self, choices: list[ChoiceDelta]) -> Any:
         answers = ([self._answer(delta)] for delta in choices)
         return lazy_list(answers) if self._listed else next(answers)[0]
 
-    def events(self, delta: Delta) -> list[StreamEvent]:
+    def events(self, delta: ChoiceDelta) -> list[StreamEvent]:
         answer = self._answer(delta)
         return [StreamEvent(answer | {"index": delta.index} if self._listed else answer)]
 
-    def _answer(self, delta: Delta) -> dict[str, Any]:
+    def _answer(self, delta: ChoiceDelta) -> dict[str, Any]:
         """Add a delta to its choice, and return all of that choice so far."""
         choice, rows = self._choices[delta.index], range(delta.rows.stop)
         text = self._texts[delta.index] = self._texts[delta.index] + delta.text
@@ -163,9 +167,9 @@ class GenerateFormatter(ResponseFormatter):
             meta |= self._logprobs(choice, self._starts[delta.index], rows)
         return {"text": text, "output_ids": choice.table.ids(rows), "meta_info": meta}
 
-    def _logprobs(self, choice: Generation, start: int, rows: range) -> dict[str, Lazy]:
+    def _logprobs(self, choice: Generation, start: int, rows: range) -> dict[str, LazyJson]:
         fields: dict[str, Iterator[list[Any]]] = {}
-        request, table = choice.request, choice.scores
+        request, table = choice.request, choice.prompt_logprobs
         if request.wants_prompt_logprobs:
             # As in SGLang, the token at `logprob_start_len` is listed without a logprob.
             head = [self._entry(id, None) for id in choice.prompt[start : start + 1]]
@@ -193,7 +197,7 @@ class GenerateFormatter(ResponseFormatter):
         return logprob, token, self._tokenizer.token_bytes(token).decode(errors="replace")
 
 
-def _finish_reason(choice: Generation, delta: Delta) -> dict[str, Any] | None:
+def _finish_reason(choice: Generation, delta: ChoiceDelta) -> dict[str, Any] | None:
     if delta.finish == "stop":
         return {"type": "stop", "matched": choice.matched}
     if delta.finish == "length":

@@ -10,22 +10,22 @@ _HOLE = b"\0"  # which JSON always escapes
 _BATCH_ITEMS = 1024
 
 
-class Lazy:
-    """A part of a value that is computed when the encoder reaches it. It can be encoded once."""
+class LazyJson:
+    """A part of a JSON value that is computed when the encoder reaches it, and only once."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self.pieces = pieces
 
 
-def lazy_value(compute: Callable[[], Any]) -> Lazy:
+def lazy_value(compute: Callable[[], Any]) -> LazyJson:
     def pieces() -> Iterator[bytes]:
         yield from encode(compute())
 
-    return Lazy(pieces())
+    return LazyJson(pieces())
 
 
-def lazy_list(batches: Iterable[list[Any]]) -> Lazy:
-    """One list of the items of all batches."""
+def lazy_list(batches: Iterable[list[Any]]) -> LazyJson:
+    """Make one list of the items of all batches."""
 
     def pieces() -> Iterator[bytes]:
         separator = b"["
@@ -35,31 +35,31 @@ def lazy_list(batches: Iterable[list[Any]]) -> Lazy:
             separator = b","
         yield b"]" if separator == b"," else b"[]"
 
-    return Lazy(pieces())
+    return LazyJson(pieces())
 
 
 def in_batches(items: Iterable[Any]) -> Iterator[list[Any]]:
-    """Batches for `lazy_list`, of items that are small."""
+    """Group small items into batches for `lazy_list`."""
     rest = iter(items)
     return iter(lambda: list(islice(rest, _BATCH_ITEMS)), [])
 
 
 def encode(value: Any) -> Iterator[bytes]:
-    """The pieces of a value's JSON. Its lazy parts are computed in the order they stand in."""
+    """Yield a value's JSON in pieces. Its lazy parts are computed in the order they stand in."""
     return _filled(*_with_holes(value))
 
 
-def _with_holes(value: Any) -> tuple[bytes, list[Lazy]]:
-    holes: list[Lazy] = []
+def _with_holes(value: Any) -> tuple[bytes, list[LazyJson]]:
+    holes: list[LazyJson] = []
 
-    def leave_hole(part: Lazy) -> msgspec.Raw:
+    def leave_hole(part: LazyJson) -> msgspec.Raw:
         holes.append(part)
         return msgspec.Raw(_HOLE)
 
     return msgspec.json.encode(value, enc_hook=leave_hole), holes
 
 
-def _filled(data: bytes, holes: list[Lazy]) -> Iterator[bytes]:
+def _filled(data: bytes, holes: list[LazyJson]) -> Iterator[bytes]:
     *before, last = data.split(_HOLE) if holes else [data]
     for text, hole in zip(before, holes, strict=True):
         yield text

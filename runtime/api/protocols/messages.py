@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from runtime.api.body import load
 from runtime.api.chat.template import Message
 from runtime.api.errors import bad_field, missing
-from runtime.api.request import Chat
+from runtime.api.request import ChatPrompt
 
 MAX_MESSAGES = 8192
 
@@ -18,24 +18,32 @@ _NOT_VARIABLES = ("messages", "chat_template", "continue_final_message")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
-class Part(Struct, frozen=True):
+class ContentPart(Struct, frozen=True):
+    """One part of a message's `content` list. Only text parts are supported."""
+
     type: str
     text: str | None = None
 
 
 class CalledFunction(Struct, frozen=True):
+    """The name and arguments of a tool call in OpenAI's chat history."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(Struct, frozen=True):
+    """One entry of an assistant message's `tool_calls` in OpenAI's chat history."""
+
     function: CalledFunction
     id: str | None = None
 
 
 class ChatMessage(Struct, frozen=True):
+    """One entry of OpenAI's `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
@@ -47,9 +55,9 @@ class ChatMessage(Struct, frozen=True):
 Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-def to_chat(messages: list[ChatMessage], variables: dict[str, Any]) -> Chat:
+def to_chat(messages: list[ChatMessage], variables: dict[str, Any]) -> ChatPrompt:
     plain = [_message(each, f"messages[{at}]") for at, each in enumerate(messages)]
-    return Chat(plain, checked_variables(variables))
+    return ChatPrompt(plain, checked_variables(variables))
 
 
 def checked_variables(variables: dict[str, Any]) -> dict[str, Any]:
@@ -82,13 +90,13 @@ def _message(message: ChatMessage, field: str) -> Message:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def text_of(content: str | Sequence[Part] | None, field: str) -> str:
+def text_of(content: str | Sequence[ContentPart] | None, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     return "\n".join(part_text(part, f"{field}[{at}]") for at, part in enumerate(content))
 
 
-def part_text(part: Part, field: str) -> str:
+def part_text(part: ContentPart, field: str) -> str:
     if part.type not in _TEXT_PARTS or part.text is None:
         raise bad_field(
             field,
@@ -99,14 +107,14 @@ def part_text(part: Part, field: str) -> str:
 
 
 def tool_call(id: str | None, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:
-    """Templates want the arguments as an object."""
+    """Write a tool call as templates want it, with the arguments as an object."""
     if isinstance(arguments, str):
         arguments = _arguments(arguments)
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
 def _arguments(text: str) -> dict[str, Any]:
-    """Clients send back the calls that a model got wrong. A refusal would end their session."""
+    """Parse arguments leniently. Clients send back bad calls, and a 400 would end their session."""
     try:
         value = load(text.encode() or b"{}")
         json.dumps(value, ensure_ascii=False).encode()  # finds lone surrogates
@@ -115,7 +123,9 @@ def _arguments(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"malformed_arguments": text}
 
 
-class History:
+class HistoryBuilder:
+    """Gathers Responses items or Anthropic blocks into the messages that chat templates expect."""
+
     def __init__(self) -> None:
         self.messages: list[Message] = []
 
@@ -136,7 +146,7 @@ class History:
         self.messages.append({"role": "tool", "content": text, "tool_call_id": id})
 
     def _assistant(self) -> Message:
-        """All that an assistant does between the others' messages is one turn."""
+        """Return the open assistant message: all it does between others' messages is one turn."""
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.messages.append({"role": "assistant", "content": ""})
         return self.messages[-1]

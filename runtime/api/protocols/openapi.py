@@ -11,8 +11,8 @@ _PARTS = "x-schemas"
 _ROOT = "#/components/schemas/"
 
 
-def takes(body: type[msgspec.Struct], *nested: type[msgspec.Struct]) -> dict[str, Any]:
-    """A route's `openapi_extra`. `nested` are the structs that the body names through `like`."""
+def body_schema(body: type[msgspec.Struct], *nested: type[msgspec.Struct]) -> dict[str, Any]:
+    """Make a route's `openapi_extra`. `nested` are the structs that it names by `schema_ref`."""
     (schema, *_), parts = msgspec.json.schema_components([body, *nested], ref_template="{name}")
     names = {part: _public_name(body.__name__, part) for part in parts}
     assert len(set(names.values())) == len(names), f"two structs share a name: {[*names]}"
@@ -30,8 +30,8 @@ def takes(body: type[msgspec.Struct], *nested: type[msgspec.Struct]) -> dict[str
     }
 
 
-def like(body: str, struct: type[msgspec.Struct]) -> msgspec.Meta:
-    """Annotates a dict of `body` that is converted to `struct` later."""
+def schema_ref(body: str, struct: type[msgspec.Struct]) -> msgspec.Meta:
+    """Annotate a dict of `body` that is converted to `struct` later."""
     return msgspec.Meta(extra_json_schema={"$ref": _ROOT + _public_name(body, struct.__name__)})
 
 
@@ -48,7 +48,7 @@ def schema_routes(app: FastAPI) -> APIRouter:
 
 
 def _gather_schemas(document: dict[str, Any]) -> dict[str, Any]:
-    """Move what `takes` left in the routes to where its references point."""
+    """Move what `body_schema` left in the routes to where its references point."""
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
     for operations in document["paths"].values():
         for operation in operations.values():
@@ -58,5 +58,5 @@ def _gather_schemas(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _public_name(body: str, struct: str) -> str:
-    """Generated clients name their types so. The prefix keeps the APIs' structs apart."""
+    """Name a struct's schema. The prefix keeps the APIs' structs apart in generated clients."""
     return body if struct == body else f"{body}.{struct.lstrip('_')}"

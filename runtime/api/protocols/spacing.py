@@ -23,7 +23,7 @@ def json_bytes(choice: Generation, tokens: int, with_prompt: bool) -> int:
 
 
 class EventSpacing:
-    """Says when a choice's new tokens are worth an event. Its first always is."""
+    """Spaces out the events of a cumulative stream, so that its bytes grow only linearly."""
 
     def __init__(self, choices: int) -> None:
         self._bytes_per_second = _BYTES_PER_SECOND / choices

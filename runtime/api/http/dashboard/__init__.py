@@ -47,7 +47,7 @@ def routes() -> APIRouter:
 
 
 def _read(name: str) -> str:
-    """Reading as text turns CRLF into LF, as a browser does before it checks a hash."""
+    """Read a file as text, which turns CRLF into LF as a browser does before it checks a hash."""
     return files(__name__).joinpath(name).read_text(encoding="utf-8-sig")
 
 

@@ -1,27 +1,25 @@
-"""The body of Anthropic's Messages API."""
-
 from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from runtime.api.chat.tools import Tool, Toolbox, ToolChoice
+from runtime.api.chat.tools import Tool, ToolChoice, ToolSet
 from runtime.api.errors import bad_field, missing
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Reply
+from runtime.api.generation import CallReply
 from runtime.api.grammar.constraints import json_constraint
 from runtime.api.protocols.anthropic.formatter import MessagesFormatter
 from runtime.api.protocols.chat_request import AgentBody, ChatInput, chat_request
 from runtime.api.protocols.messages import (
     MAX_MESSAGES,
-    History,
-    Part,
+    ContentPart,
+    HistoryBuilder,
     checked_variables,
     part_text,
     text_of,
 )
-from runtime.api.request import MAX_STOPS, Chat, GenerationRequest, Stop
+from runtime.api.request import MAX_STOPS, ChatPrompt, GenerationRequest, Stop
 
 # Claude Code starts its system prompt with such a block. It differs from request to request, so
 # with it no prefix would ever be found in the cache.
@@ -29,22 +27,28 @@ _BILLING = "x-anthropic-billing-header:"
 _MAX_BLOCKS = 1024  # of one message
 
 
-class _Block(Part, frozen=True):
+class _ContentBlock(ContentPart, frozen=True):
+    """One block of an Anthropic message: text, thinking, a tool call or its result."""
+
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     is_error: bool | None = None
 
 
-class _Message(Struct, frozen=True):
+class _InputMessage(Struct, frozen=True):
+    """One entry of Anthropic's `messages`."""
+
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[_Block], Meta(max_length=_MAX_BLOCKS)]
+    content: str | Annotated[list[_ContentBlock], Meta(max_length=_MAX_BLOCKS)]
 
 
-class _Tool(Struct, frozen=True):
+class _MessagesTool(Struct, frozen=True):
+    """One entry of Anthropic's `tools`."""
+
     type: str | None = None
     name: str = ""
     description: str | None = None
@@ -52,35 +56,45 @@ class _Tool(Struct, frozen=True):
     strict: bool | None = None
 
 
-class _Choice(Struct, frozen=True):
+class _MessagesToolChoice(Struct, frozen=True):
+    """Anthropic's `tool_choice` object."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct, frozen=True):
+class _ThinkingConfig(Struct, frozen=True):
+    """Anthropic's `thinking` object, which turns reasoning on or off."""
+
     type: str = "disabled"
 
 
-class _Format(Struct, frozen=True):
+class _OutputFormat(Struct, frozen=True):
+    """The JSON schema that an Anthropic request wants its reply to match."""
+
     type: Literal["json_schema"]
     schema: dict[str, Any]
 
 
 class _OutputConfig(Struct, frozen=True):
-    format: _Format | None = None
+    """Anthropic's `output_config` object."""
+
+    format: _OutputFormat | None = None
 
 
 class MessagesBody(AgentBody, frozen=True, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    """The body of `POST /v1/messages`, Anthropic's Messages API."""
+
+    messages: Annotated[list[_InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    system: str | list[Part] = ""
+    system: str | list[ContentPart] = ""
     stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []  # noqa: RUF012
-    tools: list[_Tool] = []  # noqa: RUF012
-    tool_choice: _Choice = _Choice()
-    thinking: _Thinking = _Thinking()
+    tools: list[_MessagesTool] = []  # noqa: RUF012
+    tool_choice: _MessagesToolChoice = _MessagesToolChoice()
+    thinking: _ThinkingConfig = _ThinkingConfig()
     output_config: _OutputConfig = _OutputConfig()
-    output_format: _Format | None = None
+    output_format: _OutputFormat | None = None
     # Hints to Anthropic's own service.
     cache_control: Any = None
     context_management: Any = None
@@ -89,7 +103,7 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
     speed: Any = None
 
     def chat_input(self) -> ChatInput:
-        history = History()
+        history = HistoryBuilder()
         if system := self._system():
             history.say("system", system)
         for at, message in enumerate(self.messages):
@@ -97,18 +111,20 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         if not history.messages:
             raise bad_field("messages", "has no content; add some")
         variables = {"enable_thinking": self.thinking.type != "disabled"}
-        chat = Chat(history.messages, variables | checked_variables(self.chat_template_kwargs))
+        chat = ChatPrompt(
+            history.messages, variables | checked_variables(self.chat_template_kwargs)
+        )
         wanted = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
         constraint = json_constraint(wanted.schema, f"{field}.schema") if wanted else None
         continues = history.messages[-1]["role"] == "assistant"
-        return ChatInput(chat, self._toolbox(), self.constraint(other=constraint), continues)
+        return ChatInput(chat, self._tool_set(), self.constraint(other=constraint), continues)
 
     def requests(self, frontend: Frontend) -> list[GenerationRequest]:
         make = partial(self.request, self.max_tokens, "messages", self.stop_sequences)
         return [chat_request(frontend, self.chat_input(), make)]
 
-    def formatter(self, frontend: Frontend, reply: Reply) -> MessagesFormatter:
+    def formatter(self, frontend: Frontend, reply: CallReply) -> MessagesFormatter:
         return MessagesFormatter(frontend.facts.model_name, reply)
 
     def _system(self) -> str:
@@ -117,7 +133,7 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         texts = [part_text(part, f"system[{at}]") for at, part in enumerate(self.system)]
         return "\n".join(text for text in texts if "\n" in text or not text.startswith(_BILLING))
 
-    def _toolbox(self) -> Toolbox:
+    def _tool_set(self) -> ToolSet:
         for at, each in enumerate(self.tools):
             if each.type == "function":
                 remedy = "give it a name and an input_schema, and no type"
@@ -130,14 +146,14 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         )
         choice = self.tool_choice
         if choice.type == "tool":
-            return Toolbox(tools, ToolChoice("required", (choice.name,), parallel=False))
+            return ToolSet(tools, ToolChoice("required", (choice.name,), parallel=False))
         parallel = not choice.disable_parallel_tool_use
-        return Toolbox(
+        return ToolSet(
             tools, ToolChoice("required" if choice.type == "any" else choice.type, None, parallel)
         )
 
 
-def _add(history: History, message: _Message, field: str) -> None:
+def _add(history: HistoryBuilder, message: _InputMessage, field: str) -> None:
     if isinstance(message.content, str):
         return history.say(message.role, message.content)
     places = ((f"{field}[{at}]", block) for at, block in enumerate(message.content))

@@ -1,4 +1,4 @@
-"""Replies and errors in the words of Anthropic's Messages API."""
+"""Replies and errors in the form of Anthropic's Messages API."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import msgspec
 
 from runtime.api.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text
 from runtime.api.errors import ApiError
-from runtime.api.generation import Delta, Reply
+from runtime.api.generation import CallReply, ChoiceDelta
 from runtime.api.protocols.choice_reader import ChoiceReader, call_id
 from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
 
@@ -31,17 +31,19 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 
 class MessagesFormatter(ResponseFormatter):
+    """Formats a reply as Anthropic's message, or as its stream of content blocks."""
+
     ends_with_done = False
     keep_alive = StreamEvent({"type": "ping"}, "ping")
 
-    def __init__(self, model: str, reply: Reply) -> None:
+    def __init__(self, model: str, reply: CallReply) -> None:
         self._model = model
         self._reply = reply
         self._reader = ChoiceReader(reply.choices[0].request)
         self._index = -1
         self._open: str | None = None  # the type of the block at `_index`, until it stops
 
-    def whole(self, choices: list[Delta]) -> Any:
+    def whole(self, choices: list[ChoiceDelta]) -> Any:
         blocks: list[dict[str, Any]] = []
         arguments = "{}"
         for event in self._reader.whole(choices[0]):
@@ -62,23 +64,23 @@ class MessagesFormatter(ResponseFormatter):
         message = self._message([]) | {"stop_reason": None, "stop_sequence": None}
         return [_event("message_start", message=message)]
 
-    def events(self, delta: Delta) -> list[StreamEvent]:
-        worded: list[StreamEvent] = []
+    def events(self, delta: ChoiceDelta) -> list[StreamEvent]:
+        formatted: list[StreamEvent] = []
         for event in self._reader.read(delta):
             match event:
                 case Reasoning(text):
-                    worded += self._start({"type": "thinking", "thinking": "", "signature": ""})
-                    worded.append(self._delta(type="thinking_delta", thinking=text))
+                    formatted += self._start({"type": "thinking", "thinking": "", "signature": ""})
+                    formatted.append(self._delta(type="thinking_delta", thinking=text))
                 case Text(text):
-                    worded += self._start({"type": "text", "text": ""})
-                    worded.append(self._delta(type="text_delta", text=text))
+                    formatted += self._start({"type": "text", "text": ""})
+                    formatted.append(self._delta(type="text_delta", text=text))
                 case CallStart(name):
-                    worded += self._start(_tool_use(name))
+                    formatted += self._start(_tool_use(name))
                 case Arguments(text):
-                    worded.append(self._delta(type="input_json_delta", partial_json=text))
+                    formatted.append(self._delta(type="input_json_delta", partial_json=text))
                 case CallEnd():
-                    worded += self._end()
-        return worded
+                    formatted += self._end()
+        return formatted
 
     def closing(self) -> list[StreamEvent]:
         last = _event("message_delta", delta=self._stop(), usage=self._usage())
@@ -119,7 +121,7 @@ class MessagesFormatter(ResponseFormatter):
         return {"stop_reason": _STOP_REASONS.get(finish or "", "max_tokens"), "stop_sequence": None}
 
     def _usage(self) -> dict[str, int]:
-        """Here the input tokens do not include the cached ones."""
+        """Count tokens as Anthropic does: the input tokens leave out the cached ones."""
         usage = self._reply.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

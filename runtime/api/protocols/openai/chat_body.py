@@ -1,48 +1,56 @@
-"""The body of OpenAI's chat completions."""
-
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from runtime.api.chat.tools import Tool, Toolbox, ToolChoice
+from runtime.api.chat.tools import Tool, ToolChoice, ToolSet
 from runtime.api.errors import bad_field, missing
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Reply
+from runtime.api.generation import CallReply
 from runtime.api.protocols.chat_request import ChatInput, Effort, chat_request, effort_variables
 from runtime.api.protocols.messages import Messages, to_chat
 from runtime.api.protocols.openai.chat_formatter import ChatFormatter
 from runtime.api.protocols.openai.common import OpenAIBody
-from runtime.api.request import Chat, GenerationRequest, TopLogprobs
+from runtime.api.request import ChatPrompt, GenerationRequest, TopLogprobs
 
 
 class _Function(Struct, frozen=True):
+    """The definition of a function in OpenAI's chat `tools` or `tool_choice`."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class _Tool(Struct, frozen=True):
+class _ChatTool(Struct, frozen=True):
+    """One entry of OpenAI's chat `tools`."""
+
     function: _Function
     type: Literal["function"] = "function"
 
 
-class _Allowed(Struct, frozen=True):
+class _AllowedTools(Struct, frozen=True):
+    """OpenAI's `tool_choice.allowed_tools` object, which narrows the callable tools."""
+
     mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    tools: list[_ChatTool]
 
 
-class _Choice(Struct, frozen=True):
+class _ChatToolChoice(Struct, frozen=True):
+    """OpenAI's chat `tool_choice` in its object form: one function, or a set of allowed ones."""
+
     function: _Function | None = None
-    allowed_tools: _Allowed | None = None
+    allowed_tools: _AllowedTools | None = None
 
 
 class ChatBody(OpenAIBody, frozen=True, kw_only=True):
+    """The body of OpenAI's `POST /v1/chat/completions`."""
+
     messages: Messages
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: list[_Tool] = []  # noqa: RUF012
-    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
+    tools: list[_ChatTool] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | _ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     separate_reasoning: bool = True
@@ -67,16 +75,16 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
             Tool(each.name, each.description, each.parameters, bool(each.strict), f"tools[{at}]")
             for at, each in enumerate(functions)
         )
-        toolbox = Toolbox(tools, self._choice())
-        return ChatInput(chat, toolbox, self.constraint(), self.continue_final_message)
+        tool_set = ToolSet(tools, self._choice())
+        return ChatInput(chat, tool_set, self.constraint(), self.continue_final_message)
 
-    def _request(self, chat: Chat) -> GenerationRequest:
+    def _request(self, chat: ChatPrompt) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise bad_field("top_logprobs", "needs logprobs; set logprobs to true")
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.request(chat, prompt_field="messages", top_logprobs=top_logprobs)
 
-    def formatter(self, frontend: Frontend, reply: Reply) -> ChatFormatter:
+    def formatter(self, frontend: Frontend, reply: CallReply) -> ChatFormatter:
         return ChatFormatter(frontend, reply, self, self.logprobs)
 
     def _choice(self) -> ToolChoice:

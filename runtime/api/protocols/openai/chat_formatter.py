@@ -1,26 +1,28 @@
-"""Replies in the words of OpenAI's chat completions."""
-
 from typing import Any
 
 from runtime.api.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Delta, Reply
+from runtime.api.generation import CallReply, ChoiceDelta
 from runtime.api.protocols.choice_reader import ChoiceReader, call_id
 from runtime.api.protocols.openai.common import OpenAIBody, OpenAIFormatter
 from runtime.api.protocols.openai.logprobs import chat_logprobs
 
 
 class ChatFormatter(OpenAIFormatter):
+    """Formats a reply as OpenAI's chat completion, or as its chunks."""
+
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, frontend: Frontend, reply: Reply, body: OpenAIBody, logprobs: bool) -> None:
+    def __init__(
+        self, frontend: Frontend, reply: CallReply, body: OpenAIBody, logprobs: bool
+    ) -> None:
         super().__init__(frontend, reply, body)
         self._wants_logprobs = logprobs
         self._readers = [ChoiceReader(choice.request) for choice in reply.choices]
         self._calls: dict[int, int] = {}  # started so far, by each choice that has sent a chunk
 
-    def whole_choice(self, delta: Delta) -> dict[str, Any]:
+    def whole_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
         message = _message(self._readers[delta.index].whole(delta), 0)
         for call in message.get("tool_calls", ()):
             del call["index"]
@@ -28,7 +30,7 @@ class ChatFormatter(OpenAIFormatter):
         message.setdefault("reasoning_content", None)  # or OpenAI's client lacks the attribute
         return self._choice(delta, message={"role": "assistant"} | message)
 
-    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
+    def chunk_choices(self, delta: ChoiceDelta) -> list[dict[str, Any]]:
         events = self._readers[delta.index].read(delta)
         started = self._calls.get(delta.index)
         change = _message(events, started or 0)
@@ -48,7 +50,7 @@ class ChatFormatter(OpenAIFormatter):
             usage["completion_tokens_details"] = {"reasoning_tokens": count}
         return usage
 
-    def _choice(self, delta: Delta, **fields: Any) -> dict[str, Any]:
+    def _choice(self, delta: ChoiceDelta, **fields: Any) -> dict[str, Any]:
         if self._wants_logprobs:
             choice = self.reply.choices[delta.index]
             fields["logprobs"] = {"content": chat_logprobs(self.tokenizer, choice, delta.rows)}
@@ -56,7 +58,7 @@ class ChatFormatter(OpenAIFormatter):
 
 
 def _message(events: list[Event], started: int) -> dict[str, Any]:
-    """The fields that some events fill, after `started` calls."""
+    """Return the message fields that `events` fill, after `started` tool calls."""
     message: dict[str, Any] = {}
     calls: list[dict[str, Any]] = []
     for event in events:

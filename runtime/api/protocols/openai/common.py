@@ -7,26 +7,30 @@ from typing import Any
 from msgspec import Struct, structs
 
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Delta, Reply
+from runtime.api.generation import CallReply, ChoiceDelta
 from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
 from runtime.api.protocols.lazy_json import lazy_list, lazy_value
 from runtime.api.request import (
     ChoiceCount,
     GenerationRequest,
-    Options,
     Priority,
     Prompt,
     Salt,
+    SamplingOptions,
     TokenCount,
 )
 
 
 class StreamOptions(Struct, frozen=True):
+    """OpenAI's `stream_options` object, which says when a stream reports usage."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIBody(Options, frozen=True, kw_only=True):
+class OpenAIBody(SamplingOptions, frozen=True, kw_only=True):
+    """The body fields that OpenAI's completions and chat completions share."""
+
     n: ChoiceCount = 1
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
@@ -38,7 +42,7 @@ class OpenAIBody(Options, frozen=True, kw_only=True):
     cache_salt: Salt = ""
 
     def request(self, prompt: Prompt, **fields: Any) -> GenerationRequest:
-        """`fields` are those of the request that differ between the routes."""
+        """Make a request. `fields` are those that differ between the routes."""
         keep_stop = self.no_stop_trim or self.include_stop_str_in_output
         newer = self.max_completion_tokens is not None
         return GenerationRequest(
@@ -55,10 +59,12 @@ class OpenAIBody(Options, frozen=True, kw_only=True):
 
 
 class OpenAIFormatter(ResponseFormatter):
+    """Formats the envelope and the usage that OpenAI's completions and chat completions share."""
+
     whole_object: str
     chunk_object: str
 
-    def __init__(self, frontend: Frontend, reply: Reply, body: OpenAIBody) -> None:
+    def __init__(self, frontend: Frontend, reply: CallReply, body: OpenAIBody) -> None:
         self.tokenizer = frontend.tokenizer
         self.reply = reply
         self._options = body.stream_options
@@ -70,14 +76,14 @@ class OpenAIFormatter(ResponseFormatter):
         }
 
     @abstractmethod
-    def whole_choice(self, delta: Delta) -> dict[str, Any]: ...
+    def whole_choice(self, delta: ChoiceDelta) -> dict[str, Any]: ...
 
     @abstractmethod
-    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
-        """Each is sent as an event of its own."""
+    def chunk_choices(self, delta: ChoiceDelta) -> list[dict[str, Any]]:
+        """Return a delta's choice objects, each of which is sent as an event of its own."""
 
-    def choice(self, delta: Delta, /, **fields: Any) -> dict[str, Any]:
-        """What every choice has, unless `fields` say otherwise."""
+    def choice(self, delta: ChoiceDelta, /, **fields: Any) -> dict[str, Any]:
+        """Return the fields that every choice has, unless `fields` say otherwise."""
         return {
             "index": delta.index,
             "logprobs": None,
@@ -86,11 +92,11 @@ class OpenAIFormatter(ResponseFormatter):
             **fields,
         }
 
-    def whole(self, choices: list[Delta]) -> Any:
-        worded = lazy_list([self.whole_choice(delta)] for delta in choices)
-        return {**self._envelope, "choices": worded, "usage": lazy_value(self.usage)}
+    def whole(self, choices: list[ChoiceDelta]) -> Any:
+        formatted = lazy_list([self.whole_choice(delta)] for delta in choices)
+        return {**self._envelope, "choices": formatted, "usage": lazy_value(self.usage)}
 
-    def events(self, delta: Delta) -> list[StreamEvent]:
+    def events(self, delta: ChoiceDelta) -> list[StreamEvent]:
         choices = self.chunk_choices(delta)
         usage = self.usage() if self._options.continuous_usage_stats else None
         return [

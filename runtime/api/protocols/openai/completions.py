@@ -8,7 +8,7 @@ from typing import Any
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.errors import bad_field
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Delta, Generation, Reply
+from runtime.api.generation import CallReply, ChoiceDelta, Generation
 from runtime.api.protocols.openai.common import OpenAIBody, OpenAIFormatter
 from runtime.api.protocols.openai.logprobs import TokenRun, completion_logprobs
 from runtime.api.request import (
@@ -21,6 +21,8 @@ from runtime.api.request import (
 
 
 class CompletionBody(OpenAIBody, frozen=True, kw_only=True):
+    """The body of OpenAI's `POST /v1/completions`."""
+
     prompt: str | list[int | str | list[int]]
     echo: bool = False
     logprobs: TopLogprobs | None = None
@@ -41,12 +43,12 @@ class CompletionBody(OpenAIBody, frozen=True, kw_only=True):
             for field, prompt in prompts_of(self.prompt, "prompt").items()
         ]
 
-    def formatter(self, frontend: Frontend, reply: Reply) -> "CompletionFormatter":
+    def formatter(self, frontend: Frontend, reply: CallReply) -> "CompletionFormatter":
         return CompletionFormatter(frontend, reply, self)
 
 
 def prompts_of(value: str | list[Any], field: str) -> dict[str, str | list[int]]:
-    """One prompt or a list of them, each under the name that an error gives it."""
+    """Split one prompt or a list of them, each under the name that an error gives it."""
     ids = [isinstance(item, int) for item in value] if isinstance(value, list) else []
     if all(ids):
         return {field: value}
@@ -56,14 +58,16 @@ def prompts_of(value: str | list[Any], field: str) -> dict[str, str | list[int]]
 
 
 class CompletionFormatter(OpenAIFormatter):
+    """Formats a reply as OpenAI's text completion, with any echoed prompt and logprobs."""
+
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, frontend: Frontend, reply: Reply, body: CompletionBody) -> None:
+    def __init__(self, frontend: Frontend, reply: CallReply, body: CompletionBody) -> None:
         super().__init__(frontend, reply, body)
         self._wants_logprobs = body.logprobs is not None
         self._echoed: dict[int, int] = {}  # by choice, the length of the prompt's text
 
-    def whole_choice(self, delta: Delta) -> dict[str, Any]:
+    def whole_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
         generation, text = self.reply.choices[delta.index], ""
         echoes = generation.request.echo and delta.index not in self._echoed
         if echoes:
@@ -79,7 +83,7 @@ class CompletionFormatter(OpenAIFormatter):
             logprobs = completion_logprobs(self.tokenizer, runs)
         return self.choice(delta, text=text + delta.text, logprobs=logprobs)
 
-    def chunk_choices(self, delta: Delta) -> list[dict[str, Any]]:
+    def chunk_choices(self, delta: ChoiceDelta) -> list[dict[str, Any]]:
         choice = self.whole_choice(delta)
         return [choice] if choice["text"] or delta.finish or self._wants_logprobs else []
 
@@ -92,12 +96,12 @@ def _prompt_text(tokenizer: Tokenizer, generation: Generation) -> str:
 
 
 def _prompt_runs(tokenizer: Tokenizer, generation: Generation, text: str) -> list[TokenRun]:
-    """The first token has no logprob, and none has if the request was aborted too early."""
-    prompt, scores = generation.prompt, generation.scores
-    unscored, offsets = len(prompt) - len(scores), _prompt_offsets(tokenizer, prompt, text)
+    """Split a prompt into tokens without logprobs (the first, or all after an abort) and with."""
+    prompt, prompt_logprobs = generation.prompt, generation.prompt_logprobs
+    unscored, offsets = len(prompt) - len(prompt_logprobs), _prompt_offsets(tokenizer, prompt, text)
     return [
         TokenRun(prompt[:unscored], islice(offsets, unscored)),
-        TokenRun(prompt[unscored:], offsets, scores, range(len(scores))),
+        TokenRun(prompt[unscored:], offsets, prompt_logprobs, range(len(prompt_logprobs))),
     ]
 
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.generation import Generation
-from runtime.api.protocols.lazy_json import Lazy, in_batches, lazy_list
+from runtime.api.protocols.lazy_json import LazyJson, in_batches, lazy_list
 from runtime.protocol.token_table import TokenTable
 
-_LEAST = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class TokenRun(NamedTuple):
-    """Consecutive tokens of a completion's text."""
+    """Consecutive tokens of a completion, with their text offsets and any logprobs."""
 
     ids: Sequence[int]
     offsets: Iterable[int]  # in characters, from the start of the text
@@ -21,8 +21,8 @@ class TokenRun(NamedTuple):
     rows: range = range(0)
 
 
-def completion_logprobs(tokenizer: Tokenizer, runs: list[TokenRun]) -> dict[str, Lazy]:
-    """Each token is among its alternatives, whatever its rank."""
+def completion_logprobs(tokenizer: Tokenizer, runs: list[TokenRun]) -> dict[str, LazyJson]:
+    """Format a completion's logprobs. Each token is among its alternatives, whatever its rank."""
 
     def column(read: Callable[[TokenTable, range], list[Any]]) -> Iterator[list[Any]]:
         for run in runs:
@@ -32,7 +32,7 @@ def completion_logprobs(tokenizer: Tokenizer, runs: list[TokenRun]) -> dict[str,
                 yield from (read(run.table, rows) for rows in run.table.batches(run.rows))
 
     def logprobs(table: TokenTable, rows: range) -> list[float]:
-        return [max(logprob, _LEAST) for logprob in table.logprobs(rows)]
+        return [max(logprob, _MIN_LOGPROB) for logprob in table.logprobs(rows)]
 
     def alternatives(table: TokenTable, rows: range) -> list[dict[str, float]]:
         return [_by_name(tokenizer, (*top, own)) for own, *top in table.entries(rows)]
@@ -46,10 +46,10 @@ def completion_logprobs(tokenizer: Tokenizer, runs: list[TokenRun]) -> dict[str,
     }
 
 
-def chat_logprobs(tokenizer: Tokenizer, choice: Generation, rows: range) -> Lazy:
+def chat_logprobs(tokenizer: Tokenizer, choice: Generation, rows: range) -> LazyJson:
     def entry(token: int, logprob: float, data: bytes) -> dict[str, Any]:
         name = tokenizer.token_name(token)
-        return {"token": name, "logprob": max(logprob, _LEAST), "bytes": list(data)}
+        return {"token": name, "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(data)}
 
     def row(own: tuple[int, float], *top: tuple[int, float]) -> dict[str, Any]:
         others = [entry(id, logprob, tokenizer.token_bytes(id)) for id, logprob in top]
@@ -61,4 +61,6 @@ def chat_logprobs(tokenizer: Tokenizer, choice: Generation, rows: range) -> Lazy
 
 def _by_name(tokenizer: Tokenizer, logprobs: Iterable[tuple[int, float]]) -> dict[str, float]:
     name = tokenizer.token_name
-    return {name(token): value if value > _LEAST else _LEAST for token, value in logprobs}
+    return {
+        name(token): value if value > _MIN_LOGPROB else _MIN_LOGPROB for token, value in logprobs
+    }

@@ -1,15 +1,13 @@
-"""The body of OpenAI's Responses API. Nothing is stored, so each request brings its history."""
-
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from runtime.api.chat.tools import Toolbox
+from runtime.api.chat.tools import ToolSet
 from runtime.api.errors import ApiError, bad_field, missing
 from runtime.api.frontend import Frontend
-from runtime.api.generation import Reply
+from runtime.api.generation import CallReply
 from runtime.api.grammar.constraints import Constraint, json_constraint, object_constraint
 from runtime.api.protocols.chat_request import (
     AgentBody,
@@ -18,50 +16,71 @@ from runtime.api.protocols.chat_request import (
     chat_request,
     effort_variables,
 )
-from runtime.api.protocols.messages import MAX_MESSAGES, History, Part, checked_variables, text_of
+from runtime.api.protocols.messages import (
+    MAX_MESSAGES,
+    ContentPart,
+    HistoryBuilder,
+    checked_variables,
+    text_of,
+)
 from runtime.api.protocols.responses import tools as responses_tools
 from runtime.api.protocols.responses.formatter import ResponsesFormatter
-from runtime.api.protocols.responses.tools import FREE_TEXT, Choice, ResponsesTool, full_name
-from runtime.api.request import Chat, GenerationRequest
+from runtime.api.protocols.responses.tools import (
+    FREE_TEXT,
+    ResponsesTool,
+    ResponsesToolChoice,
+    full_name,
+)
+from runtime.api.request import ChatPrompt, GenerationRequest
 
 _STATELESS = "nothing is stored here, so send the whole conversation as input"
 
 
-class _Item(Struct, frozen=True):
+class _InputItem(Struct, frozen=True):
+    """One entry of the Responses API's `input`: a message, reasoning, a tool call or its output."""
+
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[Part] | None = None
+    output: str | list[ContentPart] | None = None
 
 
-class _Format(Struct, frozen=True):
+class _TextFormat(Struct, frozen=True):
+    """The Responses API's `text.format` object, which constrains the reply."""
+
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
 
 
-class _Text(Struct, frozen=True):
-    format: _Format | None = None
+class _TextConfig(Struct, frozen=True):
+    """The Responses API's `text` object."""
+
+    format: _TextFormat | None = None
 
 
-class _Reasoning(Struct, frozen=True):
+class _ReasoningConfig(Struct, frozen=True):
+    """The Responses API's `reasoning` object."""
+
     effort: Effort | None = None
 
 
 class ResponsesBody(AgentBody, frozen=True, kw_only=True):
-    input: str | Annotated[list[_Item], Meta(max_length=MAX_MESSAGES)] = ""
+    """The body of OpenAI's `POST /v1/responses`. Nothing is stored, so it brings its history."""
+
+    input: str | Annotated[list[_InputItem], Meta(max_length=MAX_MESSAGES)] = ""
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[ResponsesTool] = []  # noqa: RUF012
-    tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: _Text = _Text()
-    reasoning: _Reasoning = _Reasoning()
+    text: _TextConfig = _TextConfig()
+    reasoning: _ReasoningConfig = _ReasoningConfig()
     include: list[str] = []  # noqa: RUF012
     metadata: dict[str, Any] = {}  # noqa: RUF012
     # Refused, with a remedy, unless they ask for nothing.
@@ -77,9 +96,11 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
 
     def chat_input(self) -> ChatInput:
         self._refuse_unsupported()
-        history = History()
+        history = HistoryBuilder()
         items = (
-            [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+            [_InputItem(role="user", content=self.input)]
+            if isinstance(self.input, str)
+            else self.input
         )
         if self.instructions:
             history.say("system", self.instructions)
@@ -88,16 +109,18 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         if not self.input or not history.messages:
             raise bad_field("input", "is missing or empty; send a text or messages")
         variables = effort_variables(self.reasoning.effort)
-        chat = Chat(history.messages, variables | checked_variables(self.chat_template_kwargs))
+        chat = ChatPrompt(
+            history.messages, variables | checked_variables(self.chat_template_kwargs)
+        )
         tools = tuple(tool for tool, _ in responses_tools.offered(self.tools))
         choice = responses_tools.tool_choice(self.tool_choice, self.parallel_tool_calls)
-        return ChatInput(chat, Toolbox(tools, choice), self.constraint(other=self._format()))
+        return ChatInput(chat, ToolSet(tools, choice), self.constraint(other=self._format()))
 
     def requests(self, frontend: Frontend) -> list[GenerationRequest]:
         make = partial(self.request, self.max_output_tokens, "input", ())
         return [chat_request(frontend, self.chat_input(), make)]
 
-    def formatter(self, frontend: Frontend, reply: Reply) -> ResponsesFormatter:
+    def formatter(self, frontend: Frontend, reply: CallReply) -> ResponsesFormatter:
         echoed = {
             "model": frontend.facts.model_name,
             "instructions": self.instructions,
@@ -140,7 +163,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         return json_constraint(wanted.schema, "text.format.schema")
 
 
-def _add(history: History, item: _Item, field: str) -> None:
+def _add(history: HistoryBuilder, item: _InputItem, field: str) -> None:
     match item.type:
         case "message" | None:
             if item.role is None or item.content is None:

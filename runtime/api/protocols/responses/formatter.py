@@ -1,5 +1,3 @@
-"""Replies in the words of OpenAI's Responses API."""
-
 import json
 import time
 from collections.abc import Mapping
@@ -8,10 +6,10 @@ from typing import Any
 
 from runtime.api.chat.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from runtime.api.errors import ApiError
-from runtime.api.generation import Delta, Reply
+from runtime.api.generation import CallReply, ChoiceDelta
 from runtime.api.protocols.choice_reader import ChoiceReader, call_id
 from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
-from runtime.api.protocols.responses.tools import FREE_TEXT, Named
+from runtime.api.protocols.responses.tools import FREE_TEXT, ToolRef
 
 Item = dict[str, Any]
 
@@ -25,11 +23,16 @@ _TEXTS = {
 
 
 class ResponsesFormatter(ResponseFormatter):
-    """A whole reply is worded as a stream too, of which only the finished items are kept."""
+    """Formats a reply as the Responses API's output items, or as its stream of events.
+
+    A whole reply is formatted as a stream too, of which only the finished items are kept.
+    """
 
     ends_with_done = False
 
-    def __init__(self, echoed: dict[str, Any], origins: Mapping[str, Named], reply: Reply) -> None:
+    def __init__(
+        self, echoed: dict[str, Any], origins: Mapping[str, ToolRef], reply: CallReply
+    ) -> None:
         """`origins` are the client's names for the tools, by the names that the model knows."""
         self._origins = origins
         self._reply = reply
@@ -45,16 +48,16 @@ class ResponsesFormatter(ResponseFormatter):
         self._item: Item | None = None  # the open one, as it was announced
         self._pieces: list[str] = []
 
-    def whole(self, choices: list[Delta]) -> Any:
-        self._word(self._reader.whole(choices[0]))
+    def whole(self, choices: list[ChoiceDelta]) -> Any:
+        self._format(self._reader.whole(choices[0]))
         return self.closing()[-1].data["response"]
 
     def opening(self) -> list[StreamEvent]:
         response = self._response("in_progress") | {"usage": None}
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
 
-    def events(self, delta: Delta) -> list[StreamEvent]:
-        return self._word(self._reader.read(delta))
+    def events(self, delta: ChoiceDelta) -> list[StreamEvent]:
+        return self._format(self._reader.read(delta))
 
     def closing(self) -> list[StreamEvent]:
         finish = self._reader.finish
@@ -73,25 +76,27 @@ class ResponsesFormatter(ResponseFormatter):
         cause = {"code": "server_error", "message": str(error)}
         return [first, self._event("failed", response=self._response("failed") | {"error": cause})]
 
-    def _word(self, parsed: list[Event]) -> list[StreamEvent]:
-        worded: list[StreamEvent] = []
+    def _format(self, parsed: list[Event]) -> list[StreamEvent]:
+        formatted: list[StreamEvent] = []
         for event in parsed:
             match event:
                 case Reasoning(text):
-                    worded += self._start("reasoning", "rs", summary=[], content=[])
-                    worded += self._add(text)
+                    formatted += self._start("reasoning", "rs", summary=[], content=[])
+                    formatted += self._add(text)
                 case Text(text):
-                    worded += self._start("message", "msg", role="assistant", content=[])
-                    worded += self._add(text)
+                    formatted += self._start("message", "msg", role="assistant", content=[])
+                    formatted += self._add(text)
                 case CallStart(name):
-                    worded += self._start_call(self._origins.get(name, Named("function", name)))
+                    formatted += self._start_call(
+                        self._origins.get(name, ToolRef("function", name))
+                    )
                 case Arguments(text):
-                    worded += self._add(text)
+                    formatted += self._add(text)
                 case CallEnd(whole):
-                    worded += self._end(whole)
-        return worded
+                    formatted += self._end(whole)
+        return formatted
 
-    def _start_call(self, origin: Named) -> list[StreamEvent]:
+    def _start_call(self, origin: ToolRef) -> list[StreamEvent]:
         fields = {"call_id": call_id("call"), "name": origin.name}
         fields |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.type == "custom":
@@ -101,12 +106,14 @@ class ResponsesFormatter(ResponseFormatter):
     def _start(self, kind: str, prefix: str, **fields: Any) -> list[StreamEvent]:
         if self._item is not None and self._item["type"] == kind:
             return []
-        worded = self._end(whole=True)
+        formatted = self._end(whole=True)
         item = self._item = {"id": call_id(prefix), "type": kind, "status": "in_progress", **fields}
-        worded.append(self._event("output_item.added", output_index=len(self._output), item=item))
+        formatted.append(
+            self._event("output_item.added", output_index=len(self._output), item=item)
+        )
         if "content" in item:
-            worded.append(self._about(item, "content_part.added", part=_part(kind, "")))
-        return worded
+            formatted.append(self._about(item, "content_part.added", part=_part(kind, "")))
+        return formatted
 
     def _add(self, text: str) -> list[StreamEvent]:
         assert self._item is not None
@@ -119,19 +126,19 @@ class ResponsesFormatter(ResponseFormatter):
         item, text = self._item, "".join(self._pieces)
         if item is None:
             return []
-        self._item, self._pieces, worded = None, [], []
+        self._item, self._pieces, formatted = None, [], []
         if item["type"] == "custom_tool_call":
             text = _free_text(text) if whole else ""
-            worded.append(self._text_event(item, "delta", delta=text))
+            formatted.append(self._text_event(item, "delta", delta=text))
         filled: dict[str, Any] = {_TEXTS[item["type"]][1]: text}
-        worded.append(self._text_event(item, "done", **filled))
+        formatted.append(self._text_event(item, "done", **filled))
         if "content" in item:
             filled = {"content": [part := _part(item["type"], text)]}
-            worded.append(self._about(item, "content_part.done", part=part))
+            formatted.append(self._about(item, "content_part.done", part=part))
         item = item | filled | {"status": "completed" if whole else "incomplete"}
-        worded.append(self._event("output_item.done", output_index=len(self._output), item=item))
+        formatted.append(self._event("output_item.done", output_index=len(self._output), item=item))
         self._output.append(item)
-        return worded
+        return formatted
 
     def _text_event(self, item: Item, step: str, **fields: Any) -> StreamEvent:
         fields |= {"logprobs": []} if item["type"] == "message" else {}
@@ -173,6 +180,6 @@ def _part(kind: str, text: str) -> dict[str, Any]:
 
 
 def _free_text(arguments: str) -> str:
-    """If the model chose other arguments, the tool gets their JSON and can say what is wrong."""
+    """Extract a custom tool's text. Other arguments stay JSON, so the tool can say what is wrong."""
     text = json.loads(arguments, parse_int=float).get(FREE_TEXT)
     return text if isinstance(text, str) else arguments

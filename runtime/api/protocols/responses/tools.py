@@ -11,23 +11,29 @@ _OURS = ("function", "custom")  # the other types are tools that OpenAI runs
 FREE_TEXT = "input"  # the one argument that stands for a custom tool's text
 
 
-class _Grammar(Struct, frozen=True, omit_defaults=True):
+class _CustomFormat(Struct, frozen=True, omit_defaults=True):
+    """The `format` of a custom tool, whose grammar is shown to the model but not enforced."""
+
     type: str
     syntax: str | None = None
     definition: str | None = None
 
 
 class ResponsesTool(Struct, frozen=True, omit_defaults=True):
+    """One entry of the Responses API's `tools`: a function, a custom tool or a namespace."""
+
     type: str
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: _Grammar | None = None  # of a custom tool
+    format: _CustomFormat | None = None  # of a custom tool
     tools: "list[ResponsesTool] | None" = None  # of a namespace
 
 
-class Named(Struct, frozen=True, omit_defaults=True):
+class ToolRef(Struct, frozen=True, omit_defaults=True):
+    """Identifies a tool of the Responses API by its type, name and namespace."""
+
     type: str
     name: str | None = None
     namespace: str | None = None
@@ -37,29 +43,31 @@ class Named(Struct, frozen=True, omit_defaults=True):
         return full_name(self.namespace, self.name or "") if self.type in _OURS else self.type
 
 
-class Choice(Named, frozen=True):
+class ResponsesToolChoice(ToolRef, frozen=True):
+    """The Responses API's `tool_choice` in its object form: one tool, or a set of allowed ones."""
+
     mode: Literal["auto", "required"] | None = None
-    tools: list[Named] | None = None
+    tools: list[ToolRef] | None = None
 
 
 def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def offered(tools: list[ResponsesTool]) -> Iterator[tuple[Tool, Named]]:
+def offered(tools: list[ResponsesTool]) -> Iterator[tuple[Tool, ToolRef]]:
     """Yield each tool that the model may call, as a function and under the client's name."""
     for at, tool in enumerate(tools):
         namespace = tool.name if tool.type == "namespace" else None
         inner = {f".tools[{n}]": each for n, each in enumerate(tool.tools or ())}
         for path, each in (inner if tool.type == "namespace" else {"": tool}).items():
             if each.type in _OURS:
-                origin, field = Named(each.type, each.name, namespace), f"tools[{at}]{path}"
+                origin, field = ToolRef(each.type, each.name, namespace), f"tools[{at}]{path}"
                 schema = _text_schema(each.format) if each.type == "custom" else each.parameters
                 function = Tool(origin.function, each.description, schema, bool(each.strict), field)
                 yield function, origin
 
 
-def _text_schema(format: _Grammar | None) -> dict[str, Any]:
+def _text_schema(format: _CustomFormat | None) -> dict[str, Any]:
     """Describe a custom tool's free text as a function's one argument."""
     text = {"type": "string"}
     if format and format.definition:
@@ -67,7 +75,9 @@ def _text_schema(format: _Grammar | None) -> dict[str, Any]:
     return {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
 
 
-def tool_choice(choice: Literal["auto", "none", "required"] | Choice, parallel: bool) -> ToolChoice:
+def tool_choice(
+    choice: Literal["auto", "none", "required"] | ResponsesToolChoice, parallel: bool
+) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, None, parallel)
     if choice.type != "allowed_tools":

@@ -9,7 +9,7 @@ import pytest
 from llguidance import LLMatcher
 
 from runtime.api.errors import ApiError
-from runtime.api.grammar.check import MAX_SLOW_WAITING, GrammarCheck
+from runtime.api.grammar.check import MAX_SLOW_WAITING, GrammarChecker
 from runtime.grammar import MAX_GRAMMAR_CHARACTERS
 
 regex, schema = LLMatcher.grammar_from_regex, LLMatcher.grammar_from_json_schema
@@ -22,7 +22,9 @@ def chain(length):
 
 
 def checker(folder):
-    check = GrammarCheck(SimpleNamespace(model_folder=folder, vocabulary=259, places=100))
+    check = GrammarChecker(
+        SimpleNamespace(model_folder=folder, vocabulary=259, max_open_requests=100)
+    )
     return lambda *texts: check(dict.fromkeys(texts, "response_format"))
 
 

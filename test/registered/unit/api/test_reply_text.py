@@ -3,13 +3,13 @@ import time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.api.reply_text import ReplyText
+from runtime.api.detokenizer import IncrementalDetokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=400, database=None)
 
 
 def stream(chunks, stops=(), keep_stop=False, min_tokens=0):
-    reply, pieces = ReplyText(stops, keep_stop, min_tokens), []
+    reply, pieces = IncrementalDetokenizer(stops, keep_stop, min_tokens), []
     for chunk in chunks:
         pieces.append(reply.push(chunk))
         if reply.matched is not None:

@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 from devtools.rigs.server import running, wait_until
 from runtime.children import child_environment
 from runtime.grammar import load_vocabulary
-from runtime.masks.channel import Channel
+from runtime.masks.channel import SocketChannel
 from runtime.masks.matchers import GrammarMatchers
 from runtime.protocol.masks import GrammarSpec, MaskRelease, MaskReply, MaskRequest
 
@@ -34,7 +34,7 @@ server.main({}, 259, {}, sys.argv[1])
 
 class Client:
     def __init__(self, end, process):
-        self.channel, self.process = Channel(end, MaskReply), process
+        self.channel, self.process = SocketChannel(end, MaskReply), process
         self.pids = set()  # of all the workers seen
         self._replies = {}
 

@@ -5,10 +5,10 @@ from itertools import pairwise
 import pytest
 
 from runtime.api.chat.events import Arguments, CallEnd, CallStart, Reasoning, Text, joined
-from runtime.api.chat.hermes_calls import HermesCalls
+from runtime.api.chat.hermes_calls import HermesCallFormat
 from runtime.api.chat.reply_parser import ReplyParser
-from runtime.api.chat.tools import Tool, Toolbox
-from runtime.api.chat.xml_calls import XmlCalls
+from runtime.api.chat.tools import Tool, ToolSet
+from runtime.api.chat.xml_calls import XmlCallFormat
 
 SCHEMA = {
     "properties": {
@@ -22,8 +22,8 @@ SCHEMA = {
     },
     "$defs": {"thing": {"type": "object"}},
 }
-TOOLBOX = Toolbox((Tool("f", None, SCHEMA, False, "tools[0]"),))
-HERMES, XML = HermesCalls(TOOLBOX), XmlCalls(TOOLBOX)
+TOOLBOX = ToolSet((Tool("f", None, SCHEMA, False, "tools[0]"),))
+HERMES, XML = HermesCallFormat(TOOLBOX), XmlCallFormat(TOOLBOX)
 
 
 def parse(pieces, form=HERMES, thinking="maybe", cut=False, constrained=False):

@@ -1,11 +1,12 @@
-"""A reply's text, made as its tokens arrive, in time linear in its length."""
-
 import codecs
 from collections.abc import Sequence
 
 
-class ReplyText:
-    """Releases only whole characters that cannot turn out to be part of a stop string."""
+class IncrementalDetokenizer:
+    """Turns a reply's token bytes into text as they arrive, and finds stop strings in it.
+
+    It takes linear time, and releases only whole characters that cannot become part of a stop.
+    """
 
     def __init__(
         self, stops: Sequence[str] = (), keep_stop: bool = False, min_tokens: int = 0
