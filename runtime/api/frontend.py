@@ -147,16 +147,13 @@ class Frontend:
         self.check_tokens([*map(int, request.options.logit_bias)], "logit_bias")
         context = self.scheduler.ready.context_length
         prompt = self._prompt(request, context)
-        boundaries = (
-            self.tokenizer.boundaries(prompt) if isinstance(request.prompt, ChatPrompt) else ()
-        )
+        is_chat = isinstance(request.prompt, ChatPrompt)
+        ends = self.tokenizer.boundaries(prompt) if is_chat else ()
         stop_tokens = self._stop_tokens(request)
         sampling = sampling_for(request, self.defaults, stop_tokens, self.facts.vocabulary)
         length = _reply_length(request, len(prompt), context, width)
         sparse_after = self._sparse_after(request, prompt)
-        return PreparedRequest(
-            request, prompt, boundaries, length, sampling, stop_tokens, sparse_after
-        )
+        return PreparedRequest(request, prompt, ends, length, sampling, stop_tokens, sparse_after)
 
     def _sparse_after(self, request: GenerationRequest, tokens: list[int]) -> int | None:
         """Return where sparse prefill may begin, or None. Prompt logprobs need every token, and

@@ -23,9 +23,8 @@ def checkpoint_defaults(folder: Path) -> dict[str, Any]:
         return {}
     try:
         config = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
-        return _given(
-            msgspec.convert({name: config.get(name) for name in _DEFAULTED}, SamplingOptions)
-        )
+        fields = {name: config.get(name) for name in _DEFAULTED}
+        return _given(msgspec.convert(fields, SamplingOptions))
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise BootError(f"cannot read sampling defaults from {path} ({error}); repair it") from None
 

@@ -65,7 +65,7 @@ class _CallState:
 
 
 class MaskServer:
-    """Serves token masks through one worker process per call, and bounds their number and memory."""
+    """Serves token masks from one worker process per call, and bounds their number and memory."""
 
     def __init__(
         self,
@@ -248,9 +248,7 @@ def _fail_all(client: SocketChannel[ToMaskServer], failure: MaskFailure) -> None
 
 def main(descriptor: int, size: int, max_workers: int, folder: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    client: SocketChannel[ToMaskServer] = SocketChannel(
-        socket.socket(fileno=descriptor), ToMaskServer
-    )
+    client = SocketChannel[ToMaskServer](socket.socket(fileno=descriptor), ToMaskServer)
     with suppress(EOFError):
         try:
             vocabulary = load_vocabulary(folder, size)

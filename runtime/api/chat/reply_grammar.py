@@ -34,9 +34,8 @@ class ReplyGrammar:
             text = rules.rule(constraint.rule) if constraint else rules.lexeme(without(CALL, free))
             answers.append(text)
         if form is not None:
-            opening = (
-                self._tag(CALL) if tool_set.forced or constraint else self._through(CALL, free)
-            )
+            no_text = tool_set.forced or constraint
+            opening = self._tag(CALL) if no_text else self._through(CALL, free)
             answers.append(f"{opening} {self._calls(form, tool_set)}")
         answer = rules.rule(" | ".join(answers))
         if thinking == "never":

@@ -42,7 +42,7 @@ class ChatTemplate:
         self._takes_late_system = trial.count("system says") == 2
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """Render a chat. Under `continue_final_message`, stop where the last message's text does."""
+        """Render a chat. Under `continue_final_message`, stop at the end of the last text."""
         if not variables.get("continue_final_message"):
             return self._template.render(self._defaults | variables | {"messages": messages})
         *earlier, last = messages

@@ -10,13 +10,13 @@ import tokenizers
 
 # Put inside a control token's text, this keeps it from matching. The normalizer, which runs after
 # control tokens are matched, takes it out again. Both ends are Unicode noncharacters.
-ESCAPE_MARK = "\ufdd0seam\ufdef"
-_ESCAPED = ascii(ESCAPE_MARK)[1:-1]
+MARK = "\ufdd0seam\ufdef"
+_ESCAPED = ascii(MARK)[1:-1]
 
 
 def escaping_tokenizer(definition: dict[str, Any], control: dict[int, str]) -> tokenizers.Tokenizer:
     """Build a tokenizer that matches control tokens in the raw text, then drops escape marks."""
-    unmark = {"type": "Replace", "pattern": {"String": ESCAPE_MARK}, "content": ""}
+    unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
     normalizers = [unmark, definition["normalizer"]] if definition["normalizer"] else [unmark]
     changes = {
         "added_tokens": [
@@ -30,21 +30,19 @@ def escaping_tokenizer(definition: dict[str, Any], control: dict[int, str]) -> t
     return tokenizers.Tokenizer.from_str(json.dumps(definition | changes))
 
 
-def escape_tokens(value: Any, starts: re.Pattern[str]) -> Any:
+def escape(value: Any, starts: re.Pattern[str]) -> Any:
     """Put an escape mark after every match, in all the strings and keys of a JSON value."""
     if isinstance(value, str):
         # A function as the replacement lets other threads run between matches.
-        return starts.sub(lambda first: first[0] + ESCAPE_MARK, value)
+        return starts.sub(lambda first: first[0] + MARK, value)
     if isinstance(value, dict):
-        return {
-            escape_tokens(key, starts): escape_tokens(each, starts) for key, each in value.items()
-        }
-    return [escape_tokens(each, starts) for each in value] if isinstance(value, list) else value
+        return {escape(key, starts): escape(each, starts) for key, each in value.items()}
+    return [escape(each, starts) for each in value] if isinstance(value, list) else value
 
 
-def restore_marks(text: str) -> str:
+def restore(text: str) -> str:
     """Restore the marks that a template has printed in ASCII, which the model would read."""
-    return text.replace(_ESCAPED, ESCAPE_MARK)
+    return text.replace(_ESCAPED, MARK)
 
 
 def first_characters(words: Iterable[str]) -> re.Pattern[str]:

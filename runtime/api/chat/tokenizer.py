@@ -7,14 +7,8 @@ from typing import Any
 
 import jinja2
 
+from runtime.api.chat import token_escape
 from runtime.api.chat.template import TAGS, ChatTemplate, Message
-from runtime.api.chat.token_escape import (
-    ESCAPE_MARK,
-    escape_tokens,
-    escaping_tokenizer,
-    first_characters,
-    restore_marks,
-)
 from runtime.api.chat.tool_prompt import with_hermes_tools
 from runtime.api.errors import ApiError
 from runtime.api.worker import stop_if_abandoned
@@ -59,9 +53,9 @@ class Tokenizer:
         self.special_tokens = {token["content"]: token["id"] for token in added if token["special"]}
         self.added_tokens = {token["content"]: token["id"] for token in added}
         self.special_ids = frozenset(self.special_tokens.values())
-        self._backend = escaping_tokenizer(definition, control)
-        self._control_start = first_characters(control.values())
-        self._marker_start = first_characters(set(control.values()) - set(TAGS))
+        self._backend = token_escape.escaping_tokenizer(definition, control)
+        self._control_start = token_escape.first_characters(control.values())
+        self._marker_start = token_escape.first_characters(set(control.values()) - set(TAGS))
         self._byte_level = '"ByteLevel"' in json.dumps(definition["decoder"])
         self._byte_fallback = bool(definition["model"].get("byte_fallback"))
         self._bytes: dict[int, bytes] = {token["id"]: token["content"].encode() for token in added}
@@ -124,16 +118,16 @@ class Tokenizer:
         try:
             messages = [self._escape(each) for each in self.template.arranged(messages)]
             variables = variables | {
-                name: escape_tokens(variables[name], self._control_start)
+                name: token_escape.escape(variables[name], self._control_start)
                 for name in _UNTRUSTED_VARIABLES
                 if name in variables
             }
             uses_tools = variables.get("tools") or any("tool_calls" in each for each in messages)
             if uses_tools and self.template.call_form is None:
                 messages = with_hermes_tools(messages, variables.pop("tools", None))
-            return restore_marks(self.template.render(messages, variables))
+            return token_escape.restore(self.template.render(messages, variables))
         except Exception as error:  # a template is a program, and may raise anything
-            cause = restore_marks(str(error)).replace(ESCAPE_MARK, "")[:300]
+            cause = token_escape.restore(str(error)).replace(token_escape.MARK, "")[:300]
             raise ApiError(
                 f"the chat template refuses these messages ({cause}); "
                 "change them or chat_template_kwargs",
@@ -212,10 +206,10 @@ class Tokenizer:
     def _escape(self, message: Message) -> Message:
         if message["role"] == "system":
             return message
-        escaped: Message = escape_tokens(message, self._control_start)
+        escaped: Message = token_escape.escape(message, self._control_start)
         if message["role"] == "assistant":
             # It may quote a user, so it cannot end a turn either. Its own tags stay tags.
-            escaped["content"] = escape_tokens(message["content"], self._marker_start)
+            escaped["content"] = token_escape.escape(message["content"], self._marker_start)
         return escaped
 
     def _find_closers(self, control: dict[int, str]) -> frozenset[int]:

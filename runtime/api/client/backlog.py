@@ -77,9 +77,8 @@ class Backlog:
 
     def end(self, inbox: Inbox, finish: FinishReason, error: str | None = None) -> None:
         """Finish a request that the leader does not have."""
-        self._close(
-            inbox, RequestOutput(inbox.submit.key, None, inbox.cached_tokens, finish, error)
-        )
+        last = RequestOutput(inbox.submit.key, None, inbox.cached_tokens, finish, error)
+        self._close(inbox, last)
 
     def take_back(self, cause: str, were_running: bool) -> bool:
         """Hold the lost ranks' requests for replay. Return whether one that may have caused this

@@ -14,6 +14,7 @@ from runtime.api.grammar.schemas import Schema
 MAX_REGEX_LENGTH = 16 << 10
 MAX_CHOICES = 1024
 MAX_CHOICE_LENGTH = 256
+ANY_OBJECT: Schema = {"type": "object"}
 
 Regex = Annotated[str, Meta(max_length=MAX_REGEX_LENGTH)]
 Choices = Annotated[
@@ -39,10 +40,6 @@ def json_constraint(schema: str | Schema, field: str) -> Constraint:
     return Constraint(schemas.to_lark(schemas.checked(schema, field)), field)
 
 
-def object_constraint(field: str) -> Constraint:
-    return json_constraint({"type": "object"}, field)
-
-
 class _NamedSchema(Struct, frozen=True):
     """OpenAI's `response_format.json_schema` object."""
 
@@ -66,7 +63,7 @@ class ResponseFormat(Struct, frozen=True):
                     f"has a schema that {self.type} does not enforce; set its type to "
                     "json_schema, with the schema in json_schema.schema",
                 )
-            return object_constraint(field) if self.type == "json_object" else None
+            return json_constraint(ANY_OBJECT, field) if self.type == "json_object" else None
         field += ".json_schema"
         if self.json_schema is None:
             raise missing(field)
@@ -106,11 +103,7 @@ class ConstraintFields(Struct, frozen=True, kw_only=True):
             ("structured_outputs.json", nested.json, json_constraint),
             ("structured_outputs.regex", nested.regex, _regex_constraint),
             ("structured_outputs.choice", nested.choice, _choice_constraint),
-            (
-                "structured_outputs.json_object",
-                nested.json_object,
-                lambda _, at: object_constraint(at),
-            ),
+            ("structured_outputs.json_object", nested.json_object and ANY_OBJECT, json_constraint),
         ]
         found: list[Constraint] = [
             constraint

@@ -23,10 +23,8 @@ class GrammarTrial:
 
     async def run(self, grammar: str, seconds: float) -> MaskFailure | None:
         """Return why the grammar cannot be used, if that shows before the first token."""
-        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-            cause = (
-                f"it has {len(grammar):,} characters, over the limit of {MAX_GRAMMAR_CHARACTERS:,}"
-            )
+        if len(grammar) > (limit := MAX_GRAMMAR_CHARACTERS):
+            cause = f"it has {len(grammar):,} characters, over the limit of {limit:,}"
             return MaskFailure("grammar", cause)
         if self._server is not None and not self._pending:
             self._poll()  # notices a death while it was idle

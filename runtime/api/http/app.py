@@ -28,11 +28,8 @@ from runtime.api.protocols.openapi import schema_routes
 
 def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFacts) -> ASGIApp:
     """Build the ASGI app. Serve it on the loop that `scheduler` was created in."""
-    frontend, access, origins = (
-        Frontend(scheduler, tokenizer, facts),
-        ApiKeyGuard(facts),
-        OriginPolicy(facts),
-    )
+    frontend = Frontend(scheduler, tokenizer, facts)
+    access, origins = ApiKeyGuard(facts), OriginPolicy(facts)
     app = FastAPI(title="Flipserve", openapi_url=None)
     routers = [
         *(make(frontend) for make in (model_routes, token_routes, status_routes)),
@@ -47,24 +44,24 @@ def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFa
     )
 
     @app.exception_handler(ApiError)
-    async def refuse(http: Request, error: ApiError) -> Response:
+    async def reject(http: Request, error: ApiError) -> Response:
         http.scope["flipserve.error"] = error
         body = error_body(http.scope["path"], error)
         return json_response(body, error.status, error.headers)
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(http: Request, error: HTTPException) -> Response:
+    async def reject_route(http: Request, error: HTTPException) -> Response:
         message = f"{error.detail}; /openapi.json lists the routes and their methods"
-        return await refuse(
+        return await reject(
             http, ApiError(message, status=error.status_code, headers=error.headers)
         )
 
     @app.exception_handler(RequestValidationError)
-    async def refuse_query(http: Request, error: RequestValidationError) -> Response:
+    async def reject_query(http: Request, error: RequestValidationError) -> Response:
         problem = error.errors()[0]
         field = str(problem["loc"][-1])
         message = f"{field} is not valid ({problem['msg']}); correct it"
-        return await refuse(http, ApiError(message, field))
+        return await reject(http, ApiError(message, field))
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope)
@@ -72,10 +69,10 @@ def create_app(scheduler: SchedulerClient, tokenizer: Tokenizer, facts: ServerFa
             origins.check(http)
             access.check(http)
         except ApiError as error:
-            return await (await refuse(http, error))(scope, receive, send)
+            return await (await reject(http, error))(scope, receive, send)
         await app(scope, receive, send)
 
-    # It sees only allowed origins, so that any other's preflight is refused like its request.
+    # It sees only allowed origins, so that any other's preflight is rejected like its request.
     with_cors = CORSMiddleware(
         guarded,
         allow_origin_regex=".*",

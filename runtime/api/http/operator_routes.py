@@ -143,7 +143,7 @@ def control_routes(frontend: Frontend) -> APIRouter:
 
 
 async def _read(http: Request, schema: type[S]) -> S:
-    """Read a body, and reject its fields in the URL: if ignored, `?mode=retract` would abort all."""
+    """Read a body. Its fields are an error in the URL, or `?mode=retract` would abort all."""
     for name in schema.__struct_fields__:
         if name in http.query_params:
             raise bad_field(name, "is not read from the URL; send it in a JSON body")

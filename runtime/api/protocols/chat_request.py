@@ -10,12 +10,13 @@ from msgspec import structs
 from runtime.api.chat.dialect import ChatDialect, Thinking
 from runtime.api.chat.reply_grammar import ReplyGrammar
 from runtime.api.chat.reply_parser import ReplyParser
-from runtime.api.chat.template import THINK, THINK_END
+from runtime.api.chat.template import THINK, THINK_END, Message
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.chat.tools import ToolSet
-from runtime.api.errors import ApiError, bad_field
+from runtime.api.errors import bad_field
 from runtime.api.frontend import Frontend
 from runtime.api.grammar.constraints import Constraint
+from runtime.api.protocols.messages import checked_variables
 from runtime.api.request import ChatPrompt, GenerationRequest, Priority, Salt, SamplingOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -55,49 +56,45 @@ class ChatInput:
             variables["continue_final_message"] = True
         return ChatPrompt(self.history.messages, variables)
 
+    def requests(
+        self, frontend: Frontend, make_request: Callable[[ChatPrompt], GenerationRequest]
+    ) -> list[GenerationRequest]:
+        """Make the chat's one request, with the parser of its reply and any grammar it needs."""
+        dialect = ChatDialect.of(frontend.tokenizer, frontend.facts)
+        chat, tool_set, constraint = self.chat, self.tool_set, self.constraint
+        if dialect.calls is None:
+            if tool_set.forced:
+                raise bad_field(
+                    "tool_choice",
+                    "requires a call, but the server runs with --tool-call-parser "
+                    "none; use auto, or restart it without that flag",
+                )
+            tool_set = ToolSet()
+        form = dialect.calls(tool_set) if dialect.calls and tool_set.callable else None
+        thinking = self._thinking(chat, dialect.thinking, frontend.tokenizer)
+        tags, parallel = dialect.tag_tokens, tool_set.choice.parallel
+        request = replace(
+            make_request(chat),
+            new_parser=partial(ReplyParser, thinking, form, constraint is not None, parallel),
+            visible_tokens=frozenset(tags.values() if form or thinking != "never" else ()),
+        )
+        if constraint is None and tool_set.free:
+            return [replace(request, stop_after_call=form is not None and not parallel)]
+        field = constraint.field if constraint and not tool_set.forced else "tools"
+        grammar = ReplyGrammar(tags, field).build(thinking, form, tool_set, constraint)
+        return [replace(request, grammar=grammar, grammar_field=field)]
 
-def chat_request(
-    frontend: Frontend, given: ChatInput, make_request: Callable[[ChatPrompt], GenerationRequest]
-) -> GenerationRequest:
-    """Build a chat's request, and add the parser of its reply and any grammar that it needs."""
-    dialect = ChatDialect.of(frontend.tokenizer, frontend.facts)
-    chat, tool_set, constraint = given.chat, given.tool_set, given.constraint
-    if dialect.calls is None:
-        if tool_set.forced:
-            raise bad_field(
-                "tool_choice",
-                "requires a call, but the server runs with --tool-call-parser none; "
-                "use auto, or restart it without that flag",
-            )
-        tool_set = ToolSet()
-    form = dialect.calls(tool_set) if dialect.calls and tool_set.callable else None
-    thinking = _thinking(chat, given.continues, dialect.thinking, frontend.tokenizer)
-    tags, parallel = dialect.tag_tokens, tool_set.choice.parallel
-    request = replace(
-        make_request(chat),
-        new_parser=partial(ReplyParser, thinking, form, constraint is not None, parallel),
-        visible_tokens=frozenset(tags.values() if form or thinking != "never" else ()),
-    )
-    if constraint is None and tool_set.free:
-        return replace(request, stop_after_call=form is not None and not parallel)
-    field = constraint.field if constraint and not tool_set.forced else "tools"
-    grammar = ReplyGrammar(tags, field).build(thinking, form, tool_set, constraint)
-    return replace(request, grammar=grammar, grammar_field=field)
-
-
-def _thinking(
-    chat: ChatPrompt, continues: bool, default: Thinking, tokenizer: Tokenizer
-) -> Thinking:
-    """Find out from the end of the prompt whether the reply starts inside its reasoning."""
-    if default == "never":
-        return "never"
-    if continues:
-        begun = chat.messages[-1]["content"]
-        return "open" if begun.rfind(THINK) > begun.rfind(THINK_END) else "never"
-    ending = tokenizer.render_chat(chat.messages, chat.variables).rstrip()
-    if ending.endswith(THINK_END):
-        return "never"
-    return "open" if ending.endswith(THINK) else default
+    def _thinking(self, chat: ChatPrompt, default: Thinking, tokenizer: Tokenizer) -> Thinking:
+        """Find out from the end of the prompt whether the reply starts inside its reasoning."""
+        if default == "never":
+            return "never"
+        if self.continues:
+            begun = chat.messages[-1]["content"]
+            return "open" if begun.rfind(THINK) > begun.rfind(THINK_END) else "never"
+        ending = tokenizer.render_chat(chat.messages, chat.variables).rstrip()
+        if ending.endswith(THINK_END):
+            return "never"
+        return "open" if ending.endswith(THINK) else default
 
 
 class AgentBody(SamplingOptions, frozen=True, kw_only=True):
@@ -108,13 +105,16 @@ class AgentBody(SamplingOptions, frozen=True, kw_only=True):
     cache_salt: Salt = ""
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
+    def chat(self, messages: list[Message], variables: dict[str, Any]) -> ChatPrompt:
+        return ChatPrompt(messages, variables | checked_variables(self.chat_template_kwargs))
+
     def request(
-        self, max_tokens: int | None, field: str, stops: Sequence[str], chat: ChatPrompt
+        self, chat: ChatPrompt, max_tokens: int | None, field: str, stops: Sequence[str] = ()
     ) -> GenerationRequest:
-        """Make the request. Agents ask for more than a small context holds, so the limit shrinks."""
+        """Make the request. Agents ask for more than a small context holds, so that shrinks."""
         if max_tokens is not None and self.min_tokens > max_tokens:
-            problem = f"min_tokens is {self.min_tokens:,} but the reply may have {max_tokens:,}"
-            raise ApiError(f"{problem}; lower it", "min_tokens")
+            problem = f"is {self.min_tokens:,} but the reply may have {max_tokens:,}"
+            raise bad_field("min_tokens", f"{problem}; lower it")
         return GenerationRequest(
             chat,
             structs.replace(self, stop=[*self.stops, *stops]),

@@ -1,4 +1,3 @@
-from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -10,12 +9,11 @@ from runtime.api.frontend import Frontend
 from runtime.api.generation import CallReply
 from runtime.api.grammar.constraints import json_constraint
 from runtime.api.protocols.anthropic.formatter import MessagesFormatter
-from runtime.api.protocols.chat_request import AgentBody, ChatInput, chat_request
+from runtime.api.protocols.chat_request import AgentBody, ChatInput
 from runtime.api.protocols.messages import (
     MAX_MESSAGES,
     ContentPart,
     HistoryBuilder,
-    checked_variables,
     part_text,
     text_of,
 )
@@ -110,10 +108,7 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
             _add(history, message, f"messages[{at}].content")
         if not history.messages:
             raise bad_field("messages", "has no content; add some")
-        variables = {"enable_thinking": self.thinking.type != "disabled"}
-        chat = ChatPrompt(
-            history.messages, variables | checked_variables(self.chat_template_kwargs)
-        )
+        chat = self.chat(history.messages, {"enable_thinking": self.thinking.type != "disabled"})
         wanted = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
         constraint = json_constraint(wanted.schema, f"{field}.schema") if wanted else None
@@ -121,8 +116,10 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         return ChatInput(chat, self._tool_set(), self.constraint(other=constraint), continues)
 
     def requests(self, frontend: Frontend) -> list[GenerationRequest]:
-        make = partial(self.request, self.max_tokens, "messages", self.stop_sequences)
-        return [chat_request(frontend, self.chat_input(), make)]
+        def request(chat: ChatPrompt) -> GenerationRequest:
+            return self.request(chat, self.max_tokens, "messages", self.stop_sequences)
+
+        return self.chat_input().requests(frontend, request)
 
     def formatter(self, frontend: Frontend, reply: CallReply) -> MessagesFormatter:
         return MessagesFormatter(frontend.facts.model_name, reply)
@@ -147,10 +144,8 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         choice = self.tool_choice
         if choice.type == "tool":
             return ToolSet(tools, ToolChoice("required", (choice.name,), parallel=False))
-        parallel = not choice.disable_parallel_tool_use
-        return ToolSet(
-            tools, ToolChoice("required" if choice.type == "any" else choice.type, None, parallel)
-        )
+        mode: Any = "required" if choice.type == "any" else choice.type
+        return ToolSet(tools, ToolChoice(mode, None, not choice.disable_parallel_tool_use))
 
 
 def _add(history: HistoryBuilder, message: _InputMessage, field: str) -> None:

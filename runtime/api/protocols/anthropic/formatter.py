@@ -65,22 +65,22 @@ class MessagesFormatter(ResponseFormatter):
         return [_event("message_start", message=message)]
 
     def events(self, delta: ChoiceDelta) -> list[StreamEvent]:
-        formatted: list[StreamEvent] = []
+        events: list[StreamEvent] = []
         for event in self._reader.read(delta):
             match event:
                 case Reasoning(text):
-                    formatted += self._start({"type": "thinking", "thinking": "", "signature": ""})
-                    formatted.append(self._delta(type="thinking_delta", thinking=text))
+                    events += self._start({"type": "thinking", "thinking": "", "signature": ""})
+                    events.append(self._delta(type="thinking_delta", thinking=text))
                 case Text(text):
-                    formatted += self._start({"type": "text", "text": ""})
-                    formatted.append(self._delta(type="text_delta", text=text))
+                    events += self._start({"type": "text", "text": ""})
+                    events.append(self._delta(type="text_delta", text=text))
                 case CallStart(name):
-                    formatted += self._start(_tool_use(name))
+                    events += self._start(_tool_use(name))
                 case Arguments(text):
-                    formatted.append(self._delta(type="input_json_delta", partial_json=text))
+                    events.append(self._delta(type="input_json_delta", partial_json=text))
                 case CallEnd():
-                    formatted += self._end()
-        return formatted
+                    events += self._end()
+        return events
 
     def closing(self) -> list[StreamEvent]:
         last = _event("message_delta", delta=self._stop(), usage=self._usage())

@@ -6,7 +6,7 @@ from runtime.api.chat.tools import Tool, ToolChoice, ToolSet
 from runtime.api.errors import bad_field, missing
 from runtime.api.frontend import Frontend
 from runtime.api.generation import CallReply
-from runtime.api.protocols.chat_request import ChatInput, Effort, chat_request, effort_variables
+from runtime.api.protocols.chat_request import ChatInput, Effort, effort_variables
 from runtime.api.protocols.messages import Messages, to_chat
 from runtime.api.protocols.openai.chat_formatter import ChatFormatter
 from runtime.api.protocols.openai.common import OpenAIBody
@@ -59,7 +59,7 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
     continue_final_message: bool = False
 
     def requests(self, frontend: Frontend) -> list[GenerationRequest]:
-        return [chat_request(frontend, self.chat_input(), self._request)]
+        return self.chat_input().requests(frontend, self._request)
 
     def chat_input(self) -> ChatInput:
         if not self.separate_reasoning:
@@ -85,7 +85,7 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
         return self.request(chat, prompt_field="messages", top_logprobs=top_logprobs)
 
     def formatter(self, frontend: Frontend, reply: CallReply) -> ChatFormatter:
-        return ChatFormatter(frontend, reply, self, self.logprobs)
+        return ChatFormatter(frontend, reply, self)
 
     def _choice(self) -> ToolChoice:
         choice, parallel = self.tool_choice, self.parallel_tool_calls

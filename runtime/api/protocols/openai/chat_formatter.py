@@ -14,11 +14,8 @@ class ChatFormatter(OpenAIFormatter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, frontend: Frontend, reply: CallReply, body: OpenAIBody, logprobs: bool
-    ) -> None:
+    def __init__(self, frontend: Frontend, reply: CallReply, body: OpenAIBody) -> None:
         super().__init__(frontend, reply, body)
-        self._wants_logprobs = logprobs
         self._readers = [ChoiceReader(choice.request) for choice in reply.choices]
         self._calls: dict[int, int] = {}  # started so far, by each choice that has sent a chunk
 
@@ -34,7 +31,7 @@ class ChatFormatter(OpenAIFormatter):
         events = self._readers[delta.index].read(delta)
         started = self._calls.get(delta.index)
         change = _message(events, started or 0)
-        if not (change or delta.finish or self._wants_logprobs):
+        if not (change or delta.finish or self.wants_logprobs):
             return []
         self._calls[delta.index] = (started or 0) + sum(isinstance(e, CallStart) for e in events)
         if started is None:
@@ -51,7 +48,7 @@ class ChatFormatter(OpenAIFormatter):
         return usage
 
     def _choice(self, delta: ChoiceDelta, **fields: Any) -> dict[str, Any]:
-        if self._wants_logprobs:
+        if self.wants_logprobs:
             choice = self.reply.choices[delta.index]
             fields["logprobs"] = {"content": chat_logprobs(self.tokenizer, choice, delta.rows)}
         return self.choice(delta, finish_reason=self._readers[delta.index].finish, **fields)

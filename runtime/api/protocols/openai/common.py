@@ -67,6 +67,7 @@ class OpenAIFormatter(ResponseFormatter):
     def __init__(self, frontend: Frontend, reply: CallReply, body: OpenAIBody) -> None:
         self.tokenizer = frontend.tokenizer
         self.reply = reply
+        self.wants_logprobs = reply.choices[0].request.top_logprobs is not None
         self._options = body.stream_options
         self._envelope = {
             "id": reply.rid,

@@ -64,7 +64,6 @@ class CompletionFormatter(OpenAIFormatter):
 
     def __init__(self, frontend: Frontend, reply: CallReply, body: CompletionBody) -> None:
         super().__init__(frontend, reply, body)
-        self._wants_logprobs = body.logprobs is not None
         self._echoed: dict[int, int] = {}  # by choice, the length of the prompt's text
 
     def whole_choice(self, delta: ChoiceDelta) -> dict[str, Any]:
@@ -74,7 +73,7 @@ class CompletionFormatter(OpenAIFormatter):
             text = _prompt_text(self.tokenizer, generation)
             self._echoed[delta.index] = len(text)
         logprobs = None
-        if self._wants_logprobs:
+        if self.wants_logprobs:
             shift = self._echoed.get(delta.index, 0)
             table, offsets = generation.table, (shift + offset for offset in delta.offsets)
             ids = generation.inbox.reply[delta.rows.start : delta.rows.stop]
@@ -85,7 +84,7 @@ class CompletionFormatter(OpenAIFormatter):
 
     def chunk_choices(self, delta: ChoiceDelta) -> list[dict[str, Any]]:
         choice = self.whole_choice(delta)
-        return [choice] if choice["text"] or delta.finish or self._wants_logprobs else []
+        return [choice] if choice["text"] or delta.finish or self.wants_logprobs else []
 
 
 def _prompt_text(tokenizer: Tokenizer, generation: Generation) -> str:

@@ -8,30 +8,13 @@ from runtime.api.chat.tools import ToolSet
 from runtime.api.errors import ApiError, bad_field, missing
 from runtime.api.frontend import Frontend
 from runtime.api.generation import CallReply
-from runtime.api.grammar.constraints import Constraint, json_constraint, object_constraint
-from runtime.api.protocols.chat_request import (
-    AgentBody,
-    ChatInput,
-    Effort,
-    chat_request,
-    effort_variables,
-)
-from runtime.api.protocols.messages import (
-    MAX_MESSAGES,
-    ContentPart,
-    HistoryBuilder,
-    checked_variables,
-    text_of,
-)
+from runtime.api.grammar.constraints import ANY_OBJECT, Constraint, json_constraint
+from runtime.api.protocols.chat_request import AgentBody, ChatInput, Effort, effort_variables
+from runtime.api.protocols.messages import MAX_MESSAGES, ContentPart, HistoryBuilder, text_of
 from runtime.api.protocols.responses import tools as responses_tools
 from runtime.api.protocols.responses.formatter import ResponsesFormatter
-from runtime.api.protocols.responses.tools import (
-    FREE_TEXT,
-    ResponsesTool,
-    ResponsesToolChoice,
-    full_name,
-)
-from runtime.api.request import ChatPrompt, GenerationRequest
+from runtime.api.protocols.responses.tools import FREE_TEXT, ResponsesTool, ResponsesToolChoice
+from runtime.api.request import GenerationRequest
 
 _STATELESS = "nothing is stored here, so send the whole conversation as input"
 
@@ -83,7 +66,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
     reasoning: _ReasoningConfig = _ReasoningConfig()
     include: list[str] = []  # noqa: RUF012
     metadata: dict[str, Any] = {}  # noqa: RUF012
-    # Refused, with a remedy, unless they ask for nothing.
+    # Rejected, with a remedy, unless they ask for nothing.
     previous_response_id: str | None = None
     background: bool = False
     top_logprobs: int = 0
@@ -95,7 +78,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
     truncation: Any = None
 
     def chat_input(self) -> ChatInput:
-        self._refuse_unsupported()
+        self._reject_unsupported()
         history = HistoryBuilder()
         items = (
             [_InputItem(role="user", content=self.input)]
@@ -108,17 +91,14 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
             _add(history, item, f"input[{at}]")
         if not self.input or not history.messages:
             raise bad_field("input", "is missing or empty; send a text or messages")
-        variables = effort_variables(self.reasoning.effort)
-        chat = ChatPrompt(
-            history.messages, variables | checked_variables(self.chat_template_kwargs)
-        )
+        chat = self.chat(history.messages, effort_variables(self.reasoning.effort))
         tools = tuple(tool for tool, _ in responses_tools.offered(self.tools))
         choice = responses_tools.tool_choice(self.tool_choice, self.parallel_tool_calls)
         return ChatInput(chat, ToolSet(tools, choice), self.constraint(other=self._format()))
 
     def requests(self, frontend: Frontend) -> list[GenerationRequest]:
-        make = partial(self.request, self.max_output_tokens, "input", ())
-        return [chat_request(frontend, self.chat_input(), make)]
+        request = partial(self.request, max_tokens=self.max_output_tokens, field="input")
+        return self.chat_input().requests(frontend, request)
 
     def formatter(self, frontend: Frontend, reply: CallReply) -> ResponsesFormatter:
         echoed = {
@@ -137,7 +117,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         origins = {tool.name: origin for tool, origin in responses_tools.offered(self.tools)}
         return ResponsesFormatter(msgspec.to_builtins(echoed), origins, reply)
 
-    def _refuse_unsupported(self) -> None:
+    def _reject_unsupported(self) -> None:
         logprobs = "use /v1/chat/completions for logprobs"
         for field, asked, remedy in (
             ("previous_response_id", self.previous_response_id, _STATELESS),
@@ -153,14 +133,14 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         wanted = self.text.format
         if wanted is None:
             return None
-        if wanted.type != "json_schema":
-            if wanted.schema is not None:
-                problem = f"text.format has a schema that {wanted.type} does not enforce"
-                raise ApiError(f"{problem}; set its type to json_schema", "text.format")
-            return object_constraint("text.format") if wanted.type == "json_object" else None
-        if wanted.schema is None:
-            raise missing("text.format.schema")
-        return json_constraint(wanted.schema, "text.format.schema")
+        if wanted.type == "json_schema":
+            if wanted.schema is None:
+                raise missing("text.format.schema")
+            return json_constraint(wanted.schema, "text.format.schema")
+        if wanted.schema is not None:
+            problem = f"has a schema that {wanted.type} does not enforce"
+            raise bad_field("text.format", f"{problem}; set its type to json_schema")
+        return None if wanted.type == "text" else json_constraint(ANY_OBJECT, "text.format")
 
 
 def _add(history: HistoryBuilder, item: _InputItem, field: str) -> None:
@@ -177,7 +157,8 @@ def _add(history: HistoryBuilder, item: _InputItem, field: str) -> None:
             if item.name is None:
                 raise missing(f"{field}.name")
             arguments = item.arguments if item.input is None else {FREE_TEXT: item.input}
-            history.call(item.call_id, full_name(item.namespace, item.name), arguments)
+            name = responses_tools.full_name(item.namespace, item.name)
+            history.call(item.call_id, name, arguments)
         case "function_call_output" | "custom_tool_call_output":
             history.result(item.call_id, text_of(item.output, f"{field}.output"))
         case kind:

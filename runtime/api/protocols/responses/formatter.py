@@ -77,24 +77,22 @@ class ResponsesFormatter(ResponseFormatter):
         return [first, self._event("failed", response=self._response("failed") | {"error": cause})]
 
     def _format(self, parsed: list[Event]) -> list[StreamEvent]:
-        formatted: list[StreamEvent] = []
+        events: list[StreamEvent] = []
         for event in parsed:
             match event:
                 case Reasoning(text):
-                    formatted += self._start("reasoning", "rs", summary=[], content=[])
-                    formatted += self._add(text)
+                    events += self._start("reasoning", "rs", summary=[], content=[])
+                    events += self._add(text)
                 case Text(text):
-                    formatted += self._start("message", "msg", role="assistant", content=[])
-                    formatted += self._add(text)
+                    events += self._start("message", "msg", role="assistant", content=[])
+                    events += self._add(text)
                 case CallStart(name):
-                    formatted += self._start_call(
-                        self._origins.get(name, ToolRef("function", name))
-                    )
+                    events += self._start_call(self._origins.get(name, ToolRef("function", name)))
                 case Arguments(text):
-                    formatted += self._add(text)
+                    events += self._add(text)
                 case CallEnd(whole):
-                    formatted += self._end(whole)
-        return formatted
+                    events += self._end(whole)
+        return events
 
     def _start_call(self, origin: ToolRef) -> list[StreamEvent]:
         fields = {"call_id": call_id("call"), "name": origin.name}
@@ -106,14 +104,12 @@ class ResponsesFormatter(ResponseFormatter):
     def _start(self, kind: str, prefix: str, **fields: Any) -> list[StreamEvent]:
         if self._item is not None and self._item["type"] == kind:
             return []
-        formatted = self._end(whole=True)
+        events = self._end(whole=True)
         item = self._item = {"id": call_id(prefix), "type": kind, "status": "in_progress", **fields}
-        formatted.append(
-            self._event("output_item.added", output_index=len(self._output), item=item)
-        )
+        events.append(self._event("output_item.added", output_index=len(self._output), item=item))
         if "content" in item:
-            formatted.append(self._about(item, "content_part.added", part=_part(kind, "")))
-        return formatted
+            events.append(self._about(item, "content_part.added", part=_part(kind, "")))
+        return events
 
     def _add(self, text: str) -> list[StreamEvent]:
         assert self._item is not None
@@ -126,19 +122,19 @@ class ResponsesFormatter(ResponseFormatter):
         item, text = self._item, "".join(self._pieces)
         if item is None:
             return []
-        self._item, self._pieces, formatted = None, [], []
+        self._item, self._pieces, events = None, [], []
         if item["type"] == "custom_tool_call":
             text = _free_text(text) if whole else ""
-            formatted.append(self._text_event(item, "delta", delta=text))
+            events.append(self._text_event(item, "delta", delta=text))
         filled: dict[str, Any] = {_TEXTS[item["type"]][1]: text}
-        formatted.append(self._text_event(item, "done", **filled))
+        events.append(self._text_event(item, "done", **filled))
         if "content" in item:
             filled = {"content": [part := _part(item["type"], text)]}
-            formatted.append(self._about(item, "content_part.done", part=part))
+            events.append(self._about(item, "content_part.done", part=part))
         item = item | filled | {"status": "completed" if whole else "incomplete"}
-        formatted.append(self._event("output_item.done", output_index=len(self._output), item=item))
+        events.append(self._event("output_item.done", output_index=len(self._output), item=item))
         self._output.append(item)
-        return formatted
+        return events
 
     def _text_event(self, item: Item, step: str, **fields: Any) -> StreamEvent:
         fields |= {"logprobs": []} if item["type"] == "message" else {}
@@ -180,6 +176,6 @@ def _part(kind: str, text: str) -> dict[str, Any]:
 
 
 def _free_text(arguments: str) -> str:
-    """Extract a custom tool's text. Other arguments stay JSON, so the tool can say what is wrong."""
+    """Extract a custom tool's text. Other arguments stay JSON, for the tool to object to."""
     text = json.loads(arguments, parse_int=float).get(FREE_TEXT)
     return text if isinstance(text, str) else arguments

@@ -112,7 +112,7 @@ async def test_a_text_that_cannot_fit_is_not_tokenized_whole(rig, tokenizer, mon
 @pytest.mark.parametrize("fields", [{}, {"return_logprob": True, "top_logprobs_num": 2}])
 async def test_the_bytes_of_a_cumulative_stream_grow_linearly(rig, monkeypatch, fields):
     # Or the machine's speed would count.
-    monkeypatch.setattr("runtime.api.protocols.spacing._BYTES_PER_SECOND", 0)
+    monkeypatch.setattr("runtime.api.protocols.admission._BYTES_PER_SECOND", 0)
 
     async def streamed(steps):
         reply = rig.post("/generate", text="a", stream=True, **fields)
