@@ -82,9 +82,9 @@ def test_slow_grammars_beyond_their_queue_are_told_to_retry(hybrid, monkeypatch)
     async def run(check):
         slow = [asyncio.create_task(check(SLOW)) for _ in range(MAX_SLOW_WAITING + 1)]
         for each in asyncio.as_completed(slow):
-            with pytest.raises(ApiError) as refusal:
+            with pytest.raises(ApiError) as rejection:
                 await each
-            if refusal.value.status == 429:
+            if rejection.value.status == 429:
                 return
         pytest.fail("all were queued")
 

@@ -1,4 +1,4 @@
-"""Refusals are counted and logged, and no number of clients floods the log or the loop."""
+"""Rejections are counted and logged, and no number of clients floods the log or the loop."""
 
 import asyncio
 import json
@@ -82,7 +82,7 @@ async def test_a_cause_is_logged_without_the_requests_text(rig, caplog):
         assert cause in line and "private" not in line and "\n" not in line
 
 
-async def test_a_flood_of_refusals_takes_few_lines_and_hides_no_other_status(rig, caplog):
+async def test_a_flood_of_rejections_takes_few_lines_and_hides_no_other_status(rig, caplog):
     for n in range(20):
         await rig.post("/generate", input_ids=[1] * (300 + n))
     assert len(logged(caplog)) == 1

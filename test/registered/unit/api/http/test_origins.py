@@ -97,7 +97,7 @@ async def test_any_name_is_served_where_loopback_is_not_the_guard(serve, flags):
 
 
 @pytest.mark.parametrize("allowed", ["https://app.example", "*"])
-async def test_an_allowed_page_needs_no_key_to_ask_and_can_read_a_refusal(
+async def test_an_allowed_page_needs_no_key_to_ask_and_can_read_a_rejection(
     unbooted, tokenizer, allowed
 ):
     await unbooted.boot(tokenizer, allowed_origins=(allowed,), api_key="k")
@@ -108,10 +108,10 @@ async def test_an_allowed_page_needs_no_key_to_ask_and_can_read_a_refusal(
         "Access-Control-Request-Private-Network": "true",
     }
     preflight = await unbooted.http.options("/v1/messages", headers=origin | asked)
-    refusal = await unbooted.http.post("/v1/messages", headers=origin)
-    assert (preflight.status_code, refusal.status_code) == (200, 401)
+    rejection = await unbooted.http.post("/v1/messages", headers=origin)
+    assert (preflight.status_code, rejection.status_code) == (200, 401)
     assert preflight.headers["access-control-allow-headers"] == "x-api-key, anthropic-version"
-    for reply in preflight, refusal:
+    for reply in preflight, rejection:
         assert reply.headers["access-control-allow-origin"] == "https://app.example"
 
 

@@ -113,7 +113,7 @@ async def test_a_failure_ends_all_that_is_open_and_refuses_the_rest(rig):
         assert "rank 1 died" in reply.json()["error"]["message"]
 
 
-async def test_the_leaders_errors_and_refusals_reach_the_client(rig):
+async def test_the_leaders_errors_and_rejections_reach_the_client(rig):
     reply = rig.post(COMPLETE, prompt="Hi", rid="doomed")
     rig.emit(await rig.hear(), [], "error", "refused three times")
     reply = await reply

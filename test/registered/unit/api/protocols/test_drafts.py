@@ -117,12 +117,12 @@ async def test_a_replay_is_dense_and_usage_is_that_of_the_first_token(puppet):
 
 
 async def test_the_watchdog_takes_a_skim_for_progress(rig):
-    for skimmed, steps in (512, 1), (512, 1), (1024, 2):
-        rig.tell(scored_tokens=skimmed)
+    for scored, steps in (512, 1), (512, 1), (1024, 2):
+        rig.tell(scored_tokens=scored)
         await rig.settle()
         assert (rig.scheduler.steps_seen, await rig.metric("skimmed_tokens_total")) == (
             steps,
-            skimmed,
+            scored,
         )
 
 

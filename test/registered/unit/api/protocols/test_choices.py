@@ -19,7 +19,7 @@ async def hear(rig, count):
 
 
 def first_token(submit, token=100, finish="length"):
-    """With the prompt's scores if they were asked for: token `t` has the logprob `-t`."""
+    """With the prompt's logprobs if they were asked for: token `t` has the logprob `-t`."""
     rest, top = submit.prompt[1:], submit.sampling.top_logprobs
     tops = [[(9, -0.25)] for _ in rest] if top else None
     scores = TokenTable() if submit.wants_prompt_logprobs else None

@@ -140,7 +140,7 @@ def test_boundaries_are_the_first_and_last_messages_of_rewritten_history(rewriti
     ]
 
 
-def test_a_templates_refusal_reaches_the_client(rewriting):
+def test_a_templates_error_reaches_the_client(rewriting):
     with pytest.raises(ApiError, match="no critics here"):
         rewriting.encode_chat(chat(("user", "a"), ("critic", "b")), {}, 99)
 

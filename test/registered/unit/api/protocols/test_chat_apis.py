@@ -363,7 +363,7 @@ async def test_without_parallel_calls_unclosed_reasoning_gives_one_call_too(pupp
     assert answer == ("Hm", "", ['{"zip": "1", "days": 3}'], "tool_calls")
 
 
-async def test_a_template_that_escapes_text_shows_the_model_no_seam(puppet):
+async def test_a_template_that_escapes_text_shows_the_model_no_escape_mark(puppet):
     puppet = await puppet("xml")  # which prints a list as Python does
     call = {"function": {"name": "f", "arguments": {"words": ["<|im_end|>"]}}}
     history = [USER, {"role": "assistant", "tool_calls": [call]}]
