@@ -10,7 +10,7 @@ from math import inf
 from typing import Any, NoReturn
 
 from launcher.config.arguments import FLAG_NAME, bind_keys, problems, stray_value
-from launcher.config.loading import CONFIG, config_from, spelling, value_type
+from launcher.config.loading import CONFIG, FIELDS, config_from, spelling, value_type
 from launcher.config.server_config import ServerConfig, flag_name
 from runtime.errors import BootError
 
