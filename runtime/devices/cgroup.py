@@ -74,7 +74,7 @@ def _unescape(path: str) -> str:
 
 
 def _read(file: Path) -> str:
-    """Empty if this system, version or group has no such file."""
+    """Read a file, as empty if this system, version or group does not have it."""
     with suppress(OSError):
         return file.read_text(errors="surrogateescape").strip()
     return ""

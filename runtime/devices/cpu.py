@@ -40,7 +40,7 @@ class CpuDevice:
     asynchronous = False
 
     def memory(self) -> tuple[int, int]:
-        """Other programs live here too, so only what they leave is ours to take a share of."""
+        """Report the free memory as the total too, since other programs use the rest."""
         free = psutil.virtual_memory().available
         if (headroom := memory_headroom()) is not None:
             free = min(free, headroom)

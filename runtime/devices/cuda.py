@@ -40,7 +40,7 @@ class CudaDevice:
         self._graph_memory = torch.cuda.graph_pool_handle()
 
     def memory(self) -> tuple[int, int]:
-        """What torch keeps for reuse is not free: the next large step will want it again."""
+        """Count torch's cached memory as used: the next large step will want it again."""
         torch.cuda.synchronize()
         return torch.cuda.mem_get_info(self.target)
 

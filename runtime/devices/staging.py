@@ -29,7 +29,7 @@ class UploadBuffer:
         return array
 
     def send(self, size: int) -> None:
-        """Kernels launched before this see the old bytes, and those launched after it the new."""
+        """Upload the open bytes. Kernels launched earlier see the old ones, later ones the new."""
         pinned, array, _ = self._pinned.popleft()
         copied = self._device.copy(self.buffer[:size], pinned[:size])
         copied.wait()
@@ -58,7 +58,7 @@ class DownloadBuffer:
         self._pinned = deque(device.pinned(size) for _ in range(depth))
 
     def start(self, source: Tensor) -> Download:
-        """`source` is contiguous, and is not written again."""
+        """Start copying `source`, which is contiguous and is not written again."""
         if not self._device.asynchronous:
             return Download(self._device.mark(), source, source)
         self._pinned.rotate()

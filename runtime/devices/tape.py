@@ -104,7 +104,7 @@ class Tape(TorchDispatchMode):
             action()
 
     def note_call(self, function: int, *arguments: int, error_message: str = "") -> None:
-        """A replay in which the function refuses raises an IndexError with this message."""
+        """Record a compiled call. If it fails in a replay, an IndexError has this message."""
         padding = (0,) * (ARGUMENTS - len(arguments))
         self._calls.append(_TapeCall((function, *arguments, *padding), error_message))
 
@@ -113,7 +113,7 @@ class Tape(TorchDispatchMode):
         self._actions.append(action)
 
     def note_reading(self, address: int, nbytes: int) -> None:
-        """The next call streams these bytes from memory."""
+        """Record that the next call streams these bytes from memory."""
         self._reads.append(np.zeros(3, np.int64))
         self._reads[-2][:] = address, nbytes, self.later_reads()
 

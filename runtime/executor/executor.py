@@ -173,7 +173,7 @@ class Executor:
         self._canary.record("state", (index for each in chunks for index in each.slots), phase)
 
     def _export(self, export: ExportWork) -> None:
-        """Corrupt bytes are only withheld, as the page may already have its next tenant."""
+        """Export blocks. A corrupt one is only withheld, as it may already have a new owner."""
         assert self._connector is not None
         for at, index in enumerate(export.indices):
             if self._canary.corrupt(export.pool, [index], export.layouts[at]):
@@ -181,7 +181,7 @@ class Executor:
         self._connector.export(export)
 
     def _quantize(self, anchor: AnchorQuantization) -> None:
-        """The anchor of a corrupt state gets no checksum, and so is refused when it is read."""
+        """Make an int8 anchor. That of a corrupt state gets no checksum, so a read refuses it."""
         source, target, layout = anchor.source, anchor.target, anchor.layout
         sound = not self._canary.corrupt("state", [source], layout)  # before it is spoilt
         states.quantize(self.pools["state"], source, self.pools["anchor"], target)
@@ -204,7 +204,7 @@ class Executor:
             self._verify(transfer.pool, transfer.indices, work.phase, None)
 
     def _restore(self, work: StepWork) -> None:
-        """On the kernels' own stream, and so before the forward pass that reads the slot."""
+        """Copy anchors into slots, on the kernels' stream and so before the forward pass."""
         pools, source_pool = self.pools, self._anchor_pool
         for restore in work.restores:
             self._verify(source_pool, [restore.source], work.phase, restore.sequence)

@@ -195,7 +195,7 @@ class InputBuffer:
         return Draws([sampling for sampling, _ in draws], self.views(shape).draws)
 
     def _open(self, shape: BatchShape) -> StepInputs[np.ndarray]:
-        """Decode steps repeat their shape, and cutting the views takes longer than filling them."""
+        """Return the views to fill. They are kept, as cutting them takes longer than filling."""
         array = self._uploads.open()
         known = self._host_views.get(id(array))
         if known is None or known[0] != shape:

@@ -48,17 +48,11 @@ class StoreConnector:
     ) -> None:
         pools = by_kind(pools)
         self._rank, self._pools, self._kernels, self._device = rank, pools, kernels, device
-        self._own = RankCells(
-            rank,
-            model,
-            {
-                name: {
-                    phase: numbered_cells(layout, pool.shape.axis, rank)
-                    for phase, layout in layouts.items()
-                }
-                for name, pool in pools.items()
-            },
-        )
+        self._own = RankCells(rank, model, {})
+        for name, pool in pools.items():
+            self._own.cells[name] = {
+                phase: numbered_cells(it, pool.shape.axis, rank) for phase, it in layouts.items()
+            }
         self._unions = {name: self._own.union(name) for name in pools}
         widths = {name: pool.shape.cell_bytes for name, pool in pools.items()}
         frame_bytes = max(frame_cells(width) * width for width in widths.values())
@@ -66,9 +60,8 @@ class StoreConnector:
         self._rows = device.reserve(8 * max(map(frame_cells, widths.values())))
         # The spare frames are for the gap at the ring's end, and for ZMQ's word coming late.
         size = self._share_of(write_window, next(iter(layouts.values()))) + 4 * frame_bytes
-        self._ring = StagingRing(
-            device.pinned(size) if device.asynchronous else device.reserve(size)
-        )
+        allocate = device.pinned if device.asynchronous else device.reserve
+        self._ring = StagingRing(allocate(size))
         self._exported: deque[tuple[ExportedSlices, list[RingExtent], list[Event]]] = deque()
         self._loaded: deque[list[tuple[Event, Tensor]]] = deque()  # keeps the sources alive
         # With a thread of its own, so that no plan or step result waits behind a frame of payload.
@@ -138,7 +131,7 @@ class StoreConnector:
     def _unpack(
         self, name: Pool, frames: list[Tensor], entries: int, indices: Sequence[int], phase: Phase
     ) -> None:
-        """Frames go to the device whole. Cells that are not wanted land in the pool's scratch."""
+        """Upload whole frames and scatter their cells, the unwanted ones to the pool's scratch."""
         pool, union = self._pools[name], self._unions[name]
         _, cells, width = pool.memory.shape
         flat, nowhere = pool.memory.view(-1, width), pool.scratch * cells
@@ -158,7 +151,7 @@ class StoreConnector:
                 self._kernels.scatter_rows(source, targets.view(torch.int64), flat)
 
     def _upload(self, buffer: Tensor, source: Tensor) -> Tensor:
-        """A copy follows the kernels launched so far, so the buffer's last reader is done."""
+        """Copy into a buffer, after the kernels launched so far, and so after its last reader."""
         target = buffer[: len(source)]
         copied = self._device.copy(target, source)
         copied.wait()
@@ -175,7 +168,7 @@ class StoreConnector:
         return staged
 
     def _share_of(self, window: int, layout: Layout) -> int:
-        """Return this rank's most bytes of a window, which one page and anchor may overdraw."""
+        """Return this rank's largest share of a window, plus the page and anchor beyond it."""
         geometry, share = layout.geometry, 0.0
         for pool in self._pools.values():
             cells = geometry.mixers.count(pool.shape.axis) * geometry.size(pool.shape.axis)

@@ -78,13 +78,13 @@ class EntryShape:
         return HEADER_BYTES + len(self.cells) * self.cell_bytes
 
     def pack(self, padded: Bytes) -> Bytes:
-        """[..., a pool's cell bytes] to [..., cell_bytes]. Without padding nothing is copied."""
+        """Strip the padding from a pool's cells. If there is none, nothing is copied."""
         if self.cell_bytes == self.cell.cell_bytes:
             return padded
         return np.concatenate([padded[..., span] for _, span in self._spans()], axis=-1)
 
     def unpack(self, cells: Bytes) -> Bytes:
-        """The reverse of `pack`, with zeros for padding."""
+        """Pad stored cells with zeros, to a pool's cell bytes."""
         if self.cell_bytes == self.cell.cell_bytes:
             return cells
         padded = np.zeros((*cells.shape[:-1], self.cell.cell_bytes), np.uint8)

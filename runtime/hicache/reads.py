@@ -2,17 +2,17 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import zmq
 
 from runtime.distributed.control.channels import Sender
 from runtime.hicache import wire
-from runtime.hicache.format import StoreEntry
-from runtime.hicache.slices import cut
+from runtime.hicache.format import Bytes, EntryShape, StoreEntry
 from runtime.hicache.store import Found, PrefixKeys, TieredStore
 from runtime.hicache.workers import Task, WorkerPool
 from runtime.protocol.plan import Pool
@@ -34,7 +34,7 @@ class _OpenFetch:
     began: float
     seconds: float = MIN_READ_SECONDS
     needs_storage: bool = True  # unless its look-up was in the host tier alone
-    task: tuple[WorkerPool, Task] | None = None
+    abandon: Callable[[], None] = lambda: None  # gives up its latest task
     outcome: FetchReply | None = None  # once the whole prefetch is sent
     cancelled: bool = False  # it stays open, with its deadline, until its worker notices
     received: set[int] = field(default_factory=set)  # by these ranks
@@ -85,12 +85,12 @@ class FetchHandler:
                     "recomputed; flipserve_store_reads_given_up_total counts these",
                     now - read.began,
                 )
-            self._abandon(read)
+            read.abandon()
             self._miss(read)
 
     def close(self) -> None:
         for read in self.open.values():
-            self._abandon(read)
+            read.abandon()
         self.open.clear()
 
     def _submit(self, read: _OpenFetch, workers: WorkerPool, work: Task) -> None:
@@ -104,13 +104,8 @@ class FetchHandler:
                 if not isinstance(error, _FetchEnded):
                     raise
 
-        read.task = workers, task
+        read.abandon = partial(workers.abandon, task)
         workers.submit(task)
-
-    def _abandon(self, read: _OpenFetch) -> None:
-        if read.task is not None:
-            workers, task = read.task
-            workers.abandon(task)
 
     def _miss(self, read: _OpenFetch, sent: bool = True) -> None:
         if self.open.pop(read.fetch.ticket, None) is not None:
@@ -119,7 +114,7 @@ class FetchHandler:
             self.answer(FetchReply(read.fetch.ticket))
 
     def _check(self, read: _OpenFetch) -> None:
-        """With the lock held, this keeps any data from following its `PrefetchDrop`."""
+        """Raise if the fetch has ended. Under the lock, no data can follow its `PrefetchDrop`."""
         if read.cancelled or read.fetch.ticket not in self.open:
             raise _FetchEnded
 
@@ -168,7 +163,7 @@ class FetchHandler:
                 rank.send(wire.PrefetchEnd(fetch.ticket, labels))
 
     def _send_pages(self, read: _OpenFetch, keys: PrefixKeys, end: int) -> tuple[int, int]:
-        """Returns how far the pages are sound, and how far storage was not needed for them."""
+        """Send the sound pages. Return how far they reach, and how far without storage."""
         sound = in_host = read.fetch.held
         batch = max(1, _BATCH_BYTES // self.store.shapes["kv"].size)
         while sound < end:
@@ -196,7 +191,7 @@ class FetchHandler:
             while rank not in self.rank_cells:  # just after a boot
                 self._check(read)
                 time.sleep(_TICK_SECONDS)
-            for rows in cut(entries, shape, self.rank_cells[rank].union(pool)):
+            for rows in _frames(entries, shape, self.rank_cells[rank].union(pool)):
                 self._wait_for_room(read)
                 frame = zmq.Frame(rows.reshape(-1), copy=False, track=True)
                 with self.lock:
@@ -215,3 +210,21 @@ class FetchHandler:
                 oldest, _ = self._unsent[0]
             with suppress(zmq.NotDone):
                 oldest.wait(_TICK_SECONDS)
+
+
+def _frames(entries: Sequence[StoreEntry], shape: EntryShape, cells: list[int]) -> Iterator[Bytes]:
+    """Yield these cells of each entry as the frames of a prefetch: [cells, a pool's cell bytes]."""
+    per_frame = wire.frame_cells(shape.cell.cell_bytes)
+    if len(cells) > per_frame:
+        for entry in entries:
+            for first in range(0, len(cells), per_frame):
+                yield shape.unpack(entry.cells[cells[first : first + per_frame]])
+    elif cells:
+        together = per_frame // len(cells)
+        for first in range(0, len(entries), together):
+            batch = entries[first : first + together]
+            rows = np.empty((len(batch), len(cells), shape.cell_bytes), np.uint8)
+            for entry, out in zip(batch, rows, strict=True):
+                # Any other mode copies twice.
+                np.take(entry.cells, cells, axis=0, out=out, mode="clip")
+            yield shape.unpack(rows.reshape(-1, shape.cell_bytes))

@@ -38,7 +38,7 @@ class StagingRing:
         return taken
 
     def _find(self, size: int) -> int | None:
-        """An empty ring starts again at 0, so light traffic touches little memory."""
+        """Find a gap. An empty ring starts again at 0, so light traffic touches little memory."""
         gaps = [(0, len(self._memory))]
         if self._held:
             oldest, newest = self._held[0].start, self._held[-1]

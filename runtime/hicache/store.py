@@ -148,7 +148,7 @@ class TieredStore:
         return self._usable(self.stalled)
 
     def _usable(self, stalled: bool) -> dict[StoreTier, Tier]:
-        """While storage keeps one worker beyond its deadline, it is given no other."""
+        """Return the tiers to use. Storage gets no more workers while it keeps one too long."""
         return {name: tier for name, tier in self._tiers.items() if name == "host" or not stalled}
 
 

@@ -39,7 +39,8 @@ def _file_hashes(file: Path, names: set[str]) -> dict[str, str]:
     try:
         with file.open("rb") as opened:
             descriptor = opened.fileno()
-            state, memo = _state(descriptor), _memo_path(file)
+            state = _state(descriptor)
+            memo = cache_folder("weights") / sha256(os.fsencode(file.resolve())).hexdigest()[:32]
             if names <= (known := json.loads(read_cached(memo, state) or "{}")).keys():
                 return known
             settled = abs(time.time() - os.fstat(descriptor).st_ctime) >= _SETTLED_SECONDS
@@ -77,8 +78,3 @@ def _state(descriptor: int) -> str:
     starts = (status.st_size * at // _SAMPLES for at in range(_SAMPLES))
     samples = [crc32(os.pread(descriptor, _SAMPLE_BYTES, start)) for start in starts]
     return str([status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, *samples])
-
-
-def _memo_path(file: Path) -> Path:
-    name = sha256(os.fsencode(file.resolve())).hexdigest()[:32]
-    return cache_folder("weights") / name

@@ -2,13 +2,17 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
-from runtime.hicache.slices import EntrySlice, join, split
+import numpy as np
+
+from runtime.hicache.format import EntryBuilder, EntryShape, Key, StoreEntry
 from runtime.hicache.store import TieredStore
 from runtime.hicache.wire import ExportedSlices, RankCells
+from runtime.hicache.work import EntryLabel
 from runtime.hicache.workers import Task
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import SaveReply, SaveRequest
@@ -18,6 +22,15 @@ logger = logging.getLogger(__name__)
 # A write may take this long, and for the bytes of it and before it as long as a poor disk would.
 WRITE_SECONDS = 10.0
 _SLOWEST_BYTES_PER_SECOND = 10e6
+
+
+class EntrySlice(NamedTuple):
+    """One rank's cells of one exported page or anchor."""
+
+    label: EntryLabel | None
+    cells: list[int]
+    frames: list[memoryview]
+
 
 _Slices = dict[tuple[Pool, int], list[EntrySlice]]  # by pool and rank
 
@@ -55,7 +68,7 @@ class SaveHandler:
 
     def take(self, slices: ExportedSlices, payload: list[memoryview]) -> None:
         write, shape = self._find(slices.ticket), self.store.shapes[slices.pool]
-        parts = split(slices, payload, self.rank_cells[slices.rank], shape.cell.cell_bytes)
+        parts = _split(slices, payload, self.rank_cells[slices.rank], shape.cell.cell_bytes)
         write.parts[slices.pool, slices.rank] += parts
         write.size += sum(frame.nbytes for frame in payload)
         self._submit_complete()
@@ -116,7 +129,7 @@ class SaveHandler:
                 for length in reversed(lengths):
                     own = [parts[pool, rank].pop() for rank in self.ranks]
                     key, label = keys.key(pool, length), keys.label(length)
-                    if entry := join(own, store.shapes[pool], key, label):
+                    if entry := _join(own, store.shapes[pool], key, label):
                         entries.append(entry)
             lacking = store.write(keys, save.anchors, entries)
         finally:
@@ -128,3 +141,36 @@ class SaveHandler:
 
 def _lengths(save: SaveRequest) -> dict[Pool, list[int]]:
     return {"kv": [page + 1 for page in save.pages], "state": save.anchors}
+
+
+def _split(
+    slices: ExportedSlices, payload: list[memoryview], rank: RankCells, cell_bytes: int
+) -> Iterator[EntrySlice]:
+    frames = iter(payload)
+    for phase, label in zip(slices.layouts, slices.labels, strict=True):
+        part = EntrySlice(label, rank.cells[slices.pool][phase] if label else [], [])
+        missing = len(part.cells) * cell_bytes
+        while missing > 0 and (frame := next(frames, None)) is not None:
+            part.frames.append(frame)
+            missing -= frame.nbytes
+        if missing:
+            raise ValueError(f"the payload of rank {slices.rank} is not what its message says")
+        yield part
+
+
+def _join(
+    parts: Sequence[EntrySlice], shape: EntryShape, key: Key, label: EntryLabel
+) -> StoreEntry | None:
+    """Build an entry, or return None unless all ranks give this label and each cell comes once."""
+    if any(part.label != label for part in parts):
+        return None
+    if sorted(cell for part in parts for cell in part.cells) != list(range(len(shape.cells))):
+        return None
+    builder = EntryBuilder(shape)
+    for part in parts:
+        done = 0
+        for frame in part.frames:
+            rows = np.frombuffer(frame, np.uint8).reshape(-1, shape.cell.cell_bytes)
+            builder.cells[part.cells[done : done + len(rows)]] = shape.pack(rows)
+            done += len(rows)
+    return builder.seal(key, label)

@@ -191,7 +191,7 @@ class PlanChecker:
                 sequence.generations.append(stamp.generation)
 
     def _publish(self, publish: ops.PublishAnchor) -> None:
-        """A refusal names the anchor, since the leader may have given the slot to another."""
+        """Record an anchor. A refusal names it, since the slot may already be another's."""
         slot, anchor, pool = publish.slot, publish.anchor, self._anchor_pool
         reason = self.ledger.compare_shared("state", slot)
         entry = self.ledger.entries["state"][slot.index]

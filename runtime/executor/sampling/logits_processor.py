@@ -102,7 +102,7 @@ class LogitsProcessor:
 
 
 def _masks(chunks: list[Chunk]) -> dict[int, np.ndarray]:
-    """By draw, the bits of the tokens that a grammar allows."""
+    """Return, by draw, the bits of the tokens that a grammar allows."""
     firsts = accumulate((chunk.draws for chunk in chunks), initial=0)
     return {
         row: np.frombuffer(zlib.decompress(mask), np.uint8)
@@ -112,7 +112,7 @@ def _masks(chunks: list[Chunk]) -> dict[int, np.ndarray]:
 
 
 def _flatten(terms: dict[int, list[Terms]], own: range) -> list[np.ndarray]:
-    """Places in the flattened logits, and what to add there."""
+    """Return places in the flattened logits, and what to add there."""
     places, amounts = [np.empty(0, np.int64)], [np.empty(0)]
     for row, parts in terms.items():
         for tokens, values in parts:
@@ -123,6 +123,6 @@ def _flatten(terms: dict[int, list[Terms]], own: range) -> list[np.ndarray]:
 
 
 def _stack(sets: dict[int, np.ndarray], own: range) -> list[np.ndarray]:
-    """The rows, and for each the bytes that cover this rank's tokens."""
+    """Return the rows, and for each the bytes that cover this rank's tokens."""
     span = slice(own.start // 8, -(-own.stop // 8)) if own else slice(0)
     return [np.array(list(sets), np.int64), np.array([bits[span] for bits in sets.values()])]

@@ -14,7 +14,7 @@ _SLICE_LOGITS = 1 << 24  # of a prompt's, computed at a time: 64 MiB
 
 
 def own_best(logits: Tensor, own: range, count: int) -> Tensor:
-    """[rows, own] -> [rows, 2 * count]: this member's best tokens, followed by their logits."""
+    """Return this member's best tokens, then their logits: [rows, own] -> [rows, 2 * count]."""
     values, places = logits.topk(min(count, len(own)))
     padding = 0, count - values.shape[1]
     tokens = F.pad((places + own.start).float(), padding)

@@ -38,7 +38,7 @@ def _has_min_p(sampling: Sampling) -> bool:
 
 
 def draw_table(draws: list[tuple[Sampling, int]]) -> np.ndarray:
-    """[Draws.FIELDS, draws] of 32-bit words, from each draw's parameters and output index."""
+    """Pack each draw's parameters and output index as 32-bit words: [Draws.FIELDS, draws]."""
     # Two of the fields are lists of rows, padded with zeros.
     filtered_rows = (at for at, (each, _) in enumerate(draws) if _filtered(each))
     top_rows = (at for at, (each, _) in enumerate(draws) if each.top_logprobs)
@@ -96,8 +96,8 @@ class Sampler:
         self._no_candidate = torch.tensor([-torch.inf, 0.0, 0.0, -torch.inf], device=device)
 
     def sample(self, logits: Tensor, draws: Draws, processed: Tensor | None = None) -> Tensor:
-        """logits: [draws, own part]. Every member gets the same float32 [draws, 2 + 2k]: the token
-        (exact up to 2**24), its logprob, and the k best tokens followed by their logprobs.
+        """Sample from logits [draws, own part]. Every member gets the same float32 [draws, 2 + 2k]:
+        the token (exact up to 2**24), its logprob, and the k best tokens, then their logprobs.
 
         A processed row has the logprob +inf if no token was allowed."""
         samplings = draws.samplings
@@ -117,7 +117,7 @@ class Sampler:
         )
 
     def best(self, logits: Tensor) -> Tensor:
-        """int32 [rows]: the token with the highest logit."""
+        """Return each row's token with the highest logit: int32 [rows]."""
         candidates = self.group.all_gather(self._local_argmax(logits, logits))
         return self._kernels.merge_argmax(candidates)[:, 0].int()
 
@@ -152,14 +152,14 @@ class Sampler:
 
 
 def _highest(scores: Tensor, count: int) -> Tensor:
-    """[rows, count], descending. For many on a CPU, NumPy is several times as fast as `topk`."""
+    """Return each row's best, descending. For many on a CPU, NumPy is several times as fast."""
     if scores.is_cpu and count > _FEW:
         return torch.from_numpy(np.sort(scores.numpy())[:, ::-1][:, :count].copy())
     return scores.topk(count).values
 
 
 def _floors(scores: Tensor, top_k: Tensor, top_p: Tensor, filters: list[Sampling]) -> Tensor:
-    """[rows, 1]: the lowest score that top-k, and then top-p among what is left, let through."""
+    """Return [rows, 1]: the lowest score that passes top-k, and then top-p among what is left."""
     vocabulary = scores.shape[1]
     open_ended = any(not each.top_k for each in filters)
     # A nucleus is nearly always small, and a CPU sorts a vocabulary slowly, so it tries a few

@@ -109,7 +109,7 @@ class TokenScorer:
             self._transport.send(residual, self._next)
 
     def _relevance(self) -> Tensor | None:
-        """The peaks go to rank 0 as bytes, which unlike activations are not rounded on the way."""
+        """Gather the peaks on rank 0, as bytes, which unlike activations are not rounded."""
         peaks, ranks = self._hook.peaks, self._layout.ranks
         leads, size = self._transport.rank == 0, peaks.nbytes
         gathered = peaks.new_empty(ranks if leads else 0, len(peaks))
@@ -122,5 +122,5 @@ class TokenScorer:
         return gathered.amax(0) if leads else None
 
     def _range(self, start: int, stop: int) -> Tensor:
-        """Made on the device, so nothing waits for a copy."""
+        """Make a range on the device, so that nothing waits for a copy."""
         return torch.arange(start, stop, dtype=torch.int32, device=self._target)

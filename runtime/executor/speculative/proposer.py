@@ -58,7 +58,7 @@ def proposals(chunks: list[Chunk], proposed: Tensor) -> list[list[int]]:
 def _last_accepted(
     inputs: StepInputs[Tensor], drawn: Tensor, drafts: int, sequences: Tensor
 ) -> Tensor:
-    """For these sequences, the index of the token after which the last draw that counts was."""
+    """Return the index of each of these sequences' last accepted token."""
     last = inputs.starts.index_select(0, sequences)
     final = inputs.starts.index_select(0, sequences + 1) - 1
     for _ in range(drafts):

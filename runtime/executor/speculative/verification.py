@@ -19,7 +19,7 @@ def verified(chunks: list[Chunk], draws: list[Sample]) -> list[Sample]:
 
 
 def _agreed(drafts: list[int], draws: list[Sample]) -> Sample:
-    """A draw that failed after a draft is left for the next step to meet, and to report."""
+    """Keep the draws that agree. One that failed after a draft is the next step's to report."""
     count = 1
     while (
         count < len(draws)

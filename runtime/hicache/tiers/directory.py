@@ -77,7 +77,7 @@ class DirectoryBackend:
         return filter(None, map(self._listed, self._keys()))
 
     def clear(self) -> int:
-        """The lock stays, because a running server may be waiting for it."""
+        """Remove the entries. The lock stays, as a running server may be waiting for it."""
         with self._locked():
             self._drop_index()  # first, so that whoever finds this half done rebuilds it
             keys = list(self._keys())
@@ -122,7 +122,7 @@ class DirectoryBackend:
         return None
 
     def _write(self, key: Key, data: memoryview) -> None:
-        """Without fsync: what a power cut leaves of an entry fails its checksum."""
+        """Write an entry, without fsync: what a power cut leaves of it fails its checksum."""
         with open(os.open(self._incoming, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as to:
             to.write(data)
         path = self._path(key)

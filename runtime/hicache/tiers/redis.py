@@ -119,7 +119,7 @@ class RedisBackend:
         return count
 
     def _put(self, links: str, batch: Mapping[Key, memoryview]) -> list[int]:
-        """The entries go past the script, which would copy each of them twice."""
+        """Write one batch. The entries go past the script, which would copy each twice."""
         for _ in range(2):
             transaction = self._client.pipeline(transaction=True)
             for key, data in batch.items():

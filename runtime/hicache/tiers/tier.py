@@ -27,8 +27,7 @@ class _Backoff:
 
 
 class Tier:
-    """One tier of the page store: a back end whose entries are verified and whose faults are
-    misses.
+    """One tier of the page store: it verifies a back end's entries, and turns faults into misses.
 
     Any thread may call any method, and none raises. Calls block for as long as the I/O takes. Reads
     and writes back off separately, so a full or read-only store still gives hits.
@@ -102,7 +101,7 @@ class Tier:
             return replace(self._counters)
 
     def _read_verified(self, wanted: list[tuple[Key, EntryShape]]) -> list[StoreEntry | None]:
-        """A damaged entry is a miss, and is removed so that it can be written again."""
+        """Read and verify. A damaged entry is a miss, and is removed to be written again."""
         keys = [key for key, _ in wanted]
         found = self._attempt(self._reads, lambda: self._backend.get(keys)) if keys else None
         entries: list[StoreEntry | None] = []

@@ -189,7 +189,7 @@ def test_nor_does_one_that_proposes_verifies_or_accepts_drafts(monkeypatch):
     assert len(outputs.sampled.results) == 3 * 8 + 1 and outputs.proposed.shape == (3, 1)
 
 
-def test_steering_and_scoring_read_nothing_back_and_take_one_more_upload(ranks):
+def test_logits_processing_and_prompt_logprobs_read_nothing_back_and_take_one_more_upload(ranks):
     penalties = {"presence_penalty": 1, "repetition_penalty": 2, "logit_bias": ((7, 1), (250, 1))}
     grammar = {"grammar": "start: /.*/s", "min_tokens": 9, "stop_tokens": (258,)}
     sampling = Sampling(top_k=9, min_p=0.1, top_logprobs=2, **penalties, **grammar)

@@ -12,7 +12,7 @@ from devtools.models.quantiser import group, quantise
 from devtools.models.sparse_oracle import DraftOracle
 from devtools.scripted.engine import tokens
 from launcher.config.server_config import ServerConfig
-from launcher.job import token_scorer as skimmer_model
+from launcher.job import token_scorer
 from launcher.job.resolve import find_job
 from launcher.job.sizing import DeviceMemory, scorer_bytes
 from launcher.placement.identity import difference, identify
@@ -39,9 +39,9 @@ def assemble(job, kernels, folder):
     return draft
 
 
-def skim(skimmer, prompt, piece):
+def score(scorer, prompt, piece):
     *early, last = (
-        skimmer.run(ScoreTokens(start, prompt[start : start + piece], len(prompt)))
+        scorer.run(ScoreTokens(start, prompt[start : start + piece], len(prompt)))
         for start in range(0, len(prompt), piece)
     )
     assert early == [None] * len(early)
@@ -52,12 +52,12 @@ def skim(skimmer, prompt, piece):
 def test_relevance_is_transformers_attention_however_the_prompt_is_cut(name, hybrid, tmp_path):
     job, oracle = job_with(hybrid, cached_model(name)), DraftOracle(cached_model(name))
     for kernels in CpuKernels(1), ReferenceKernels():
-        skimmer = assemble(job, kernels, tmp_path).scorer
+        scorer = assemble(job, kernels, tmp_path).scorer
         for length, piece in (150, 150), (150, 13), (129, 64), (5, 1):
-            skimmer.run(ScoreTokens(0, tokens(20, "abandoned"), 99))
+            scorer.run(ScoreTokens(0, tokens(20, "abandoned"), 99))
             prompt = tokens(length, piece)
             expected = oracle.relevance(prompt)
-            assert_close(skim(skimmer, prompt, piece), expected, rtol=2e-3, atol=1e-6)
+            assert_close(score(scorer, prompt, piece), expected, rtol=2e-3, atol=1e-6)
 
 
 def test_a_draft_may_be_quantised_and_have_experts(hybrid, tmp_path):
@@ -66,7 +66,7 @@ def test_a_draft_may_be_quantised_and_have_experts(hybrid, tmp_path):
     pair = quantise(cached_model("tiny-qwen3-moe"), tmp_path, [int8], spared)
     job = job_with(hybrid, pair.quantised)
     assert job.scorer_job.checkpoint.quantisation
-    relevance = skim(assemble(job, CpuKernels(1), tmp_path).scorer, tokens(90), 40)
+    relevance = score(assemble(job, CpuKernels(1), tmp_path).scorer, tokens(90), 40)
     assert_close(relevance, DraftOracle(pair.widened).relevance(tokens(90)), rtol=2e-3, atol=1e-6)
 
 
@@ -78,12 +78,12 @@ def test_an_overflow_shows_in_the_relevance_and_spoils_no_later_prompt(hybrid, t
             mix = super().attention(*arguments)
             return lambda projected, batch: mix(projected * self.scale, batch)
 
-    skimmer = assemble(job_with(hybrid, hybrid), kernels := Overflowing(), tmp_path).scorer
-    sound = skim(skimmer, tokens(70), 32)
+    scorer = assemble(job_with(hybrid, hybrid), kernels := Overflowing(), tmp_path).scorer
+    sound = score(scorer, tokens(70), 32)
     kernels.scale = torch.inf
-    assert not skim(skimmer, tokens(150), 32).isfinite().all()
+    assert not score(scorer, tokens(150), 32).isfinite().all()
     kernels.scale = 1.0
-    assert torch.equal(skim(skimmer, tokens(70), 32), sound)
+    assert torch.equal(score(scorer, tokens(70), 32), sound)
 
 
 def test_sizing_counts_what_the_draft_takes(hybrid, tmp_path):
@@ -115,7 +115,7 @@ def test_an_unfit_draft_is_refused_by_name(hybrid, monkeypatch):
         change(definition)
         changed = type(exported)(json.dumps(definition), None, {}, None)
         monkeypatch.setattr(
-            skimmer_model,
+            token_scorer,
             "export_tokenizer",
             lambda folder: changed if folder == llama else exported,
         )
