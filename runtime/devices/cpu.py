@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runtime.devices.cgroup import memory_headroom
 from runtime.devices.interface import Event
-from runtime.devices.tape import CpuGraph, TapeWorkspace
+from runtime.devices.tape import Tape, TapeWorkspace
 
 
 class CpuEvent:
@@ -66,7 +66,7 @@ class CpuDevice:
         return CpuEvent()
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return CpuGraph(step, self._workspace)
+        return Tape(step, self._workspace)
 
     @cached_property
     def _workspace(self) -> TapeWorkspace:

@@ -79,29 +79,35 @@ class _TapeCall(NamedTuple):
 
 
 class Tape(TorchDispatchMode):
-    """A recording of one CPU step's kernel calls and torch operations, which can be replayed."""
+    """The CPU's CUDA graph: records a step's calls when first called, and then replays them."""
 
-    def __init__(self, workspace: TapeWorkspace) -> None:
+    def __init__(self, step: Callable[[], Tensor], workspace: TapeWorkspace) -> None:
         super().__init__()
-        self._workspace = workspace
+        self._step, self._workspace = step, workspace
+        self._output: Tensor | None = None  # once it is recorded
         self._calls: list[_TapeCall] = []  # since the last action
         self._actions: list[Callable[[], object]] = []
         self._kept: list[object] = []
         self._reads = [np.zeros(3, np.int64)]
 
-    def record(self, step: Callable[[], Tensor]) -> Tensor:
+    def __call__(self) -> Tensor:
+        if self._output is None:
+            self._output = self._record()
+        else:
+            for action in self._actions:
+                action()
+        return self._output
+
+    def _record(self) -> Tensor:
+        self._calls, self._actions = [], []  # a recording that raised may have left some
         token = _RECORDING.set(self)
         try:
             with self:
-                output = step()
+                output = self._step()
         finally:
             _RECORDING.reset(token)
         self._end_calls()
         return output
-
-    def replay(self) -> None:
-        for action in self._actions:
-            action()
 
     def note_call(self, function: int, *arguments: int, error_message: str = "") -> None:
         """Record a compiled call. If it fails in a replay, an IndexError has this message."""
@@ -160,22 +166,6 @@ class Tape(TorchDispatchMode):
         fill = workspace.unleased(out).copy_
         self.note_action(lambda: fill(again()))
         return out
-
-
-class CpuGraph:
-    """The CPU's CUDA graph: records its step on a tape at the first call, and replays it later."""
-
-    def __init__(self, step: Callable[[], Tensor], workspace: TapeWorkspace) -> None:
-        self._step, self._workspace = step, workspace
-        self._recorded: tuple[Tape, Tensor] | None = None
-
-    def __call__(self) -> Tensor:
-        if self._recorded is None:
-            tape = Tape(self._workspace)
-            self._recorded = tape, tape.record(self._step)
-        else:
-            self._recorded[0].replay()
-        return self._recorded[1]
 
 
 def _alike(*operands: Any) -> bool:
