@@ -18,7 +18,7 @@ _NOT_VARIABLES = ("messages", "chat_template", "continue_final_message")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
-class ContentPart(Struct, frozen=True):
+class Part(Struct, frozen=True):
     """One part of a message's `content` list. Only text parts are supported."""
 
     type: str
@@ -43,7 +43,7 @@ class ChatMessage(Struct, frozen=True):
     """One entry of OpenAI's `messages`."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
@@ -90,13 +90,13 @@ def _message(message: ChatMessage, field: str) -> Message:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def text_of(content: str | Sequence[ContentPart] | None, field: str) -> str:
+def text_of(content: str | Sequence[Part] | None, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     return "\n".join(part_text(part, f"{field}[{at}]") for at, part in enumerate(content))
 
 
-def part_text(part: ContentPart, field: str) -> str:
+def part_text(part: Part, field: str) -> str:
     if part.type not in _TEXT_PARTS or part.text is None:
         raise bad_field(
             field,

@@ -58,5 +58,5 @@ def _gather_schemas(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _public_name(body: str, struct: str) -> str:
-    """Name a struct's schema. The prefix keeps the APIs' structs apart in generated clients."""
+    """Name a schema. Generated clients name their types so: do not rename a body's structs."""
     return body if struct == body else f"{body}.{struct.lstrip('_')}"

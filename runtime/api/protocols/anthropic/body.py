@@ -10,13 +10,7 @@ from runtime.api.generation import CallReply
 from runtime.api.grammar.constraints import json_constraint
 from runtime.api.protocols.anthropic.formatter import MessagesFormatter
 from runtime.api.protocols.chat_request import AgentBody, ChatInput
-from runtime.api.protocols.messages import (
-    MAX_MESSAGES,
-    ContentPart,
-    HistoryBuilder,
-    part_text,
-    text_of,
-)
+from runtime.api.protocols.messages import MAX_MESSAGES, HistoryBuilder, Part, part_text, text_of
 from runtime.api.request import MAX_STOPS, ChatPrompt, GenerationRequest, Stop
 
 # Claude Code starts its system prompt with such a block. It differs from request to request, so
@@ -25,7 +19,7 @@ _BILLING = "x-anthropic-billing-header:"
 _MAX_BLOCKS = 1024  # of one message
 
 
-class _ContentBlock(ContentPart, frozen=True):
+class _Block(Part, frozen=True):
     """One block of an Anthropic message: text, thinking, a tool call or its result."""
 
     thinking: str | None = None
@@ -33,18 +27,18 @@ class _ContentBlock(ContentPart, frozen=True):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: str | list[ContentPart] | None = None
+    content: str | list[Part] | None = None
     is_error: bool | None = None
 
 
-class _InputMessage(Struct, frozen=True):
+class _Message(Struct, frozen=True):
     """One entry of Anthropic's `messages`."""
 
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[_ContentBlock], Meta(max_length=_MAX_BLOCKS)]
+    content: str | Annotated[list[_Block], Meta(max_length=_MAX_BLOCKS)]
 
 
-class _MessagesTool(Struct, frozen=True):
+class _Tool(Struct, frozen=True):
     """One entry of Anthropic's `tools`."""
 
     type: str | None = None
@@ -54,7 +48,7 @@ class _MessagesTool(Struct, frozen=True):
     strict: bool | None = None
 
 
-class _MessagesToolChoice(Struct, frozen=True):
+class _Choice(Struct, frozen=True):
     """Anthropic's `tool_choice` object."""
 
     type: Literal["auto", "any", "tool", "none"] = "auto"
@@ -62,13 +56,13 @@ class _MessagesToolChoice(Struct, frozen=True):
     disable_parallel_tool_use: bool | None = None
 
 
-class _ThinkingConfig(Struct, frozen=True):
+class _Thinking(Struct, frozen=True):
     """Anthropic's `thinking` object, which turns reasoning on or off."""
 
     type: str = "disabled"
 
 
-class _OutputFormat(Struct, frozen=True):
+class _Format(Struct, frozen=True):
     """The JSON schema that an Anthropic request wants its reply to match."""
 
     type: Literal["json_schema"]
@@ -78,21 +72,21 @@ class _OutputFormat(Struct, frozen=True):
 class _OutputConfig(Struct, frozen=True):
     """Anthropic's `output_config` object."""
 
-    format: _OutputFormat | None = None
+    format: _Format | None = None
 
 
 class MessagesBody(AgentBody, frozen=True, kw_only=True):
     """The body of `POST /v1/messages`, Anthropic's Messages API."""
 
-    messages: Annotated[list[_InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    system: str | list[ContentPart] = ""
+    system: str | list[Part] = ""
     stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []  # noqa: RUF012
-    tools: list[_MessagesTool] = []  # noqa: RUF012
-    tool_choice: _MessagesToolChoice = _MessagesToolChoice()
-    thinking: _ThinkingConfig = _ThinkingConfig()
+    tools: list[_Tool] = []  # noqa: RUF012
+    tool_choice: _Choice = _Choice()
+    thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()
-    output_format: _OutputFormat | None = None
+    output_format: _Format | None = None
     # Hints to Anthropic's own service.
     cache_control: Any = None
     context_management: Any = None
@@ -148,7 +142,7 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
         return ToolSet(tools, ToolChoice(mode, None, not choice.disable_parallel_tool_use))
 
 
-def _add(history: HistoryBuilder, message: _InputMessage, field: str) -> None:
+def _add(history: HistoryBuilder, message: _Message, field: str) -> None:
     if isinstance(message.content, str):
         return history.say(message.role, message.content)
     places = ((f"{field}[{at}]", block) for at, block in enumerate(message.content))

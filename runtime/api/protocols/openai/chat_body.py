@@ -22,25 +22,25 @@ class _Function(Struct, frozen=True):
     strict: bool | None = None
 
 
-class _ChatTool(Struct, frozen=True):
+class _Tool(Struct, frozen=True):
     """One entry of OpenAI's chat `tools`."""
 
     function: _Function
     type: Literal["function"] = "function"
 
 
-class _AllowedTools(Struct, frozen=True):
+class _Allowed(Struct, frozen=True):
     """OpenAI's `tool_choice.allowed_tools` object, which narrows the callable tools."""
 
     mode: Literal["auto", "required"]
-    tools: list[_ChatTool]
+    tools: list[_Tool]
 
 
-class _ChatToolChoice(Struct, frozen=True):
+class _Choice(Struct, frozen=True):
     """OpenAI's chat `tool_choice` in its object form: one function, or a set of allowed ones."""
 
     function: _Function | None = None
-    allowed_tools: _AllowedTools | None = None
+    allowed_tools: _Allowed | None = None
 
 
 class ChatBody(OpenAIBody, frozen=True, kw_only=True):
@@ -49,8 +49,8 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
     messages: Messages
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: list[_ChatTool] = []  # noqa: RUF012
-    tool_choice: Literal["auto", "none", "required"] | _ChatToolChoice = "auto"
+    tools: list[_Tool] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     separate_reasoning: bool = True

@@ -10,44 +10,44 @@ from runtime.api.frontend import Frontend
 from runtime.api.generation import CallReply
 from runtime.api.grammar.constraints import ANY_OBJECT, Constraint, json_constraint
 from runtime.api.protocols.chat_request import AgentBody, ChatInput, Effort, effort_variables
-from runtime.api.protocols.messages import MAX_MESSAGES, ContentPart, HistoryBuilder, text_of
+from runtime.api.protocols.messages import MAX_MESSAGES, HistoryBuilder, Part, text_of
 from runtime.api.protocols.responses import tools as responses_tools
 from runtime.api.protocols.responses.formatter import ResponsesFormatter
-from runtime.api.protocols.responses.tools import FREE_TEXT, ResponsesTool, ResponsesToolChoice
+from runtime.api.protocols.responses.tools import FREE_TEXT, Choice, ResponsesTool
 from runtime.api.request import GenerationRequest
 
 _STATELESS = "nothing is stored here, so send the whole conversation as input"
 
 
-class _InputItem(Struct, frozen=True):
+class _Item(Struct, frozen=True):
     """One entry of the Responses API's `input`: a message, reasoning, a tool call or its output."""
 
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[ContentPart] | None = None
-    summary: list[ContentPart] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[ContentPart] | None = None
+    output: str | list[Part] | None = None
 
 
-class _TextFormat(Struct, frozen=True):
+class _Format(Struct, frozen=True):
     """The Responses API's `text.format` object, which constrains the reply."""
 
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
 
 
-class _TextConfig(Struct, frozen=True):
+class _Text(Struct, frozen=True):
     """The Responses API's `text` object."""
 
-    format: _TextFormat | None = None
+    format: _Format | None = None
 
 
-class _ReasoningConfig(Struct, frozen=True):
+class _Reasoning(Struct, frozen=True):
     """The Responses API's `reasoning` object."""
 
     effort: Effort | None = None
@@ -56,14 +56,14 @@ class _ReasoningConfig(Struct, frozen=True):
 class ResponsesBody(AgentBody, frozen=True, kw_only=True):
     """The body of OpenAI's `POST /v1/responses`. Nothing is stored, so it brings its history."""
 
-    input: str | Annotated[list[_InputItem], Meta(max_length=MAX_MESSAGES)] = ""
+    input: str | Annotated[list[_Item], Meta(max_length=MAX_MESSAGES)] = ""
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[ResponsesTool] = []  # noqa: RUF012
-    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
     parallel_tool_calls: bool = True
-    text: _TextConfig = _TextConfig()
-    reasoning: _ReasoningConfig = _ReasoningConfig()
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
     include: list[str] = []  # noqa: RUF012
     metadata: dict[str, Any] = {}  # noqa: RUF012
     # Rejected, with a remedy, unless they ask for nothing.
@@ -81,9 +81,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         self._reject_unsupported()
         history = HistoryBuilder()
         items = (
-            [_InputItem(role="user", content=self.input)]
-            if isinstance(self.input, str)
-            else self.input
+            [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
         if self.instructions:
             history.say("system", self.instructions)
@@ -143,7 +141,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         return None if wanted.type == "text" else json_constraint(ANY_OBJECT, "text.format")
 
 
-def _add(history: HistoryBuilder, item: _InputItem, field: str) -> None:
+def _add(history: HistoryBuilder, item: _Item, field: str) -> None:
     match item.type:
         case "message" | None:
             if item.role is None or item.content is None:

@@ -9,7 +9,7 @@ from runtime.api.errors import ApiError
 from runtime.api.generation import CallReply, ChoiceDelta
 from runtime.api.protocols.choice_reader import ChoiceReader, call_id
 from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
-from runtime.api.protocols.responses.tools import FREE_TEXT, ToolRef
+from runtime.api.protocols.responses.tools import FREE_TEXT, Named
 
 Item = dict[str, Any]
 
@@ -31,7 +31,7 @@ class ResponsesFormatter(ResponseFormatter):
     ends_with_done = False
 
     def __init__(
-        self, echoed: dict[str, Any], origins: Mapping[str, ToolRef], reply: CallReply
+        self, echoed: dict[str, Any], origins: Mapping[str, Named], reply: CallReply
     ) -> None:
         """`origins` are the client's names for the tools, by the names that the model knows."""
         self._origins = origins
@@ -87,14 +87,14 @@ class ResponsesFormatter(ResponseFormatter):
                     events += self._start("message", "msg", role="assistant", content=[])
                     events += self._add(text)
                 case CallStart(name):
-                    events += self._start_call(self._origins.get(name, ToolRef("function", name)))
+                    events += self._start_call(self._origins.get(name, Named("function", name)))
                 case Arguments(text):
                     events += self._add(text)
                 case CallEnd(whole):
                     events += self._end(whole)
         return events
 
-    def _start_call(self, origin: ToolRef) -> list[StreamEvent]:
+    def _start_call(self, origin: Named) -> list[StreamEvent]:
         fields = {"call_id": call_id("call"), "name": origin.name}
         fields |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.type == "custom":

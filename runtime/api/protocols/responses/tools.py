@@ -11,7 +11,7 @@ _OURS = ("function", "custom")  # the other types are tools that OpenAI runs
 FREE_TEXT = "input"  # the one argument that stands for a custom tool's text
 
 
-class _CustomFormat(Struct, frozen=True, omit_defaults=True):
+class _Grammar(Struct, frozen=True, omit_defaults=True):
     """The `format` of a custom tool, whose grammar is shown to the model but not enforced."""
 
     type: str
@@ -27,11 +27,11 @@ class ResponsesTool(Struct, frozen=True, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: _CustomFormat | None = None  # of a custom tool
+    format: _Grammar | None = None  # of a custom tool
     tools: "list[ResponsesTool] | None" = None  # of a namespace
 
 
-class ToolRef(Struct, frozen=True, omit_defaults=True):
+class Named(Struct, frozen=True, omit_defaults=True):
     """Identifies a tool of the Responses API by its type, name and namespace."""
 
     type: str
@@ -43,31 +43,31 @@ class ToolRef(Struct, frozen=True, omit_defaults=True):
         return full_name(self.namespace, self.name or "") if self.type in _OURS else self.type
 
 
-class ResponsesToolChoice(ToolRef, frozen=True):
+class Choice(Named, frozen=True):
     """The Responses API's `tool_choice` in its object form: one tool, or a set of allowed ones."""
 
     mode: Literal["auto", "required"] | None = None
-    tools: list[ToolRef] | None = None
+    tools: list[Named] | None = None
 
 
 def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def offered(tools: list[ResponsesTool]) -> Iterator[tuple[Tool, ToolRef]]:
+def offered(tools: list[ResponsesTool]) -> Iterator[tuple[Tool, Named]]:
     """Yield each tool that the model may call, as a function and under the client's name."""
     for at, tool in enumerate(tools):
         namespace = tool.name if tool.type == "namespace" else None
         inner = {f".tools[{n}]": each for n, each in enumerate(tool.tools or ())}
         for path, each in (inner if tool.type == "namespace" else {"": tool}).items():
             if each.type in _OURS:
-                origin, field = ToolRef(each.type, each.name, namespace), f"tools[{at}]{path}"
+                origin, field = Named(each.type, each.name, namespace), f"tools[{at}]{path}"
                 schema = _text_schema(each.format) if each.type == "custom" else each.parameters
                 function = Tool(origin.function, each.description, schema, bool(each.strict), field)
                 yield function, origin
 
 
-def _text_schema(format: _CustomFormat | None) -> dict[str, Any]:
+def _text_schema(format: _Grammar | None) -> dict[str, Any]:
     """Describe a custom tool's free text as a function's one argument."""
     text = {"type": "string"}
     if format and format.definition:
@@ -75,9 +75,7 @@ def _text_schema(format: _CustomFormat | None) -> dict[str, Any]:
     return {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
 
 
-def tool_choice(
-    choice: Literal["auto", "none", "required"] | ResponsesToolChoice, parallel: bool
-) -> ToolChoice:
+def tool_choice(choice: Literal["auto", "none", "required"] | Choice, parallel: bool) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, None, parallel)
     if choice.type != "allowed_tools":
