@@ -50,6 +50,8 @@ _CANONICAL = ("KV page", "GDN blob")
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault found in a server's log, and where."""
+
     kind: Kind
     place: str
     text: str
@@ -60,6 +62,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class _Anchor:
+    """An anchor as the log last showed it."""
+
     name: str
     layout: str
     place: str  # of the line that left it in that layout
@@ -67,6 +71,8 @@ class _Anchor:
 
 @dataclass
 class _Boot:
+    """What the log has shown of one start of the ranks."""
+
     place: str
     ranks: list[int] | None  # None where some of them log on other nodes, or the start is cut off
     ready: bool = False
@@ -74,7 +80,7 @@ class _Boot:
 
 
 class LogChecker:
-    """Takes a log line by line. It holds one record per slot, however long the log is."""
+    """Checks a server's log markers line by line, holding only one record for each slot."""
 
     def __init__(self) -> None:
         self.seen: Counter[str] = Counter()

@@ -31,14 +31,7 @@ from devtools.scripted.orders import Activity, Delay, Fault, InjectFault
 from devtools.scripted.ranks import RankSet
 from devtools.scripted.trace import Trace, TracedRequest
 from runtime.observability.markers import MarkerLog
-from runtime.protocol.messages import (
-    AbortRequest,
-    Action,
-    Command,
-    CommandResult,
-    SchedulerStats,
-    SubmitRequest,
-)
+from runtime.protocol import messages
 from runtime.protocol.plan import OpenSequence, Pool, Sampling, Stamp, StepPlan
 from runtime.scheduler.leader import Leader
 
@@ -67,6 +60,8 @@ def scripted(script: Callable[..., Iterator[None]]) -> Callable[..., None]:
 
 
 class ScriptedEngine:
+    """Drives the real leader and real rank processes from a test, one step per `yield`."""
+
     def __init__(self, ranks: RankSet, oracle: Oracle) -> None:
         ranks.reset()
         self.ranks = ranks
@@ -75,19 +70,19 @@ class ScriptedEngine:
         self._oracle = oracle
         self._now = 0.0
         self._tickets = count()
-        self._command_results: dict[int, CommandResult] = {}
+        self._command_results: dict[int, messages.CommandResult] = {}
         self._healthy = True
         self._forgery: Stamp | None = None
         self._log = BufferingHandler(maxsize)
         self.configure()
 
     def configure(self, pages: int | None = None, slots: int | None = None, **changes: Any) -> None:
-        """Before the first request: smaller pools than the ranks', or other `Settings`."""
+        """Before the first request: smaller pools than the ranks', or other `SchedulerSettings`."""
         assert not self.trace.requests, "configure the engine before the first request"
         booted = self.ranks.settings
         wanted = {"kv": pages, "state": slots}
-        capacities = {pool: wanted.get(pool) or most for pool, most in booted.capacities.items()}
-        assert all(capacities[pool] <= most for pool, most in booted.capacities.items())
+        capacities = {pool: wanted.get(pool) or limit for pool, limit in booted.capacities.items()}
+        assert all(capacities[pool] <= limit for pool, limit in booted.capacities.items())
         context = min(booted.context_length, capacities["kv"] * booted.page_size)
         self.settings = replace(booted, capacities=capacities, context_length=context, **changes)
         logger = logging.Logger("leader")
@@ -97,7 +92,7 @@ class ScriptedEngine:
         self.masks = InlineMasks(self._leader, checkpoint.path, checkpoint.spec.vocabulary)
 
     @property
-    def stats(self) -> SchedulerStats:
+    def stats(self) -> messages.SchedulerStats:
         return self._leader.stats()
 
     @property
@@ -107,14 +102,14 @@ class ScriptedEngine:
     def start(self, prompt: list[int], new_tokens: int, **fields: Any) -> TracedRequest:
         """By default a greedy request. `fields` are those of `SubmitRequest`."""
         key = len(self.trace.requests)
-        submit = SubmitRequest(
+        submit = messages.SubmitRequest(
             key, f"r{key}", prompt, new_tokens, **{"sampling": _GREEDY, **fields}
         )
         self._leader.receive(submit)
         return self.trace.note_submit(submit)
 
     def abort(self, request: TracedRequest) -> None:
-        self._leader.receive(AbortRequest(request.submit.key))
+        self._leader.receive(messages.AbortRequest(request.submit.key))
 
     def plant(self, rank: int, pool: Pool, stamp: Stamp, fault: Fault) -> None:
         """Spoil a page or slot on one rank, after the steps now in flight and before the next."""
@@ -153,10 +148,10 @@ class ScriptedEngine:
         assert request.finish is not None, f"the engine has stopped: {self.stats}"
         return request
 
-    def command(self, action: Action) -> Steps[str | None]:
+    def command(self, action: messages.Action) -> Steps[str | None]:
         """Waits for the reply, and returns why the action was refused, if it was."""
         ticket = next(self._tickets)
-        self._leader.receive(Command(ticket, action))
+        self._leader.receive(messages.Command(ticket, action))
         yield from self.until(lambda: ticket in self._command_results)
         return self._command_results[ticket].refused
 
@@ -168,7 +163,7 @@ class ScriptedEngine:
         stats = self.stats
         assert all(request.finish for request in self.trace.requests), stats
         assert not any(active for _, _, active in stats.pools.values()), stats.pools
-        assert not any(tally.sequences for tally in self.ranks.statuses())
+        assert not any(status.sequences for status in self.ranks.statuses())
         if self._healthy:
             assert not stats.refusals, self.leader_log
             assert not [request.error for request in self.trace.requests if request.error]
@@ -193,7 +188,7 @@ class ScriptedEngine:
         if update := leader.take_update():
             for output in update.outputs:
                 self.trace.note_output(output)
-            self._command_results |= {receipt.ticket: receipt for receipt in update.command_results}
+            self._command_results |= {result.ticket: result for result in update.command_results}
 
     def _forged(self, plan: StepPlan) -> StepPlan:
         operations = list(plan.operations)

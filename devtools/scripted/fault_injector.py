@@ -1,5 +1,3 @@
-"""A booted rank that can be tampered with. Only this file knows how an executor is put together."""
-
 import time
 from collections.abc import Callable
 from copy import deepcopy
@@ -11,13 +9,15 @@ from runtime.protocol.plan import StepPlan, StepResult, other_phase
 
 
 class FaultInjector:
+    """Wraps a rank's executor to inject faults and delays. No other rig knows its insides."""
+
     def __init__(self, executor: Executor) -> None:
         self.delays_served = 0
         self._delays: dict[Activity, float] = {}
         self._executor = executor
         self._blank_checker = deepcopy(self._executor.plan_checker)
-        self._delay_before("_move", "move", lambda work: bool(work.transfers))
-        self._delay_before("_restore", "restore", lambda work: bool(work.restores))
+        self._wrap("_move", "move", lambda work: bool(work.transfers))
+        self._wrap("_restore", "restore", lambda work: bool(work.restores))
 
     @property
     def open_sequences(self) -> int:
@@ -51,9 +51,7 @@ class FaultInjector:
                 # In the mantissa of a float32, so that the dirty pool holds no NaN afterwards.
                 self._executor.pools[order.pool].memory[order.index, 0, 2] ^= 0x7F
 
-    def _delay_before(
-        self, method: str, activity: Activity, due: Callable[[StepWork], bool]
-    ) -> None:
+    def _wrap(self, method: str, activity: Activity, due: Callable[[StepWork], bool]) -> None:
         real = getattr(self._executor, method)
 
         def delayed(work: StepWork) -> None:

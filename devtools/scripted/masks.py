@@ -1,5 +1,3 @@
-"""Computes a leader's masks in this process and at once, so that timing never changes a script."""
-
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +11,8 @@ _vocabulary = cache(load_vocabulary)
 
 
 class InlineMasks:
+    """Computes a leader's grammar masks in this process, so that timing never changes a script."""
+
     def __init__(self, leader: Leader, folder: str | Path, size: int) -> None:
         self.withheld: set[int] = set()  # keys whose masks wait, as a costly grammar's would
         self.open: dict[int, GrammarMatchers] = {}  # by key
@@ -35,9 +35,7 @@ class InlineMasks:
                 continue
             if message.grammar is not None:
                 vocabulary = _vocabulary(self._folder, self._size)
-                self.open[message.key] = GrammarMatchers(
-                    vocabulary, self._size, lambda seconds: None
-                )
+                self.open[message.key] = GrammarMatchers(vocabulary, self._size, lambda _: None)
             self._replies.append(self.open[message.key].answer(message))
         due = [reply for reply in self._replies if reply.key not in self.withheld]
         self._replies = [reply for reply in self._replies if reply.key in self.withheld]

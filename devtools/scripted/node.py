@@ -5,17 +5,8 @@ from typing import NoReturn, assert_never
 
 import zmq
 
+from devtools.scripted import orders
 from devtools.scripted.fault_injector import FaultInjector
-from devtools.scripted.orders import (
-    Delay,
-    FromRank,
-    InjectFault,
-    RankStatus,
-    Reset,
-    StatusRequest,
-    ToRank,
-    log_file,
-)
 from launcher.job.job import Job
 from launcher.worker.assembly import boot_rank
 from launcher.worker.hardware import Hardware
@@ -26,24 +17,28 @@ from runtime.protocol.plan import StepPlan
 
 
 def follow(job: Job, hardware: Hardware, rank: int) -> NoReturn:
-    with log_file(job.run_folder, rank).open("a") as log:
+    with orders.log_file(job.run_folder, rank).open("a") as log:
         os.dup2(log.fileno(), 2)
     context = zmq.Context()
-    orders: Receiver[ToRank] = Receiver(context, job.endpoints.plans(rank), ToRank)
-    answers: Sender[FromRank] = Sender(context, job.endpoints.results)
-    rig = FaultInjector(boot_rank(job, hardware, join_world(job, rank)).executor)
+    inbox: Receiver[orders.ToRank] = Receiver(context, job.endpoints.plans(rank), orders.ToRank)
+    answers: Sender[orders.FromRank] = Sender(context, job.endpoints.results)
+    injector = FaultInjector(boot_rank(job, hardware, join_world(job, rank)).executor)
     while True:
-        match order := orders.receive():
+        match order := inbox.receive():
             case StepPlan():
-                answers.send(rig.execute(order))
-            case InjectFault():
-                rig.plant(order)
-            case Delay():
-                rig.delay(order)
-            case Reset():
-                rig.reset()
-            case StatusRequest():
-                answers.send(RankStatus(order.ticket, rank, rig.open_sequences, rig.delays_served))
+                answers.send(injector.execute(order))
+            case orders.InjectFault():
+                injector.plant(order)
+            case orders.Delay():
+                injector.delay(order)
+            case orders.Reset():
+                injector.reset()
+            case orders.StatusRequest():
+                answers.send(
+                    orders.RankStatus(
+                        order.ticket, rank, injector.open_sequences, injector.delays_served
+                    )
+                )
             case _:
                 assert_never(order)
 

@@ -12,7 +12,7 @@ Activity = Literal["restore", "move", "step"]
 
 
 class InjectFault(WireStruct, frozen=True, tag=True):
-    """Spoil a page or slot: its ledger entry, or for "checksum" one of its bytes."""
+    """Tells a rank to corrupt a page or slot: its ledger entry, or for "checksum" a byte."""
 
     pool: Pool
     index: int
@@ -20,23 +20,25 @@ class InjectFault(WireStruct, frozen=True, tag=True):
 
 
 class Delay(WireStruct, frozen=True, tag=True):
-    """From now on, wait before each restore, move or step."""
+    """Tells a rank to wait before each restore, move or step from now on."""
 
     activity: Activity
     seconds: float
 
 
 class Reset(WireStruct, frozen=True, tag=True):
-    """Forget the books and the delays, for a new leader. The pools keep their bytes."""
+    """Tells a rank to forget its ledger and delays, for a new leader. Pools keep their bytes."""
 
 
 class StatusRequest(WireStruct, frozen=True, tag=True):
-    """Ask for a `RankStatus`, which also shows that all that was sent before is done."""
+    """Asks a rank for its `RankStatus`, which also shows that all sent before is done."""
 
     ticket: int
 
 
 class RankStatus(WireStruct, frozen=True, tag=True):
+    """A scripted rank's answer to a `StatusRequest`."""
+
     ticket: int
     rank: int
     sequences: int  # still open

@@ -1,5 +1,3 @@
-"""Real rank processes that stay warm while one leader after another takes them over."""
-
 import os
 import shutil
 from collections import defaultdict
@@ -33,6 +31,8 @@ _FLAGS: dict[str, Any] = {
 
 
 class RankSet:
+    """Real rank processes that stay warm while one test's leader after another takes them over."""
+
     def __init__(self, job: Job, context: zmq.Context, death: Future[str]) -> None:
         # Scripts give the sizes of the pools, so the ranks' measurements do not come into it.
         plenty = DeviceMemory(list(range(job.config.ranks)), gpu=False, total=1 << 50, free=1 << 50)
@@ -48,7 +48,7 @@ class RankSet:
         ]
         self._answers: Receiver[FromRank] = Receiver(context, job.endpoints.results, FromRank)
         self._results: defaultdict[int, list[StepResult]] = defaultdict(list)  # by step
-        self._tallies: defaultdict[int, list[RankStatus]] = defaultdict(list)  # by ticket
+        self._statuses: defaultdict[int, list[RankStatus]] = defaultdict(list)  # by ticket
         self._tickets = count()
 
     def tell(self, rank: int, order: ToRank) -> None:
@@ -59,7 +59,8 @@ class RankSet:
             sender.send(order)
 
     def results(self, step: int) -> list[StepResult]:
-        """In rank order. Those of later steps are held back, so timing never changes a script."""
+        """Return a step's results by rank. Later steps' are held back, so timing changes
+        nothing."""
         while len(self._results[step]) < self.settings.ranks:
             self._listen()
         return sorted(self._results.pop(step), key=lambda result: result.rank)
@@ -67,12 +68,13 @@ class RankSet:
     def statuses(self) -> list[RankStatus]:
         ticket = next(self._tickets)
         self.tell_all(StatusRequest(ticket))
-        while len(self._tallies[ticket]) < self.settings.ranks:
+        while len(self._statuses[ticket]) < self.settings.ranks:
             self._listen()
-        return sorted(self._tallies.pop(ticket), key=lambda tally: tally.rank)
+        return sorted(self._statuses.pop(ticket), key=lambda status: status.rank)
 
     def reset(self) -> None:
-        """Also after a script that failed with steps in flight."""
+        """Ready the ranks for a new leader, also after a script that failed with steps in
+        flight."""
         self.tell_all(Reset())
         self.statuses()
         self._results.clear()
@@ -90,7 +92,7 @@ class RankSet:
                 raise RuntimeError(f"{logs}\n{self._death.result()}")
         answer = self._answers.receive()
         if isinstance(answer, RankStatus):
-            self._tallies[answer.ticket].append(answer)
+            self._statuses[answer.ticket].append(answer)
         else:
             self._results[answer.step].append(answer)
 

@@ -1,31 +1,17 @@
-"""What became of each request, read from the plans and outputs alone, as an outsider would."""
-
 from collections import Counter
 from dataclasses import dataclass, field
 
+from runtime.protocol import plan as ops
 from runtime.protocol.messages import FinishReason, RequestOutput, SubmitRequest
-from runtime.protocol.plan import (
-    AddDrafts,
-    Forward,
-    FutureToken,
-    Move,
-    OpenSequence,
-    Pool,
-    PublishAnchor,
-    Row,
-    SetPages,
-    SkipTokens,
-    Stamp,
-    StepPlan,
-)
+from runtime.protocol.plan import FutureToken, Pool, Row, Stamp, StepPlan
 from runtime.protocol.token_table import TokenTable
 
 
 @dataclass(eq=False)
 class TracedSequence:
-    """One attempt, as the ranks were told of it."""
+    """One attempt of a scripted request, as the plans told the ranks of it."""
 
-    opening: OpenSequence
+    opening: ops.OpenSequence
     step: int  # that opened it
     pages: list[Stamp] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
@@ -45,6 +31,8 @@ class TracedSequence:
 
 @dataclass(eq=False)
 class TracedRequest:
+    """One scripted request, with its reply so far and its attempts."""
+
     submit: SubmitRequest
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -82,6 +70,8 @@ class TracedRequest:
 
 
 class Trace:
+    """Records what became of each request, from the plans and outputs alone."""
+
     def __init__(self) -> None:
         self.requests: list[TracedRequest] = []  # by key
         self.moves: Counter[tuple[Pool, int, int]] = Counter()  # by (pool, index, generation)
@@ -98,28 +88,26 @@ class Trace:
 
     def note_plan(self, plan: StepPlan) -> None:
         drafts: dict[int, list[int]] = {}
-        for operation in plan.operations:
-            match operation:
-                case OpenSequence():
-                    sequence = self._sequences[operation.sequence] = TracedSequence(
-                        operation, plan.step
-                    )
-                    self._by_rid[operation.rid].attempts.append(sequence)
-                case SetPages():
-                    run = slice(operation.at, operation.at + len(operation.pages))
-                    self._sequences[operation.sequence].pages[run] = operation.pages
-                case Move():
-                    pool = operation.pool
-                    self.moves.update((pool, at.index, at.generation) for at in operation.stamps)
-                case PublishAnchor():
-                    anchor = operation.anchor
-                    self._by_rid[operation.rid].anchors[anchor.position] = anchor
-                case SkipTokens():
-                    self._sequences[operation.sequence].gaps = operation.gaps
-                case AddDrafts():
-                    drafts[operation.sequence] = operation.drafts
-                case Forward():
-                    for row in operation.rows:
+        for op in plan.operations:
+            match op:
+                case ops.OpenSequence():
+                    sequence = self._sequences[op.sequence] = TracedSequence(op, plan.step)
+                    self._by_rid[op.rid].attempts.append(sequence)
+                case ops.SetPages():
+                    run = slice(op.at, op.at + len(op.pages))
+                    self._sequences[op.sequence].pages[run] = op.pages
+                case ops.Move():
+                    pool = op.pool
+                    self.moves.update((pool, at.index, at.generation) for at in op.stamps)
+                case ops.PublishAnchor():
+                    anchor = op.anchor
+                    self._by_rid[op.rid].anchors[anchor.position] = anchor
+                case ops.SkipTokens():
+                    self._sequences[op.sequence].gaps = op.gaps
+                case ops.AddDrafts():
+                    drafts[op.sequence] = op.drafts
+                case ops.Forward():
+                    for row in op.rows:
                         self._sequences[row.sequence].rows.append(row)
                         if tokens := drafts.get(row.sequence):
                             self._sequences[row.sequence].drafts[row.start] = tokens

@@ -1,34 +1,11 @@
-"""Watches what goes into and out of the leader, and fails on anything that it must not do."""
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from devtools.simulator.model import expected_samples
-from runtime.protocol.messages import (
-    AbortRequest,
-    Command,
-    CommandResult,
-    FinishReason,
-    LeaderUpdate,
-    Pause,
-    RequestOutput,
-    SchedulerStats,
-    SubmitRequest,
-    ToLeader,
-)
-from runtime.protocol.plan import (
-    AddDrafts,
-    CloseSequence,
-    Flip,
-    Forward,
-    FutureToken,
-    OpenSequence,
-    Row,
-    Sample,
-    SkipTokens,
-    StepPlan,
-)
+from runtime.protocol import messages
+from runtime.protocol import plan as ops
+from runtime.protocol.plan import FutureToken, Row, Sample, StepPlan
 from runtime.scheduler.settings import SchedulerSettings
 
 # Far more steps than the longest simulated prompt takes in chunks of one token.
@@ -36,7 +13,7 @@ _MAX_SILENT_STEPS = 3000
 
 
 class Violation(Exception):
-    pass
+    """Raised when the simulated leader does something that it must not."""
 
 
 def require(condition: object, message: str) -> None:
@@ -46,12 +23,12 @@ def require(condition: object, message: str) -> None:
 
 @dataclass(eq=False)
 class RequestRecord:
-    """One request, as a client and the ranks saw it."""
+    """One simulated request, as its client and the ranks saw it."""
 
-    submit: SubmitRequest
+    submit: messages.SubmitRequest
     expected: Iterator[Sample] = field(default_factory=lambda: iter(()))  # of its latest attempt
     reply: list[int] = field(default_factory=list)
-    finish: FinishReason | None = None
+    finish: messages.FinishReason | None = None
     error: str | None = None
     cached_tokens: int = 0
     skipped_tokens: int = 0
@@ -62,11 +39,13 @@ class RequestRecord:
 
 
 class Auditor:
-    def __init__(self, settings: SchedulerSettings, stats: SchedulerStats) -> None:
+    """Checks all that goes into and out of a simulated leader, each token included."""
+
+    def __init__(self, settings: SchedulerSettings, stats: messages.SchedulerStats) -> None:
         self.records: dict[str, RequestRecord] = {}  # by rid
         self.open: dict[int, RequestRecord] = {}  # by key, until the last output
-        self.commands: dict[int, Command] = {}  # by ticket, until the reply
-        self.command_results: dict[int, CommandResult] = {}
+        self.commands: dict[int, messages.Command] = {}  # by ticket, until the reply
+        self.command_results: dict[int, messages.CommandResult] = {}
         self.stats = stats  # the latest
         self.seen: Counter[str] = Counter()  # what the plans and updates exercised
         self.corrupted = False  # refusals are violations until a fault has been planted
@@ -81,15 +60,15 @@ class Auditor:
     def work_to_do(self) -> bool:
         return bool(self.commands or (self.open and not self.stats.paused))
 
-    def sent(self, message: ToLeader) -> None:
+    def sent(self, message: messages.ToLeader) -> None:
         match message:
-            case SubmitRequest():
+            case messages.SubmitRequest():
                 self.records[message.rid] = self.open[message.key] = RequestRecord(message)
-            case AbortRequest() if message.key in self.open:
+            case messages.AbortRequest() if message.key in self.open:
                 self.open[message.key].may_abort = True
-            case Command():
+            case messages.Command():
                 self.commands[message.ticket] = message
-        if any(command.action == Pause("abort") for command in self.commands.values()):
+        if any(command.action == messages.Pause("abort") for command in self.commands.values()):
             for record in self.open.values():
                 record.may_abort = True
 
@@ -100,30 +79,30 @@ class Auditor:
         for operation in plan.operations:
             self.seen[type(operation).__name__] += 1
             match operation:
-                case Flip():
+                case ops.Flip():
                     require(operation.phase != self._phase, "a flip to the running layout")
                     self._phase = operation.phase
-                case OpenSequence():
+                case ops.OpenSequence():
                     self._sequences[operation.sequence] = self.records[operation.rid]
                     self._expect(self.records[operation.rid], [])
                     self.seen["resumes"] += operation.anchor is not None
-                case SkipTokens():
+                case ops.SkipTokens():
                     self._skip(self._sequences[operation.sequence], operation.gaps)
-                case AddDrafts():
+                case ops.AddDrafts():
                     self.seen["proposals"] += operation.propose > 0
-                case CloseSequence():
+                case ops.CloseSequence():
                     del self._sequences[operation.sequence]
-                case Forward():
+                case ops.Forward():
                     self._forward(operation.rows)
 
-    def told(self, update: LeaderUpdate) -> None:
+    def told(self, update: messages.LeaderUpdate) -> None:
         self.stats = update.stats
         require(self.corrupted or not self.stats.refusals, f"refusals: {self.stats.refusals}")
         for output in update.outputs:
             self._output(output)
-        for receipt in update.command_results:
-            require(self.commands.pop(receipt.ticket, None), f"a second receipt: {receipt}")
-            self.command_results[receipt.ticket] = receipt
+        for result in update.command_results:
+            require(self.commands.pop(result.ticket, None), f"a second result: {result}")
+            self.command_results[result.ticket] = result
             self._silent_steps = 0
         for flip in update.flips:
             require(flip.requests or flip.reason == "requested", f"a flip for nothing: {flip}")
@@ -161,7 +140,7 @@ class Auditor:
             stray = decodes if self._phase == "pp" else prefilled
             require(not stray, f"strict ran the wrong kind of work in {self._phase}")
 
-    def _output(self, output: RequestOutput) -> None:
+    def _output(self, output: messages.RequestOutput) -> None:
         self._silent_steps = 0
         require(output.key in self.open, f"an output after the last: {output}")
         record = self.open[output.key]

@@ -1,5 +1,3 @@
-"""A leader and its simulated ranks, with the queues between them in the caller's hands."""
-
 import logging
 from collections import deque
 from itertools import count
@@ -23,6 +21,8 @@ LOGGER.addHandler(logging.NullHandler())
 
 
 class SimCluster:
+    """The real leader with simulated ranks, and the queues between them in the caller's hands."""
+
     def __init__(
         self, settings: SchedulerSettings, wire: bool = True, canary: bool = False
     ) -> None:
@@ -40,7 +40,7 @@ class SimCluster:
 
     @property
     def idle(self) -> bool:
-        """Nothing is on its way to the leader."""
+        """Whether nothing is on its way to the leader."""
         return not (self.leader.in_flight or self.world.store.orders)
 
     def send(self, message: ToLeader) -> None:
@@ -54,7 +54,7 @@ class SimCluster:
         return self.audit.records[f"r{key}"]
 
     def command(self, action: Action) -> int:
-        """Returns its ticket."""
+        """Send an operator's action, and return its ticket."""
         self.send(Command(ticket := next(self._keys), action))
         return ticket
 
@@ -78,14 +78,14 @@ class SimCluster:
             self.results[result.rank].append(self._carry(result, StepResult))
 
     def deliver(self, rank: int) -> None:
-        """Hand the leader a rank's oldest verdict."""
+        """Hand the leader a rank's oldest step result."""
         in_flight = len(self.leader.in_flight)
         self.leader.commit(self.results[rank].popleft())
         if len(self.leader.in_flight) < in_flight:
             self._tell()
 
     def answer(self, order: FetchRequest | SaveRequest, give_up: bool = False) -> None:
-        """As the store's keeper."""
+        """Answer a fetch or a save, as the store server would."""
         self.send(self.world.store.answer(order, give_up))
 
     def step(self, seconds: float = 0.01) -> bool:
@@ -104,7 +104,7 @@ class SimCluster:
         return True
 
     def run(self) -> None:
-        """Until nothing is left to do; then nothing may be held, here or on any rank."""
+        """Step until nothing is left to do, and check that nothing is then held on any rank."""
         while self.step():
             pass
         self.leader.check_invariants()
@@ -113,12 +113,11 @@ class SimCluster:
         stats, cache = self.leader.stats(), self.leader.cache_manager.cache
         active = [counts[2] for counts in stats.pools.values()]
         require(not any((*active, stats.running, stats.waiting)), f"a leak at idle: {stats}")
-        require(not self.world.store.prefetches, "a leak at idle: parcels")
+        require(not self.world.store.prefetches, "a leak at idle: prefetches")
         for rank in self.world.ranks:
-            require(
-                not rank.plan_checker.sequences, f"a leak at idle: sequences on rank {rank.number}"
-            )
-            entries = rank.plan_checker.ledger.entries.get(cache.anchors.pool, [])
+            checker = rank.plan_checker
+            require(not checker.sequences, f"a leak at idle: sequences on rank {rank.number}")
+            entries = checker.ledger.entries.get(cache.anchors.pool, [])
             anchors = {index for index, entry in enumerate(entries) if entry and entry.anchor}
             cached = cache.anchors.blocks.keys()
             require(

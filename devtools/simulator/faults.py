@@ -32,6 +32,6 @@ def corrupt(cluster: SimCluster, rank: int, pool: Pool, index: int, fault: Fault
             entry.position += 1
         case "checksum":
             return
-    # A real entry changes only through the bookkeeper, which then walks the page tables again.
+    # A real entry changes only through the plan checker, which then walks the page tables again.
     for sequence in victim.plan_checker.sequences.values():
         sequence.checked_at = -1

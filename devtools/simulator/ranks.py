@@ -1,5 +1,3 @@
-"""Simulated ranks: a real bookkeeper each, and an executor whose cells are hashes."""
-
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
@@ -28,18 +26,20 @@ Memory = list[list[int]]  # [cell, page or slot]
 
 
 class SimRank:
+    """A simulated rank: a real plan checker, and pools whose cells are hashes."""
+
     def __init__(
         self,
         settings: SchedulerSettings,
         number: int,
-        markers: MarkerLog,
+        log: MarkerLog,
         canary: bool,
         store: SimStore,
     ) -> None:
         self.number = number
         self._store = store
         self.plan_checker = PlanChecker(
-            settings.capacities, settings.page_size, settings.first_phase, markers, store.labels
+            settings.capacities, settings.page_size, settings.first_phase, log, store.labels
         )
         self._size = settings.page_size
         self._cells = {
@@ -66,17 +66,17 @@ class SimRank:
         """All that is kept per cell, and so travels with it."""
         return [self.memory[pool], self._sums[pool]] if self._sums else [self.memory[pool]]
 
-    def keep_up(self, work: StepWork) -> None:
+    def run_upkeep(self, work: StepWork) -> None:
         for each in work.upkeep:
             if isinstance(each, DraftAcceptance):
                 self.accept(each)
             elif isinstance(each, AnchorQuantization):
-                self.narrow(each)
+                self.quantize(each)
             else:
                 self.export(each)
 
     def accept(self, acceptance: DraftAcceptance) -> None:
-        """A sum cannot lose a row, so here the pages too are written only now."""
+        """Apply accepted drafts. A sum cannot lose a row, so the pages too are written only now."""
         for chunk in acceptance.chunks:
             if (slot := chunk.sequence.slot) is not None:
                 self.verify("state", [slot.index], acceptance.phase, chunk.sequence)
@@ -94,21 +94,20 @@ class SimRank:
                 out.ticket, out.pool, at, out.labels[at] if sound else None, cells
             )
 
-    def narrow(self, narrowing: AnchorQuantization) -> None:
-        """Hashes lose nothing, but the state's slot is spoilt as a real one is."""
-        self._copy("state", narrowing.source, "anchor", narrowing.target)
+    def quantize(self, quantization: AnchorQuantization) -> None:
+        """Copy a state to the anchor pool. Hashes lose nothing, but the slot is overwritten too."""
+        self._copy("state", quantization.source, "anchor", quantization.target)
         for column in self.memory["state"]:
-            column[narrowing.source] += 1
+            column[quantization.source] += 1
 
     def load(self, work: StepWork) -> None:
         for incoming in work.loads:
             for pool, indices in incoming.indices.items():
                 entries = self._store.prefetches[incoming.ticket][kind(pool)]
+                owned = self._cells[pool, work.phase]
                 for index, entry in zip(reversed(indices), reversed(entries), strict=False):
                     for memory in self.memories(pool):
-                        for column, cell in zip(
-                            memory, self._cells[pool, work.phase], strict=False
-                        ):
+                        for column, cell in zip(memory, owned, strict=False):
                             column[index] = entry.cells[cell]
 
     def restore(self, work: StepWork) -> None:
@@ -162,16 +161,13 @@ class SimRank:
 
 
 class SimRanks:
-    """Runs each plan on all ranks at once. A rank's work depends on the order of plans and not on
-    their timing, so a lagging rank is one whose verdicts come late."""
+    """Runs each plan on all simulated ranks at once. A rank's work depends on the order of plans
+    and not on their timing, so a lagging rank is one whose results come late."""
 
     def __init__(self, settings: SchedulerSettings, markers: list[MarkerLog], canary: bool) -> None:
         self.store = SimStore(settings)
-        self.ranks = [
-            SimRank(settings, number, each, canary, self.store)
-            for number, each in enumerate(markers)
-        ]
-        self._skimmed: list[int] = []
+        self.ranks = [SimRank(settings, *each, canary, self.store) for each in enumerate(markers)]
+        self._scored: list[int] = []
         self._layouts = layouts = settings.layouts
         self._routes = {
             (pool, phase): [
@@ -200,11 +196,11 @@ class SimRanks:
         }
 
     def execute(self, plan: StepPlan) -> list[StepResult]:
-        """Each rank's verdict."""
+        """Run a plan, and return each rank's step result."""
         works = [rank.plan_checker.prepare(plan) for rank in self.ranks]
         phase = works[0].phase
         for rank, work in zip(self.ranks, works, strict=True):
-            rank.keep_up(work)
+            rank.run_upkeep(work)
         for transfer in works[0].transfers:
             self.move(transfer.pool, transfer.indices, phase)
             for rank in self.ranks:
@@ -233,7 +229,7 @@ class SimRanks:
             for chunk, sample in zip(sampling, samples, strict=True)
             if chunk.propose
         ]
-        relevance = self._skim(works[0].skim)
+        relevance = self._score_tokens(works[0].skim)
         return [
             StepResult(
                 plan.step,
@@ -259,12 +255,12 @@ class SimRanks:
                 for index, cell in zip(indices, cells, strict=True):
                     column[index] = cell
 
-    def _skim(self, skim: ScoreTokens | None) -> list[float]:
-        if skim is None:
+    def _score_tokens(self, scoring: ScoreTokens | None) -> list[float]:
+        if scoring is None:
             return []
-        self._skimmed = (self._skimmed if skim.start else []) + skim.tokens
-        require(len(self._skimmed) == skim.start + len(skim.tokens), "a skim out of turn")
-        return model.relevance(self._skimmed) if len(self._skimmed) == skim.length else []
+        self._scored = (self._scored if scoring.start else []) + scoring.tokens
+        require(len(self._scored) == scoring.start + len(scoring.tokens), "a piece out of turn")
+        return model.relevance(self._scored) if len(self._scored) == scoring.length else []
 
     def _forward(self, chunks: tuple[Chunk, ...], phase: Phase) -> list[int]:
         """One row, as each rank sees it. Returns its tokens' residuals."""

@@ -1,6 +1,7 @@
 """The settings of simulated servers: described briefly, or drawn from a seed."""
 
 from random import Random
+from typing import Any
 
 from devtools.models.geometry import toy_geometry
 from devtools.simulator.model import VOCABULARY
@@ -19,6 +20,7 @@ from runtime.scheduler.sparse.selection import BLOCK, choose
 from runtime.scheduler.speculative.drafters import DRAFTERS
 
 _MIXERS = {"a": Axis.KV_HEAD, "g": Axis.STATE_HEAD}
+_DEFAULTS: dict[str, Any] = {"chunk_size": 16, "min_chunk": 4, "max_running": 8}
 
 
 def make_settings(
@@ -35,23 +37,19 @@ def make_settings(
     anchors: int = 0,
     page_size: int = 4,
     state_tokens: int = 16,
-    chunk_size: int = 16,
-    min_chunk: int = 4,
-    max_running: int = 8,
     policy: str = "strict",
     max_decode_stall: float = 0.05,
     prefix_cache: bool = True,
     overlap: bool = True,
     link: float = 1.0,
     write_window: int | None = None,
-    speculation: SpeculationSettings | None = None,
-    sparse: SparseSettings | None = None,
+    **fields: Any,
 ) -> SchedulerSettings:
     """`layers` has an "a" for each attention layer and a "g" for each recurrent one. One head's
     state is as large as the keys and values of `state_tokens` tokens. `link` scales the time of
     all that crosses between ranks. There is a page store if it has a `write_window`. The draft
     head of "NEXTN" proposes, but has no bytes of its own. With `anchors`, they have a pool of so
-    many slots."""
+    many slots. `fields` are those of `SchedulerSettings`."""
     mixers = tuple(_MIXERS[letter] for letter in layers)
     hybrid = Axis.STATE_HEAD in mixers
     geometry = toy_geometry(mixers, kv_heads, state_heads if hybrid else 0, 64, VOCABULARY)
@@ -65,8 +63,8 @@ def make_settings(
     if hybrid:
         shapes["state"], capacities["state"] = _shape(Axis.STATE_HEAD, state_tokens), slots
     if hybrid and anchors:
-        narrow = _shape(Axis.STATE_HEAD, -(-state_tokens // 4))
-        shapes["anchor"], capacities["anchor"] = narrow, anchors
+        int8 = _shape(Axis.STATE_HEAD, -(-state_tokens // 4))
+        shapes["anchor"], capacities["anchor"] = int8, anchors
     store = StoreSettings(0.0, write_window, read_window=write_window) if write_window else None
     return SchedulerSettings(
         layouts=layouts,
@@ -74,17 +72,13 @@ def make_settings(
         capacities=capacities,
         context_length=pages * page_size,
         page_size=page_size,
-        chunk_size=chunk_size,
-        min_chunk=min_chunk,
-        max_running=max_running,
         policy=policy,
         max_decode_stall=max_decode_stall,
         prefix_cache=prefix_cache,
         overlap=overlap,
         costs=_costs(layouts, link) if POLICIES[policy].weighs_costs and len(layouts) > 1 else None,
         store=store if prefix_cache else None,
-        speculation=speculation,
-        sparse=sparse,
+        **_DEFAULTS | fields,
     )
 
 

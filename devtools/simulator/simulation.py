@@ -1,5 +1,3 @@
-"""One run: a server, its traffic, its faults and the order of all events, from one seed."""
-
 from collections import Counter
 from dataclasses import replace
 from random import Random
@@ -13,11 +11,11 @@ from runtime.protocol.messages import Continue, FlushCache
 
 
 class SeedFailure(Exception):
-    """Says what went wrong, and how to replay it."""
+    """Raised when a simulation fails, with the command that replays its seed."""
 
 
 def simulate(seed: int, flip_heavy: bool = False) -> Counter[str]:
-    """Returns what the run exercised."""
+    """Run one seed, and count the features that it exercised."""
     try:
         return Simulation(Random(seed), flip_heavy).run()
     except Exception as error:
@@ -28,6 +26,8 @@ def simulate(seed: int, flip_heavy: bool = False) -> Counter[str]:
 
 
 class Simulation:
+    """One simulated run: a server, its traffic, its faults and the order of events, from a seed."""
+
     def __init__(self, rng: Random, flip_heavy: bool) -> None:
         self._rng = rng
         settings = draw_settings(rng)
@@ -79,7 +79,7 @@ class Simulation:
         )
 
     def _advance(self) -> bool:
-        """Give the leader, the ranks and each rank's verdicts a chance. False once idle."""
+        """Give the leader, the ranks and each rank's results a chance. Returns False once idle."""
         cluster, rng = self._cluster, self._rng
         cluster.now += rng.random() * 0.01
         while rng.random() < 0.8:
@@ -105,6 +105,6 @@ class Simulation:
     def _corrupt(self) -> None:
         cluster, rng = self._cluster, self._rng
         pool = rng.choice(list(cluster.settings.capacities))
-        if in_use := list(cluster.leader.cache_manager.cache.allocator(pool).blocks):
+        if in_use := list(cluster.leader.cache_manager.cache.pools[pool].blocks):
             rank = rng.randrange(cluster.settings.ranks)
             corrupt(cluster, rank, pool, rng.choice(in_use), rng.choice(self._faults))

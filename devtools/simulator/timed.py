@@ -1,5 +1,3 @@
-"""The real leader on a virtual clock, against ranks that only take the time that `Costs` say."""
-
 import heapq
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +20,8 @@ _SAMPLE = Sample([TOKEN], [-1.0])
 
 @dataclass
 class TimedStream:
+    """When one request of a `TimedServer` was sent, and when its tokens came."""
+
     sent: float
     then: "Callable[[TimedStream], None] | None"
     times: list[float] = field(default_factory=list)  # of its tokens
@@ -33,9 +33,12 @@ class TimedStream:
 
 
 class TimedServer:
-    """`truth` is what steps really take, which `settings.costs`, the leader's seed, need not be.
-    For a server with one layout, it is keyed by that layout's phase. A skimmed token costs what
-    any other does, which is the most that a draft model worth using can take."""
+    """The real leader on a virtual clock, against ranks that only take the time `Costs` say.
+
+    `truth` is what steps really take, which `settings.costs` need not be. With one layout, it is
+    keyed by that layout's phase. A token costs the token scorer what it costs the model, which is
+    the most that one worth using can take.
+    """
 
     def __init__(self, settings: SchedulerSettings, truth: Costs) -> None:
         self.now = 0.0
@@ -90,14 +93,14 @@ class TimedServer:
         moving = size * truth.seconds_per_byte + (truth.flip_seconds if plan.flip else 0.0)
         # A move needs every rank, so it waits for the pipeline to empty.
         start = last_end + moving if moving else max(self.now, self._first_stage_free)
-        tokens = plan.tokens + plan.skimmed
+        tokens = plan.tokens + plan.scored
         slowest, latency = (
             curve(tokens) if tokens else 0.0 for curve in (costs.slowest, costs.latency)
         )
         self._first_stage_free = start + slowest
         seconds = (latency - (costs.stages - 1) * costs.link_seconds * tokens) / costs.stages
         samples = [_SAMPLE for row in plan.rows if row.output_index is not None]
-        relevance = [1.0] * plan.skim[1].length if plan.skim else []
+        relevance = [1.0] * plan.scoring[1].length if plan.scoring else []
         scored = [list(row.targets) for row in plan.rows if row.targets]
         outcome: dict[str, Any] = {"relevance": relevance}
         outcome["prompt_logprobs"] = [Sample(targets, [-1.0] * len(targets)) for targets in scored]

@@ -1,5 +1,3 @@
-"""What clients and an operator do to a simulated server."""
-
 from random import Random
 
 from devtools.simulator.audit import RequestRecord
@@ -19,7 +17,10 @@ _ACTIONS: list[Action] = [
 
 
 class Traffic:
-    """Each seed leaves some kinds of event out, so that the others get to run undisturbed."""
+    """Sends a simulated server random requests, aborts and operators' commands.
+
+    Each seed leaves some kinds of event out, so that the others get to run undisturbed.
+    """
 
     def __init__(self, rng: Random, cluster: SimCluster) -> None:
         self._rng = rng
@@ -45,11 +46,11 @@ class Traffic:
         salt = rng.choice(self._salts)
         for _ in range(rng.choice([1, 1, 1, 2, 4])):
             prompt = (stem + self._text(rng.choice([0, 1, 2, 5, 12])))[: self._longest - 1] or [0]
-            most = self._longest - len(prompt)
+            limit = self._longest - len(prompt)
             if rng.random() < 0.02:
                 reply = self._cluster.settings.context_length  # too large
             else:
-                reply = min(most, rng.choice([1, 2, 3, 6, 12, 24]))
+                reply = min(limit, rng.choice([1, 2, 3, 6, 12, 24]))
             record = self._cluster.submit(
                 prompt,
                 reply,

@@ -1,5 +1,3 @@
-"""The leader's account of one pool: each page or slot is free, cached or active."""
-
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -11,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Block(Struct, eq=False, gc=False):
-    """One tenancy of a page or slot, from its claim until it is free again."""
+    """One KV page or state slot in the leader's accounts, from its claim until it is free again."""
 
     pool: Pool
     index: int
@@ -29,6 +27,8 @@ class Block(Struct, eq=False, gc=False):
 
 
 class BlockAllocator:
+    """Allocates one pool's pages or slots by reference count: each is free, cached or active."""
+
     def __init__(self, pool: Pool, capacity: int) -> None:
         self.pool = pool
         self.capacity = capacity
@@ -40,11 +40,11 @@ class BlockAllocator:
 
     @property
     def available(self) -> int:
-        """Free, or to be had by eviction."""
+        """The number of blocks that are free, or can be had by eviction."""
         return len(self.free) + self.cached
 
     def counts(self) -> tuple[int, int, int]:
-        """Free, cached and active."""
+        """Count the free, the cached and the active blocks."""
         return len(self.free), self.cached, self.capacity - self.available
 
     def find(self, index: int, generation: int) -> Block | None:

@@ -1,5 +1,3 @@
-"""A queue of candidates for eviction, whose scores may change."""
-
 import heapq
 from collections.abc import Callable, Hashable
 from itertools import count
@@ -9,8 +7,10 @@ T = TypeVar("T", bound=Hashable)
 
 
 class EvictionQueue(Generic[T]):
-    """Yields the lowest score first. A score that fell must be `put` again; one that rose is
-    noticed when its turn comes."""
+    """A priority queue of candidates for eviction, lowest score first, whose scores may change.
+
+    A score that fell must be `put` again; one that rose is noticed when its turn comes.
+    """
 
     def __init__(self, score: Callable[[T], float]) -> None:
         self._score = score

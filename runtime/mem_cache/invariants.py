@@ -12,20 +12,21 @@ _MAX_FINDINGS = 10
 
 
 class InvariantError(Exception):
-    """The leader's accounts are wrong, so no later answer could be trusted."""
+    """Raised when the leader's account of pages and slots is wrong, so no answer can be trusted."""
 
 
 class BlockRef(NamedTuple):
+    """A page or slot, and the request that says it holds it."""
+
     owner: str
-    pool: Pool
     block: Block
 
 
-def check_invariants(cache: PrefixCache, holdings: Iterable[BlockRef]) -> None:
-    """`holdings` is what the attempts say they hold, which is compared with the counts."""
-    holdings, nodes = list(holdings), list(cache.nodes())
+def check_invariants(cache: PrefixCache, refs: Iterable[BlockRef]) -> None:
+    """Compare the allocators' counts with the prefix cache and with what the attempts hold."""
+    refs, nodes = list(refs), list(cache.nodes())
     findings = [
-        *(each for pool in cache.pools for each in _check_pool(pool, cache, nodes, holdings)),
+        *(each for pool in cache.pools for each in _check_pool(pool, cache, nodes, refs)),
         *_check_evictable(cache, nodes),
     ]
     if findings:
@@ -33,14 +34,14 @@ def check_invariants(cache: PrefixCache, holdings: Iterable[BlockRef]) -> None:
 
 
 def _check_pool(
-    pool: Pool, cache: PrefixCache, nodes: list[RadixNode], holdings: list[BlockRef]
+    pool: Pool, cache: PrefixCache, nodes: list[RadixNode], refs: list[BlockRef]
 ) -> Iterator[str]:
-    allocator = cache.allocator(pool)
+    allocator = cache.pools[pool]
     free = Counter(allocator.free)
     users: dict[int, list[BlockRef]] = defaultdict(list)
-    for holding in holdings:
-        if holding.pool == pool:
-            users[holding.block.index].append(holding)
+    for ref in refs:
+        if ref.block.pool == pool:
+            users[ref.block.index].append(ref)
     cached: dict[int, list[tuple[RadixNode, Block]]] = defaultdict(list)
     for node in nodes:
         block = node.page if pool == "kv" else node.anchor if allocator is cache.anchors else None
@@ -56,7 +57,7 @@ def _check_pool(
             sound = (
                 not free[index]
                 and block.users == len(held)
-                and all(holding.block is block for holding in held)
+                and all(ref.block is block for ref in held)
                 # Only the cache's blocks are immutable, so only they may be shared.
                 and (kept == [(block.node, block)] if block.node else not kept and len(held) == 1)
             )
@@ -64,7 +65,7 @@ def _check_pool(
             owners = [
                 *["the free list"] * free[index],
                 *(f"the cache at page {node.depth}" for node, _ in kept),
-                *(holding.owner for holding in held),
+                *(ref.owner for ref in held),
             ]
             yield (
                 f"{pool} {index} counts {block.users if block else 0} user(s) and is held by "

@@ -1,14 +1,12 @@
-"""One rank's own record of what it wrote in each page and slot."""
-
 from msgspec import Struct
 
 from runtime.protocol.plan import Phase, Pool, RefusalReason, Stamp
 
 
 class LedgerEntry(Struct, gc=False):
-    """Only the generation comes from a plan. The rest is derived from the tokens that were run."""
+    """What one rank wrote in one page or slot, derived from the tokens that it ran."""
 
-    generation: int
+    generation: int  # the only field that comes from a plan
     layout: Phase | None = None
     position: int = 0
     digest: int = 0
@@ -17,13 +15,15 @@ class LedgerEntry(Struct, gc=False):
 
 
 class Ledger:
+    """One rank's own record of what each page and slot holds, against which it checks stamps."""
+
     def __init__(self, capacities: dict[Pool, int]) -> None:
         self.entries: dict[Pool, list[LedgerEntry | None]] = {
             pool: [None] * capacity for pool, capacity in capacities.items()
         }
 
     def compare(self, pool: Pool, stamp: Stamp) -> RefusalReason | None:
-        """Why the bytes are not what the stamp says, if they are not."""
+        """Return why the bytes are not what the stamp says, or None if they are."""
         entry = self.entries[pool][stamp.index]
         if entry is None:
             return "missing"
@@ -36,7 +36,7 @@ class Ledger:
         return "tokens" if entry.digest != stamp.digest else None
 
     def compare_shared(self, pool: Pool, stamp: Stamp) -> RefusalReason | None:
-        """Likewise, for bytes that are to serve others than their writer."""
+        """Like `compare`, but also refuse sparse bytes, which may serve only their writer."""
         reason = self.compare(pool, stamp)
         return "sparse" if reason is None and self.entry(pool, stamp.index).sparse else reason
 
@@ -51,7 +51,7 @@ class Ledger:
         return None
 
     def entry(self, pool: Pool, index: int) -> LedgerEntry:
-        """One that has just been compared or claimed."""
+        """Return an entry that has just been compared or claimed."""
         entry = self.entries[pool][index]
         assert entry is not None
         return entry

@@ -1,9 +1,3 @@
-"""The prefix cache: a radix tree with one node per page, and anchors on some of the nodes.
-
-An attempt that holds a cached page holds all the pages before it. So every page that only the
-cache holds can be reached by evicting leaves, and `BlockAllocator.available` is exact.
-"""
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import log2
@@ -20,8 +14,11 @@ _USELESS = -(2.0**40)
 
 
 class RadixNode(Struct, eq=False, gc=False):
-    """The garbage collector would stall a step to walk a large tree, so it is not shown nodes or
-    blocks, and `prune` undoes their cycles."""
+    """One cached page in the prefix cache's radix tree, with its anchor if it has one.
+
+    The garbage collector would stall a step to walk a large tree, so it is not shown nodes or
+    blocks, and `prune` undoes their cycles.
+    """
 
     parent: "RadixNode | None"
     key: bytes
@@ -36,15 +33,13 @@ class RadixNode(Struct, eq=False, gc=False):
     def evicted(self) -> bool:
         return self.page.node is not self
 
-    def blocks(self) -> Iterator[tuple[Pool, Block]]:
-        yield "kv", self.page
-        if self.anchor is not None:
-            yield self.anchor.pool, self.anchor
+    def blocks(self) -> list[Block]:
+        return [self.page] if self.anchor is None else [self.page, self.anchor]
 
 
 @dataclass(frozen=True, slots=True)
 class Prefetch:
-    """What the page store has brought to every rank's staging. Lengths are in pages."""
+    """A prefix that the page store has brought to every rank's host memory, counted in pages."""
 
     ticket: int
     hit: int  # what the device could resume from without it
@@ -55,9 +50,9 @@ class Prefetch:
 
 @dataclass(frozen=True, slots=True)
 class CacheHit:
-    """Pages and, on a hybrid, the anchor at exactly their end. Or nothing.
+    """The cached prefix that a request resumes from: pages, and on a hybrid their end's anchor.
 
-    With a parcel, the last pages and the anchor are yet to be loaded, into blocks of their own.
+    With a prefetch, the last pages and the anchor are yet to be loaded, into blocks of their own.
     """
 
     pages: tuple[Block, ...] = ()
@@ -70,6 +65,12 @@ class CacheHit:
 
 
 class PrefixCache:
+    """The prefix cache: a radix tree with one node per page, and anchors on some of the nodes.
+
+    An attempt that holds a cached page holds all the pages before it. So every page that only the
+    cache holds can be reached by evicting leaves, and `BlockAllocator.available` is exact.
+    """
+
     def __init__(
         self,
         pages: int,
@@ -90,7 +91,8 @@ class PrefixCache:
         self._on_anchor_dropped = on_anchor_dropped
         # Time is counted in attempts begun, so that chunking cannot change what is evicted.
         self._clock = 0
-        # An entry that saves twice as much for its bytes is kept for this much longer.
+        # score = last use + half_life * log2(worth), and the lowest is evicted. With 40 slots, an
+        # anchor that saves 8 pages outlives one that saves 4 by 10 attempts.
         self._half_life = max(1.0, self.anchors.capacity / 4)
         self.idle_leaves: EvictionQueue[RadixNode] = EvictionQueue(self._leaf_score)
         self.idle_anchors: EvictionQueue[RadixNode] = EvictionQueue(self._anchor_score)
@@ -99,12 +101,9 @@ class PrefixCache:
     def hybrid(self) -> bool:
         return self.slots.capacity > 0
 
-    def allocator(self, pool: Pool) -> BlockAllocator:
-        return self.pools[pool]
-
-    def match(self, chain: TokenChain, max_pages: int) -> tuple[CacheHit, int]:
-        """The longest hit, and how many pages matched, which is more if an anchor is lacking."""
-        pages = self.pages_along(chain, max_pages)
+    def match(self, chain: TokenChain) -> tuple[CacheHit, int]:
+        """Return the longest hit, and the pages that matched: more, if an anchor is missing."""
+        pages = self.pages_along(chain, chain.resumable_pages)
         if not self.hybrid:
             return CacheHit(pages), len(pages)
         node = pages[-1].node if pages else None
@@ -121,7 +120,7 @@ class PrefixCache:
         return tuple(pages)
 
     def hold(self, hit: CacheHit) -> None:
-        """Begin an attempt: nothing of its hit is evicted until it is released."""
+        """Lock a new attempt's hit: nothing of it is evicted until it is released."""
         self._clock += 1
         for page in hit.pages:
             self._hold_page(page)
@@ -130,7 +129,7 @@ class PrefixCache:
             self.idle_anchors.discard(node)
 
     def claim_page(self) -> Block:
-        """A blank page. The caller has seen that one is available."""
+        """Allocate a blank page, evicting if need be. The caller has seen that one is available."""
         if not self.pages.free:
             node = self.idle_leaves.pop()
             self.evictions["kv"] += 1
@@ -138,11 +137,12 @@ class PrefixCache:
             self.prune(node)
         return self.pages.claim()
 
-    def claim_slot(self) -> Block:
-        return self._claim_state(self.slots)
-
-    def claim_anchor(self) -> Block:
-        return self._claim_state(self.anchors)
+    def claim_slot(self, allocator: BlockAllocator) -> Block:
+        """Allocate a slot of `slots` or `anchors`, evicting an idle anchor if none is free."""
+        if not allocator.free:
+            self.evictions[allocator.pool] += 1
+            self.drop_anchor(self.idle_anchors.pop())
+        return allocator.claim()
 
     def release_page(self, page: Block) -> None:
         self.pages.release(page)
@@ -151,7 +151,7 @@ class PrefixCache:
             self._offer_leaf(node)
 
     def release_slot(self, slot: Block) -> None:
-        """A running state's, or an anchor's."""
+        """Release a running state's slot, or an anchor's."""
         self.pools[slot.pool].release(slot)
         if (node := slot.node) is not None and slot.users == 0:
             node.anchor_used = self._clock
@@ -179,14 +179,14 @@ class PrefixCache:
 
     def publish(self, page: Block, slot: Block) -> Block | None:
         """Take over an attempt's slot, which holds the state at the end of a cached page. Returns
-        the new anchor, if there is one: that slot, or the one that it must be narrowed into."""
+        the new anchor, if there is one: that slot, or the one that it must be quantized into."""
         assert page.node is not None
         anchor = slot
         if slot.pool != self.anchors.pool and page.node.anchor is None:
             self.release_slot(slot)
             if not self.anchors.available:
                 return None
-            anchor = self.claim_anchor()
+            anchor = self.claim_slot(self.anchors)
             anchor.layout = slot.layout
         return anchor if self.insert_anchor(page, anchor) else None
 
@@ -235,13 +235,6 @@ class PrefixCache:
     def _children(self, node: RadixNode | None) -> dict[bytes, RadixNode]:
         return self._roots if node is None else node.children
 
-    def _claim_state(self, allocator: BlockAllocator) -> Block:
-        """A pool with none free has one available only if it holds the anchors."""
-        if not allocator.free:
-            self.evictions[allocator.pool] += 1
-            self.drop_anchor(self.idle_anchors.pop())
-        return allocator.claim()
-
     def _hold_page(self, page: Block) -> None:
         if page.users == 0 and page.node is not None:
             self.idle_leaves.discard(page.node)
@@ -264,7 +257,7 @@ class PrefixCache:
 
 
 def _pages_saved(node: RadixNode) -> int:
-    """What a resume would recompute without this node's anchor."""
+    """Count the pages that a resume would recompute without this node's anchor."""
     earlier = node.parent
     while earlier is not None and earlier.anchor is None:
         earlier = earlier.parent

@@ -27,7 +27,7 @@ _ALIGNMENT = 256  # what a GPU's own allocator guarantees, and matrix libraries 
 # torch rounds pinned memory up to a power of two, which pieces of this size do not suffer from.
 _PIECE = 32 << 20
 
-_Piece = tuple[Tensor, Tensor]  # in the arena, and on the host
+_Copy = tuple[Tensor, Tensor]  # in the arena, and on the host
 
 
 def _aligned(size: int) -> int:
@@ -35,9 +35,9 @@ def _aligned(size: int) -> int:
 
 
 class WeightRefill:
-    """The copies that one step must wait for: none, unless it is the first in its layout."""
+    """The weight copies from host to arena that the first step after a flip must wait for."""
 
-    def __init__(self, device: Device, pieces: Mapping[WeightGroup, list[_Piece]]) -> None:
+    def __init__(self, device: Device, pieces: Mapping[WeightGroup, list[_Copy]]) -> None:
         self.bytes = sum(len(target) for part in pieces.values() for target, _ in part)
         self._device = device
         self._pending: dict[WeightGroup, list[Event]] = {}
@@ -50,7 +50,7 @@ class WeightRefill:
             self._start = began, device.mark()
 
     def wait(self, part: WeightGroup) -> None:
-        """Kernels launched from now on may read this part."""
+        """Make the kernels launched from now on wait until this part is refilled."""
         if part in self._pending:
             began = self._device.mark()
             for copied in self._pending.pop(part):
@@ -62,16 +62,18 @@ class WeightRefill:
             self.wait(part)
 
     def stalled_seconds(self) -> float:
-        """For which kernels waited. Known once the step is done."""
+        """Return how long kernels waited for copies. Call it once the step is done."""
         return sum(ended.seconds_since(began) for began, ended in self._stalls)
 
     def exposed_seconds(self) -> float:
-        """The stalls, and starting the copies, which on a CPU is making them."""
+        """Return the stalls plus the time to start the copies, which on a CPU is to make them."""
         starting = self._start[1].seconds_since(self._start[0]) if self._start else 0.0
         return starting + self.stalled_seconds()
 
 
 class Arena:
+    """One rank's device memory for both layouts' weights, which overlap where they do not fit."""
+
     def __init__(
         self, device: Device, matrices: Mapping[Phase, Sequence[int]], swapped: float
     ) -> None:
@@ -87,11 +89,11 @@ class Arena:
         self._overlap = range(sizes[self._lower] - overlap, sizes[self._lower])
         self._taken = dict.fromkeys(sizes, 0)
         self._spans: dict[Phase, dict[WeightGroup, range]] = {phase: {} for phase in sizes}
-        self._pieces: dict[Phase, dict[WeightGroup, list[_Piece]]] = {phase: {} for phase in sizes}
+        self._pieces: dict[Phase, dict[WeightGroup, list[_Copy]]] = {phase: {} for phase in sizes}
         self._held = self._lower
 
     def load(self, phase: Phase, write: Callable[[PlaceWeights], T]) -> T:
-        """`write` places a layout's matrices in the order of their use, and fills them."""
+        """Load a layout: `write` places its matrices in the order of their use, and fills them."""
         result = write(partial(self._take, phase))
         assert self._taken[phase] == self._sizes[phase], "the kernels took less than they said"
         for part, span in self._spans[phase].items():
@@ -103,8 +105,8 @@ class Arena:
         return result
 
     def refill(self, phase: Phase) -> WeightRefill:
-        """Copies start after the kernels launched so far, which may read the other layout. The
-        caller must have waited for all of the last refill."""
+        """Start copying a layout's overlap back, after the kernels launched so far, which may read
+        the other layout. The caller must have waited for all of the last refill."""
         stale, self._held = phase != self._held, phase
         return WeightRefill(self._device, self._pieces[phase] if stale else {})
 

@@ -1,5 +1,3 @@
-"""Holds the running phase and its history, and asks the policy what comes next."""
-
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +7,8 @@ from runtime.protocol.plan import Phase
 
 
 class PlannedFlip(NamedTuple):
+    """A flip that the controller has decided on, as a step's plan carries it."""
+
     phase: Phase
     epoch: int
     reason: str
@@ -16,6 +16,8 @@ class PlannedFlip(NamedTuple):
 
 
 class FlipController:
+    """Holds the running phase and its history, and asks the flip policy before each step."""
+
     def __init__(
         self, policy: Callable[[PolicyInput], FlipDecision], phase: Phase, max_stall: float
     ) -> None:
@@ -35,12 +37,7 @@ class FlipController:
         self._draining_since: float | None = None
 
     def decide(
-        self,
-        prefill_tokens: int,
-        decodes: int,
-        stall: float,
-        outlook: WorkForecast | None,
-        now: float,
+        self, prefill_tokens: int, decodes: int, stall: float, work: WorkForecast | None, now: float
     ) -> FlipDecision:
         self._stall = stall
         decision = self._policy(
@@ -54,7 +51,7 @@ class FlipController:
                 self._last_stall,
                 self._max_stall,
                 "pp" if self._pp_favour > 0.5 else "tp",
-                outlook,
+                work,
             )
         )
         if self._idle and decision.favours is not None:
@@ -70,7 +67,7 @@ class FlipController:
         return decision
 
     def want(self, phase: Phase, now: float) -> None:
-        """A flip's drain begins when the other phase is first wanted."""
+        """Note which phase is wanted. A flip's drain is timed from the first wish for the other."""
         if phase == self.phase:
             self._draining_since = None
         elif self._draining_since is None:

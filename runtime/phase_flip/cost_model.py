@@ -1,9 +1,8 @@
-"""The probe's costs, kept true by what real steps and moves take."""
-
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 from math import sqrt
+from operator import mul
 
 from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.protocol.plan import Phase
@@ -17,6 +16,8 @@ _MIN_MOVE_BYTES = 256 << 10  # a smaller move measures latency, not the link
 
 
 class CostModel:
+    """Predicts the time of steps and moves: the boot probe's costs, corrected by real timings."""
+
     def __init__(self, seed: Costs) -> None:
         self._seed = seed
         self._shared = 1.0
@@ -31,7 +32,7 @@ class CostModel:
         return Costs(layouts, self._seconds_per_byte, self._flip_seconds)
 
     def observe_step(self, phase: Phase, tokens: int, rank_seconds: Sequence[float]) -> None:
-        """`rank_seconds` are in rank order, so a stage's are together."""
+        """Learn from a step. `rank_seconds` are in rank order, so a stage's are together."""
         seed, own = self._seed.layouts[phase], self._own[phase]
         size = len(rank_seconds) // seed.stages
         stages = (max(rank_seconds[at : at + size]) for at in range(0, len(rank_seconds), size))
@@ -44,7 +45,7 @@ class CostModel:
         own[nearest] *= error**_OWN_RATE
 
     def observe_move(self, size: int, seconds: float) -> None:
-        """Of a flip. Other moves find the pipeline busy, so their time includes a wait."""
+        """Learn from a flip's move. Other moves find the pipeline busy, and so include a wait."""
         fixed = self._flip_seconds
         if size >= _MIN_MOVE_BYTES:
             error = _bounded((seconds - fixed) / (size * self._seconds_per_byte))
@@ -55,9 +56,7 @@ class CostModel:
     def _layout(self, phase: Phase) -> LayoutCosts:
         seed, factors = self._seed.layouts[phase], [self._shared * x for x in self._own[phase]]
         slowest, latency = (
-            TimeCurve(
-                curve.tokens, tuple(a * b for a, b in zip(curve.seconds, factors, strict=True))
-            )
+            TimeCurve(curve.tokens, tuple(map(mul, curve.seconds, factors)))
             for curve in (seed.slowest, seed.latency)
         )
         return LayoutCosts(seed.stages, slowest, latency, seed.link_seconds)

@@ -9,15 +9,16 @@ from runtime.protocol.plan import Phase, WireStruct
 _CUTS_PER_STAGE = 16
 
 
-def chunk_tokens(backlog: int, stages: int, least: int, most: int) -> int:
-    """How many prompt tokens go into one step."""
+def chunk_tokens(backlog: int, stages: int, min_chunk: int, max_chunk: int) -> int:
+    """Return the prompt tokens for one step: backlog / (16 * (stages - 1)), within the limits. So
+    8,000 tokens on two stages run in chunks of 500."""
     if stages == 1:
-        return most
-    return min(most, max(least, -(-backlog // (_CUTS_PER_STAGE * (stages - 1)))))
+        return max_chunk
+    return min(max_chunk, max(min_chunk, -(-backlog // (_CUTS_PER_STAGE * (stages - 1)))))
 
 
 class TimeCurve(WireStruct, frozen=True):
-    """Seconds as a function of a step's tokens: straight between the points, and beyond them."""
+    """A step's seconds as a piecewise linear function of its tokens."""
 
     tokens: tuple[int, ...]  # ascending from 1; at least two
     seconds: tuple[float, ...]
@@ -28,13 +29,15 @@ class TimeCurve(WireStruct, frozen=True):
         return y0 + max(0.0, y1 - y0) * (tokens - x0) / (x1 - x0)
 
     def tokens_within(self, seconds: float) -> float:
-        """The inverse, for a step that may take this long."""
+        """Return the tokens of a step that takes this long."""
         high = min(max(1, bisect_left(self.seconds, seconds)), len(self.tokens) - 1)
         (x0, x1), (y0, y1) = self.tokens[high - 1 : high + 1], self.seconds[high - 1 : high + 1]
         return x0 + (x1 - x0) * (seconds - y0) / max(y1 - y0, 1e-9)
 
 
 class LayoutCosts(WireStruct, frozen=True):
+    """How long steps take in one layout."""
+
     stages: int
     slowest: TimeCurve  # the stage, or link between stages, that limits a full pipeline
     latency: TimeCurve  # through all the stages and links
@@ -47,7 +50,7 @@ class LayoutCosts(WireStruct, frozen=True):
         return self.latency(tokens / steps) + (steps - 1) * self.slowest(tokens / steps)
 
     def decode_seconds(self, streams: int) -> float:
-        """For one token of each stream."""
+        """Return the time for one token of each stream."""
         if not streams:
             return 0.0
         batches = min(streams, self.stages)
@@ -55,6 +58,8 @@ class LayoutCosts(WireStruct, frozen=True):
 
 
 class Costs(WireStruct, frozen=True):
+    """How long steps take in each layout, and how long moves and flips take."""
+
     layouts: dict[Phase, LayoutCosts]
     seconds_per_byte: float  # of a move, counting the bytes that any rank sends to another
     flip_seconds: float  # what a flip takes with nothing to move: refilling weights

@@ -1,5 +1,3 @@
-"""Rewrites pages and slots from one layout into the other, in place."""
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -20,7 +18,10 @@ _BATCHES_AHEAD = 16  # that the host can launch before it waits for the device
 
 
 class Mover:
-    """Every rank calls `move` with the same indices, also one that has nothing to send."""
+    """Rewrites KV pages and state slots from one layout into the other, in place, by all-to-all.
+
+    Every rank calls `move` with the same indices, also one that has nothing to send.
+    """
 
     def __init__(
         self,
@@ -39,21 +40,21 @@ class Mover:
         everyone = range(layouts["pp"].ranks)
         self._batch: dict[Axis, int] = {}
         self._routes = {}
-        most_rows = most_bytes = 0
+        max_rows = max_bytes = 0
         # The widest pool of an axis sets its batch, and narrower ones use less of the staging.
         widest = {each.axis: each for each in sorted(shapes, key=lambda each: each.cell_bytes)}
         for shape in widest.values():
             # The batch follows from the largest rank's share, so that all ranks agree on it.
             cells = max(1, max_cells(layouts.values(), shape.axis, everyone))
             batch = self._batch[shape.axis] = max(1, staging_bytes // (cells * shape.cell_bytes))
-            most_rows = max(most_rows, batch * cells)
-            most_bytes = max(most_bytes, batch * cells * shape.cell_bytes)
+            max_rows = max(max_rows, batch * cells)
+            max_bytes = max(max_bytes, batch * cells * shape.cell_bytes)
             for phase, layout in layouts.items():
                 routes = plan_routes(layouts[other_phase(phase)], layout, shape.axis, rank)
                 self._routes[shape.axis, phase] = routes
         # All that a move needs is resident from now on: it may come when memory is full.
-        self._outbox, self._inbox = device.reserve(2 * most_bytes).zero_().view(2, most_bytes)
-        self._rows = UploadBuffer(device, 2 * most_rows * 8, _BATCHES_AHEAD)
+        self._outbox, self._inbox = device.reserve(2 * max_bytes).zero_().view(2, max_bytes)
+        self._rows = UploadBuffer(device, 2 * max_rows * 8, _BATCHES_AHEAD)
 
     def move(self, memory: Tensor, axis: Axis, indices: Sequence[int], target: Phase) -> None:
         """memory: [capacity, cells, bytes] of uint8, with no more bytes than the axis's cells."""
@@ -81,7 +82,7 @@ class Mover:
                     self._kernels.scatter_rows(staged.view(-1, width), rows, flat)
 
     def _upload_rows(self, bases: np.ndarray, *lists: list[tuple[int, ...]]) -> list[Tensor]:
-        """Rows of the flattened pool: for each route of a list, its cells of each page or slot."""
+        """Upload row indices into the flat pool: each route's cells of each page or slot."""
         host, device = self._rows.open().view(np.int64), self._rows.buffer.view(torch.int64)
         found, used = [], 0
         for routes in lists:

@@ -8,8 +8,8 @@ from runtime.protocol.plan import Phase
 
 
 class WorkForecast(NamedTuple):
-    """The work as the cost model sees it. Bytes are those that a move would send between ranks,
-    and a shared page counts once."""
+    """The admitted work in tokens and bytes, for a flip policy that weighs costs. Bytes are those
+    that a move would send between ranks, and a shared page counts once."""
 
     costs: Costs
     prefills: int
@@ -25,7 +25,8 @@ class WorkForecast(NamedTuple):
 
 
 class PolicyInput(NamedTuple):
-    """Work counts only once it has its memory, so no flip is made for work that cannot run."""
+    """What a flip policy is told before each step. Work counts only once it has its memory, so no
+    flip is made for work that cannot run."""
 
     phase: Phase
     prefill_tokens: int  # not yet committed
@@ -36,10 +37,12 @@ class PolicyInput(NamedTuple):
     last_stall: float  # the same, when the last flip came
     max_stall: float
     favoured: Phase  # the layout in which recent work would best have found the server
-    outlook: WorkForecast | None  # if the server has measured its costs
+    forecast: WorkForecast | None  # if the server has measured its costs
 
 
 class FlipDecision(NamedTuple):
+    """A flip policy's answer: the layout for the next step, and which kinds of work run in it."""
+
     phase: Phase
     reason: str  # a word, and perhaps numbers as key=value
     prefill: bool
@@ -49,10 +52,10 @@ class FlipDecision(NamedTuple):
     favours: Phase | None = None  # where this work would begin, were the flip there free
 
 
-# Streams that were stalled run for at least this share of the stall before the next one.
 _CATCH_UP = 0.25
 
 
-def caught_up(now: PolicyInput) -> bool:
-    """Each visit runs at least one step, so that neither kind of work can starve."""
-    return now.steps > 0 and now.seconds >= _CATCH_UP * min(now.last_stall, now.max_stall)
+def caught_up(state: PolicyInput) -> bool:
+    """Whether the streams have had their turn: a step, so that nothing starves, and a quarter of
+    their last stall. After a stall of 2 s they decode for 0.5 s."""
+    return state.steps > 0 and state.seconds >= _CATCH_UP * min(state.last_stall, state.max_stall)

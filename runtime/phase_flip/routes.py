@@ -7,7 +7,7 @@ from runtime.layout import Axis, Cell, Layout
 
 @dataclass(frozen=True)
 class MoveRoutes:
-    """One rank's part in a move, as positions within a page or slot.
+    """The cells that one rank sends to and receives from each peer in a move, by position.
 
     `sends[b]` on rank a lists the same cells, in the same order, as `receives[a]` on rank b. A
     rank's route to itself holds only the cells whose position changes.
@@ -33,13 +33,13 @@ def plan_routes(source: Layout, target: Layout, axis: Axis, rank: int) -> MoveRo
 
 
 def crossing_cells(source: Layout, target: Layout, axis: Axis) -> int:
-    """How many cells of one page or slot change rank, which is the same in both directions."""
+    """Count the cells of one page or slot that change rank, the same in both directions."""
     before, after = _addresses(source, axis), _addresses(target, axis)
     return sum(before[cell][0] != after[cell][0] for cell in before)
 
 
 def _addresses(layout: Layout, axis: Axis) -> dict[Cell, tuple[int, int]]:
-    """{cell: (rank, position)}."""
+    """Map each cell to its (rank, position)."""
     return {
         cell: (rank, position)
         for rank in range(layout.ranks)

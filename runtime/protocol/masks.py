@@ -6,7 +6,7 @@ from runtime.protocol.plan import WireStruct
 
 
 class GrammarSpec(WireStruct, frozen=True):
-    """What one reply must match."""
+    """The grammar that one reply must match, with its limits."""
 
     text: str  # llguidance's
     call: int  # the replies of one call share a process, and its bounds
@@ -16,7 +16,7 @@ class GrammarSpec(WireStruct, frozen=True):
 
 
 class MaskRequest(WireStruct, frozen=True, tag=True):
-    """Ask which tokens may come next in a reply. It gets one `MaskReply`, unless it is released."""
+    """Asks which tokens may come next in a reply. It gets one `MaskReply`, unless released."""
 
     key: int
     grammar: GrammarSpec | None  # in a key's first request only
@@ -25,7 +25,7 @@ class MaskRequest(WireStruct, frozen=True, tag=True):
 
 
 class MaskRelease(WireStruct, frozen=True, tag=True):
-    """Forget a reply, and drop any work on it."""
+    """Tells the mask server to forget a reply, and drop any work on it."""
 
     key: int
 
@@ -34,12 +34,14 @@ ToMaskServer = MaskRequest | MaskRelease
 
 
 class MaskFailure(WireStruct, frozen=True):
+    """Why the mask server could not compute a mask."""
+
     kind: Literal["grammar", "time", "tokenizer"]
     cause: str
 
 
 class MaskReply(WireStruct, frozen=True):
-    """A mask is compressed with zlib, and then token t is bit t % 8 of byte t // 8."""
+    """The mask server's answer: zlib-compressed bitmasks, token t at bit t % 8 of byte t // 8."""
 
     key: int
     masks: list[bytes]  # for the next token, and then after each leading draft that may be drawn

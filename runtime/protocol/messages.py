@@ -10,7 +10,7 @@ from runtime.protocol.token_table import TokenTable
 
 
 class SubmitRequest(WireStruct, frozen=True, tag=True):
-    """A validated request. Exactly one of its outputs has a `finish`, and that is the last."""
+    """A validated request from the front end to the leader. Only its last output has a `finish`."""
 
     key: int  # names one request for good, unlike a client's rid
     rid: str
@@ -31,36 +31,40 @@ class SubmitRequest(WireStruct, frozen=True, tag=True):
 
 
 class AbortRequest(WireStruct, frozen=True, tag=True):
-    """End a request. One that has already ended is ignored."""
+    """Tells the leader to end a request. One that has already ended is ignored."""
 
     key: int
 
 
 class FlipTo(WireStruct, frozen=True, tag=True):
+    """An operator's action: flip to the layout of this phase."""
+
     phase: Phase
 
 
 class Pause(WireStruct, frozen=True, tag=True):
+    """An operator's action: stop scheduling, and abort, preempt or keep the running requests."""
+
     mode: Literal["abort", "retract", "in_place"]
 
 
 class Continue(WireStruct, frozen=True, tag=True):
-    pass
+    """An operator's action: resume scheduling after a `Pause`."""
 
 
 class FlushCache(WireStruct, frozen=True, tag=True):
-    """Empty the device tier, once the store has all that it was to get."""
+    """An operator's action: empty the device's prefix cache, once the store's writes are done."""
 
 
 class Ping(WireStruct, frozen=True, tag=True):
-    """Does nothing, but like every action is answered only with every rank's verdict."""
+    """A liveness check: an action that does nothing, but needs a step result from every rank."""
 
 
 Action = FlipTo | Pause | Continue | FlushCache | Ping
 
 
 class Command(WireStruct, frozen=True, tag=True):
-    """An operator's action. It runs once nothing is in flight, and gets one `CommandResult`."""
+    """Carries an action to the leader, which runs it when drained and sends a `CommandResult`."""
 
     ticket: int
     action: Action
@@ -72,24 +76,28 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class RequestOutput(WireStruct, frozen=True):
+    """New tokens of one request, or its finish, from the leader to the front end."""
+
     key: int
     sample: Sample | None  # a stop token is part of the last sample
     cached_tokens: int  # of the prompt
     finish: FinishReason | None = None
     error: str | None = None
-    prompt_logprobs: TokenTable | None = (
-        None  # of the prompt but its first token; with the first sample
-    )
+    prompt_logprobs: TokenTable | None = None  # but the first token's; with the first sample
     skipped_tokens: int = 0  # of the prompt, by sparse prefill
     retryable: bool = False  # its error is no fault of the request's
 
 
 class CommandResult(WireStruct, frozen=True):
+    """The leader's answer to a `Command`: done, or refused."""
+
     ticket: int
     refused: str | None = None  # why the action was not carried out, and what to do
 
 
 class FlipRecord(WireStruct, frozen=True):
+    """What one flip moved, how long it took and why it was made, for the log and metrics."""
+
     phase: Phase  # the one flipped to
     epoch: int
     requests: int  # in the first step after it
@@ -128,11 +136,11 @@ class SchedulerStats(WireStruct, frozen=True):
     draft_tokens: int = 0
     accepted_tokens: int = 0
     skipped_tokens: int = 0
-    scored_tokens: int = 0
+    scored_tokens: int = 0  # by sparse prefill's token scorer
 
 
 class LeaderUpdate(WireStruct, frozen=True, tag=True):
-    """All that happened since the last update. `stats` already counts it."""
+    """The leader's message to the front end: outputs and events since the last, and fresh stats."""
 
     outputs: list[RequestOutput]
     command_results: list[CommandResult]
@@ -142,6 +150,8 @@ class LeaderUpdate(WireStruct, frozen=True, tag=True):
 
 
 class RankInfo(WireStruct, frozen=True, tag=True):
+    """Where one rank runs and how much memory it uses, as reported at boot."""
+
     rank: int
     pid: int
     host: str
@@ -162,8 +172,7 @@ class Ready(WireStruct, frozen=True, tag=True):
 
 
 class DroppedFrames(WireStruct, frozen=True, tag=True):
-    """Since the last such message, the ranks' sockets have turned away this many strangers'
-    connections and malformed frames."""
+    """Counts the strangers' connections and malformed frames that the ranks newly turned away."""
 
     count: int
 

@@ -19,10 +19,12 @@ def other_phase(phase: Phase) -> Phase:
 
 
 class WireStruct(Struct, frozen=True, array_like=True, gc=False):
-    """The base of everything on the wire. Values form no cycles, so the collector skips them."""
+    """Base class of all messages between processes. They form no cycles, so the GC skips them."""
 
 
 class Sampling(WireStruct, frozen=True):
+    """A request's sampling parameters, as the leader and the ranks get them."""
+
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 is no limit
@@ -44,14 +46,14 @@ class Sampling(WireStruct, frozen=True):
 
 
 class TokenHistory(WireStruct, frozen=True):
-    """A request's tokens when an attempt begins. Penalties are rebuilt from them."""
+    """A request's tokens when an attempt begins, from which the ranks rebuild its penalties."""
 
     prompt: list[int]  # each of its tokens once, if there is a repetition penalty
     reply: list[int]
 
 
 class Stamp(WireStruct, frozen=True):
-    """Names a page or a slot by what the leader believes it holds: by default, nothing."""
+    """Names a page or slot and what the leader believes it holds, for each rank to check."""
 
     index: int
     generation: int
@@ -61,20 +63,20 @@ class Stamp(WireStruct, frozen=True):
 
 
 class Flip(WireStruct, frozen=True, tag=True):
-    """Run what follows in this layout."""
+    """Operation: run all that follows in this phase's layout."""
 
     phase: Phase
 
 
 class Move(WireStruct, frozen=True, tag=True):
-    """Bring pages or slots from the other layout into the running one, in place."""
+    """Operation: rewrite pages or slots from the other layout into the running one, in place."""
 
     pool: Pool
     stamps: list[Stamp]
 
 
 class OpenSequence(WireStruct, frozen=True, tag=True):
-    """Begin a sequence: one attempt at a request. With an anchor, copy it into the slot."""
+    """Operation: begin a sequence (one attempt at a request), from its anchor if it has one."""
 
     sequence: int
     rid: str
@@ -86,7 +88,7 @@ class OpenSequence(WireStruct, frozen=True, tag=True):
 
 
 class SetPages(WireStruct, frozen=True, tag=True):
-    """Set a run of a sequence's page table, from entry `at` on."""
+    """Operation: set a run of a sequence's page table, from entry `at` on."""
 
     sequence: int
     at: int
@@ -94,12 +96,14 @@ class SetPages(WireStruct, frozen=True, tag=True):
 
 
 class CloseSequence(WireStruct, frozen=True, tag=True):
+    """Operation: forget a sequence that has ended."""
+
     sequence: int
 
 
 class PublishAnchor(WireStruct, frozen=True, tag=True):
-    """Turn a captured state into an anchor, which nothing may write again. If anchors have a pool
-    of their own, the state is narrowed into a slot of that, and its old slot is spoilt."""
+    """Operation: turn a captured state into an anchor, which nothing may write again. If anchors
+    have a pool of their own, the state is quantized into that, and its old slot is invalid."""
 
     rid: str
     slot: Stamp
@@ -107,14 +111,14 @@ class PublishAnchor(WireStruct, frozen=True, tag=True):
 
 
 class DropBlock(WireStruct, frozen=True, tag=True):
-    """Forget an evicted anchor, or refused bytes."""
+    """Operation: forget an evicted anchor, or a refused page or slot."""
 
     pool: Pool
     stamp: Stamp
 
 
 class ExportBlocks(WireStruct, frozen=True, tag=True):
-    """Copy full pages or anchors, in whichever layout each lies, to staging for the store."""
+    """Operation: copy full pages or anchors, in either layout, to staging for the page store."""
 
     ticket: int
     pool: Pool
@@ -122,8 +126,7 @@ class ExportBlocks(WireStruct, frozen=True, tag=True):
 
 
 class LoadPrefetch(WireStruct, frozen=True, tag=True):
-    """Fill blank pages with the last ones of a parcel, and a blank slot with its anchor, in the
-    running layout. That uses the parcel up."""
+    """Operation: copy a prefetch's last pages and its anchor into blank blocks, and free it."""
 
     ticket: int
     pages: list[Stamp]
@@ -131,7 +134,7 @@ class LoadPrefetch(WireStruct, frozen=True, tag=True):
 
 
 class ScoreTokens(WireStruct, frozen=True, tag=True):
-    """Run the next piece of a prompt through the sparse prefill's draft model. The piece at 0
+    """Operation: run a piece of a prompt through sparse prefill's token scorer. The piece at 0
     begins a prompt, in place of any other, and the one that reaches `length` is answered."""
 
     start: int
@@ -140,18 +143,18 @@ class ScoreTokens(WireStruct, frozen=True, tag=True):
 
 
 class SkipTokens(WireStruct, frozen=True, tag=True):
-    """Make a sequence sparse. Each gap is a cache row, and the positions left out before it."""
+    """Operation: make a sequence sparse. A gap is (cache row, positions left out before it)."""
 
     sequence: int
     gaps: list[tuple[int, int]]
 
 
 class AddDrafts(WireStruct, frozen=True, tag=True):
-    """Extend a sequence's row of one token in this plan.
+    """Operation: add draft tokens to a sequence's decode row in this plan.
 
-    `drafts` run after that token, inside its page, and the row samples on for as long as it
+    `drafts` run after the row's token, inside its page, and the row samples on for as long as it
     agrees with them. It then counts for nothing until an `AcceptDrafts`. Afterwards the draft head
-    proposes so many tokens, in cache rows that the sequence holds and has not filled.
+    proposes `propose` tokens, in cache rows that the sequence holds and has not filled.
     """
 
     sequence: int
@@ -161,32 +164,35 @@ class AddDrafts(WireStruct, frozen=True, tag=True):
 
 
 class FutureToken(WireStruct, frozen=True, array_like=False):
-    """Stands for the token that a step still in flight samples for the same sequence."""
+    """A placeholder for the token that a step still in flight samples for the same sequence."""
 
     step: int
 
 
 class StateCapture(WireStruct, frozen=True):
-    """Copy the state into a slot when the sequence reaches `position`."""
+    """Asks for a copy of the recurrent state, into `slot`, when a sequence reaches `position`."""
 
     position: int
     slot: Stamp
 
 
 class AcceptedRow(WireStruct, frozen=True):
+    """How many tokens of one row with drafts were accepted, and the states to capture from them."""
+
     sequence: int
     count: int  # of its row's tokens, the certain one included
     captures: tuple[StateCapture, ...]
 
 
 class AcceptDrafts(WireStruct, frozen=True, tag=True):
-    """Settle the rows with drafts of one step, before anything else names their bytes."""
+    """Operation: apply one step's accepted drafts, before anything else names their bytes."""
 
     rows: list[AcceptedRow]
 
 
 class Row(WireStruct, frozen=True):
-    """Tokens to append to a sequence. `start` and `digest` stamp its last page and its slot."""
+    """One sequence's tokens in a forward pass. `start` and `digest` stamp its last page and
+    slot."""
 
     sequence: int
     start: int
@@ -194,11 +200,15 @@ class Row(WireStruct, frozen=True):
     tokens: list[int] | FutureToken
     output_index: int | None  # which token of the reply to sample; None in the middle of a prompt
     captures: tuple[StateCapture, ...] = ()
-    targets: tuple[int, ...] = ()  # the prompt's tokens after the first of `tokens`, to be scored
+    targets: tuple[
+        int, ...
+    ] = ()  # the prompt's tokens after the first of `tokens`, for their logprobs
     mask: bytes | None = None  # of the tokens that its grammar allows; see `MaskReply`
 
 
 class Forward(WireStruct, frozen=True, tag=True):
+    """Operation: run the model's forward pass over a batch of rows."""
+
     rows: list[Row]
 
 
@@ -217,18 +227,18 @@ Operation = (
 
 
 class StepPlan(WireStruct, frozen=True, tag=True):
+    """One step's operations, which the leader sends and every rank executes."""
+
     step: int
     operations: list[Operation]  # in order; a Forward, if any, is the last
 
 
 class Sample(WireStruct, frozen=True):
-    """What one row produced. Logprobs are the model's own, before temperature and filters."""
+    """The tokens that one row sampled, with the model's logprobs before temperature and filters."""
 
     tokens: list[int]
     logprobs: list[float]
-    top_logprobs: list[list[tuple[int, float]]] | None = (
-        None  # per token: (id, logprob), best first
-    )
+    top_logprobs: list[list[tuple[int, float]]] | None = None  # (id, logprob), best first
     error: str | None = None  # why the request cannot go on, such as that no token is allowed
 
     def first(self, count: int) -> "Sample":
@@ -242,7 +252,7 @@ RefusalReason = Literal[
 
 
 class Refusal(WireStruct, frozen=True):
-    """A rank's ledger disagrees with a stamp."""
+    """A rank's report that a page or slot does not hold what the plan's stamp says."""
 
     pool: Pool
     index: int
@@ -252,7 +262,7 @@ class Refusal(WireStruct, frozen=True):
 
 
 class StepResult(WireStruct, frozen=True, tag=True):
-    """One rank's verdict on a step."""
+    """What one rank sends the leader after a step: refusals, samples and timings."""
 
     step: int
     rank: int
@@ -263,6 +273,6 @@ class StepResult(WireStruct, frozen=True, tag=True):
     refilled_bytes: int = 0
     prompt_logprobs: list[Sample] = []  # per row with targets, from the same rank as `samples`
     proposals: list[list[int]] = []  # per row that was to propose, likewise
-    relevance: list[float] = []  # per token of a prompt whose last piece was skimmed; from rank 0
+    relevance: list[float] = []  # per prompt token after its last `ScoreTokens`; from rank 0
     # The sequence and end position of each page filled, or state captured, that holds Inf or NaN.
     not_finite: list[tuple[int, int]] = []

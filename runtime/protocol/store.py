@@ -1,7 +1,7 @@
-"""What the leader and the keeper of the page store say to each other.
+"""What the leader and the store server say to each other. Lengths are in pages.
 
-The keeper answers each `FetchRequest` and each `SaveRequest` exactly once and within a bounded time, whatever a
-tier or a rank does, so the leader needs no timer. Lengths are in pages.
+The server answers each `FetchRequest` and `SaveRequest` exactly once and within a bounded time,
+whatever a tier or a rank does, so the leader needs no timer.
 """
 
 from typing import Literal
@@ -12,12 +12,14 @@ Tier = Literal["device", "host", "storage"]
 
 
 class TokenPrefix(WireStruct, frozen=True):
+    """The tokens and cache salt that identify a prefix in the page store."""
+
     salt: str
     tokens: bytes  # whole pages of little-endian int32
 
 
 class FetchRequest(WireStruct, frozen=True, tag=True):
-    """Bring every rank the longest stored part of a prefix, if that is longer than `hit`."""
+    """Asks the store to prefetch a prefix's longest stored part to all ranks, if it beats `hit`."""
 
     ticket: int
     prefix: TokenPrefix
@@ -27,8 +29,11 @@ class FetchRequest(WireStruct, frozen=True, tag=True):
 
 
 class FetchReply(WireStruct, frozen=True, tag=True):
-    """Every rank holds a parcel: the pages from `held` to `end`, which may be none, and on a hybrid
-    the anchor at `end`. It stays until a `LoadPrefetch` or a `DiscardPrefetch`. With `end` 0 there is no parcel."""
+    """Says that every rank holds a prefetch, or with `end` 0 that there is none.
+
+    It is the pages from `held` to `end`, which may be none, and on a hybrid the anchor at `end`. It
+    stays until a `LoadPrefetch` or a `DiscardPrefetch`.
+    """
 
     ticket: int
     end: int = 0
@@ -36,15 +41,15 @@ class FetchReply(WireStruct, frozen=True, tag=True):
 
 
 class DiscardPrefetch(WireStruct, frozen=True, tag=True):
-    """No plan will load this parcel. If its `FetchRequest` is still open, the read stops, and whatever
-    the answer says, there is no parcel."""
+    """Tells the store that no plan will load a prefetch. If the fetch is still open, the read
+    stops, and there is no prefetch whatever the reply says."""
 
     ticket: int
 
 
 class SaveRequest(WireStruct, frozen=True, tag=True):
-    """Says what the `ExportBlocks`s with this ticket are, in the order of their stamps, and marks the
-    whole prefix as used. With neither pages nor anchors it does only that."""
+    """Asks the store to save the blocks exported under this ticket, and mark the prefix as used.
+    `pages` and `anchors` are in the order of the stamps, and may both be empty."""
 
     ticket: int
     prefix: TokenPrefix
@@ -53,7 +58,7 @@ class SaveRequest(WireStruct, frozen=True, tag=True):
 
 
 class SaveReply(WireStruct, frozen=True, tag=True):
-    """The entries are written or given up, and their staging is free."""
+    """Says that a save's entries are written or given up, and that their staging is free."""
 
     ticket: int
     lacking: int | None = None  # the prefix's first page that the store has lost, if any

@@ -1,5 +1,3 @@
-"""Tokens with their logprobs, packed to a tenth of the memory that Python's objects take."""
-
 from array import array
 from collections.abc import Iterator
 from itertools import chain
@@ -13,7 +11,10 @@ _BATCH_ENTRIES = 1024
 
 
 class TokenTable(Struct):
-    """One row for each token. Rows are only added, so one thread may read while another adds."""
+    """Tokens and their logprobs, packed into a tenth of the memory that Python's objects take.
+
+    Rows, one for each token, are only added, so one thread may read while another adds.
+    """
 
     width: int = 0  # alternatives in each row
     # Row by row, the token and then its alternatives, best first.

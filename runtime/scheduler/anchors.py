@@ -5,18 +5,13 @@ from collections.abc import Iterable
 
 from runtime.scheduler.request import Attempt, Request
 
-# Per attempt, besides its snapshots. Those of `wanted_anchors` leave room for followers' forks.
+# Per attempt, besides its snapshots. Those of `wanted_anchors` leave room for waiters' forks.
 MAX_ANCHORS = 8
 _RECENT_BOUNDARIES = 2
 
 
-def resumable_pages(request: Request, page_size: int) -> int:
-    """The most pages that a hit may cover: one token must be left to run."""
-    return (len(request.chain.tokens) - 1) // page_size
-
-
 def wanted_anchors(request: Request, start: int, fork: int, page_size: int) -> list[int]:
-    """Page edges after `start` from which later requests are likely to resume."""
+    """Return the page edges after `start` from which later requests are likely to resume."""
     submit = request.submit
     last = len(submit.prompt) - 1  # a resend needs a token to run
     boundaries = (*submit.boundaries[:1], *submit.boundaries[-_RECENT_BOUNDARIES:])
@@ -26,7 +21,7 @@ def wanted_anchors(request: Request, start: int, fork: int, page_size: int) -> l
 
 
 class PrefillIndex:
-    """Prefills by the page that each commits next, so that a burst is not compared pair by pair."""
+    """Indexes running prefills by their next page, to find shared prefixes in a burst quickly."""
 
     def __init__(self, attempts: Iterable[Attempt], page_size: int) -> None:
         self._page_size = page_size
@@ -40,10 +35,10 @@ class PrefillIndex:
         if (edge := (cached + 1) * size) <= len(chain.tokens):
             self._by_digest.setdefault(chain.digest(edge), []).append(attempt)
 
-    def beside(self, request: Request, hit_pages: int, matched_pages: int) -> list[Attempt]:
-        """Those whose next page is one of the request's. What they have committed is cached, so
-        it cannot lie beyond the first page that did not match."""
-        last = min(matched_pages + 1, resumable_pages(request, self._page_size))
+    def overlapping(self, request: Request, hit_pages: int, matched_pages: int) -> list[Attempt]:
+        """Return the prefills whose next page is one of the request's. What they have committed is
+        cached, so that page cannot lie beyond the first one that did not match."""
+        last = min(matched_pages + 1, request.chain.resumable_pages)
         digests = (
             request.chain.digest(n * self._page_size) for n in range(hit_pages + 1, last + 1)
         )
@@ -51,8 +46,8 @@ class PrefillIndex:
 
 
 def shared_prefix(request: Request, other: Request, beyond: int, page_size: int) -> int:
-    """The last page edge up to which two requests agree, if that is past `beyond`; else 0."""
-    pages = min(resumable_pages(request, page_size), len(other.chain.tokens) // page_size)
+    """Return the last page edge up to which two requests agree, or 0 if it is not past `beyond`."""
+    pages = min(request.chain.resumable_pages, len(other.chain.tokens) // page_size)
     edges = range(beyond + page_size, pages * page_size + 1, page_size)
 
     def differs(edge: int) -> bool:
@@ -63,17 +58,17 @@ def shared_prefix(request: Request, other: Request, beyond: int, page_size: int)
     return edges[bisect_right(edges, False, key=differs) - 1]
 
 
-def request_resume_point(attempt: Attempt, edge: int) -> int:
-    """The furthest position up to `edge` that an attempt is yet to make resumable, or 0. A hybrid
+def resume_point(attempt: Attempt, edge: int) -> int:
+    """Return the furthest position up to `edge` that an attempt will make resumable, or 0. A hybrid
     is asked to leave an anchor at the edge, if it is not too late."""
-    ending = attempt.request.finish is not None
+    finishing = attempt.request.finish is not None
     if attempt.slot is None:
-        reach = min(edge, attempt.planned) if ending else edge
+        reach = min(edge, attempt.planned) if finishing else edge
         return reach if reach > attempt.computed or attempt.loading else 0
     positions = [state.position for state in attempt.captured]
     if attempt.loading:
         positions.append(attempt.start)
-    if not ending:
+    if not finishing:
         wanted = attempt.wanted_anchors
         if edge > attempt.planned and edge not in wanted and len(wanted) < MAX_ANCHORS:
             insort(wanted, edge)

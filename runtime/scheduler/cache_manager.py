@@ -1,5 +1,3 @@
-"""An attempt's pages and slots from claim to release, and the operations that tell the ranks."""
-
 from bisect import bisect_right
 from dataclasses import replace
 from itertools import count
@@ -10,33 +8,21 @@ from runtime.mem_cache.allocator import Block
 from runtime.mem_cache.digest import TokenChain
 from runtime.mem_cache.radix import CacheHit, PrefixCache
 from runtime.mem_cache.shapes import anchor_pool
-from runtime.protocol.plan import (
-    CloseSequence,
-    DropBlock,
-    LoadPrefetch,
-    OpenSequence,
-    Phase,
-    Pool,
-    PublishAnchor,
-    SetPages,
-    SkipTokens,
-    Stamp,
-    StateCapture,
-    TokenHistory,
-)
-from runtime.protocol.store import DiscardPrefetch, ToStore
-from runtime.scheduler.plan_builder import MoveCause, NextPlan
+from runtime.protocol import plan as ops
+from runtime.protocol.plan import Phase, Stamp, StateCapture, TokenHistory
+from runtime.protocol.store import DiscardPrefetch
+from runtime.scheduler.plan_builder import MoveCause, Outbox
 from runtime.scheduler.request import ALL_TOKENS, Attempt, CapturedState, Request
 from runtime.scheduler.settings import SchedulerSettings
 
-# Steps that may be computed beyond what a client keeps: a stop string, and the abort's way back.
-_LONGEST_OVERRUN = 6
+# Steps that may run past a stop string before the front end's abort arrives.
+_MAX_OVERRUN = 6
 
 
 class CacheManager:
-    def __init__(
-        self, settings: SchedulerSettings, next_plan: NextPlan, to_store: list[ToStore]
-    ) -> None:
+    """Allocates and frees each attempt's KV pages and state slots, and tells the ranks in plans."""
+
+    def __init__(self, settings: SchedulerSettings, outbox: Outbox) -> None:
         anchor_bytes = settings.block_bytes(anchor_pool(settings.shapes))
         self.cache = PrefixCache(
             settings.capacities["kv"],
@@ -50,22 +36,21 @@ class CacheManager:
         max_drafts = settings.speculation.max_drafts if settings.speculation else 0
         # In tokens, by finish. Drafts are cut at a stop token, but know nothing of stop strings.
         self._overruns: dict[str | None, int] = {
-            "stop": _LONGEST_OVERRUN,
-            "abort": _LONGEST_OVERRUN * (1 + max_drafts),
+            "stop": _MAX_OVERRUN,
+            "abort": _MAX_OVERRUN * (1 + max_drafts),
         }
-        self._next_plan = next_plan
-        self._to_store = to_store
+        self._outbox = outbox
         self._sequences = count()
 
-    def caches(self, request: Request) -> bool:
+    def is_cacheable(self, request: Request) -> bool:
         return self._prefix_cache and request.may_cache
 
-    def pages_lacking(self, request: Request, hit: CacheHit) -> int:
-        """How far the pool is from holding this request's known tokens and the next one."""
+    def missing_pages(self, request: Request, hit: CacheHit) -> int:
+        """Count the pages that the pool lacks for a request's known tokens and its next one."""
         shared = sum(page.users > 0 for page in hit.pages)
         return self._pages_for(request.chain) - shared - self.cache.pages.available
 
-    def has_slot(self, hit: CacheHit) -> bool:
+    def has_free_slot(self, hit: CacheHit) -> bool:
         """Whether there is a slot to run in, other than that of the anchor to resume from."""
         idle_anchor = hit.anchor is not None and hit.anchor.users == 0
         taken = idle_anchor or hit.prefetch is not None
@@ -74,15 +59,15 @@ class CacheManager:
             return slots.available > 0 and anchors.available >= taken
         return not self.cache.hybrid or slots.available > taken
 
-    def begin(self, request: Request, hit: CacheHit, anchors: list[int]) -> Attempt:
+    def allocate(self, request: Request, hit: CacheHit, anchors: list[int]) -> Attempt:
         """Claim all the pages of the prefill at once, so that a begun prompt can always finish."""
         cache = self.cache
         cache.hold(hit)
-        lacking = self._pages_for(request.chain) - len(hit.pages)
-        blank = [cache.claim_page() for _ in range(lacking)]
-        slot = cache.claim_slot() if cache.hybrid else None
+        missing = self._pages_for(request.chain) - len(hit.pages)
+        blank = [cache.claim_page() for _ in range(missing)]
+        slot = cache.claim_slot(cache.slots) if cache.hybrid else None
         if cache.hybrid and hit.prefetch is not None:
-            hit = replace(hit, anchor=cache.claim_anchor())
+            hit = replace(hit, anchor=cache.claim_slot(cache.anchors))
         start = hit.length * self._page_size
         return Attempt(
             next(self._sequences),
@@ -90,7 +75,7 @@ class CacheManager:
             request.chain,
             len(request.submit.prompt),
             hit,
-            cacheable=ALL_TOKENS if self.caches(request) else 0,
+            cacheable=ALL_TOKENS if self.is_cacheable(request) else 0,
             pages=[*hit.pages, *blank],
             slot=slot,
             start=start,
@@ -99,27 +84,25 @@ class CacheManager:
             wanted_anchors=anchors,
         )
 
-    def grow(self, attempt: Attempt) -> None:
-        page = self.cache.claim_page()
-        attach = SetPages(attempt.sequence, len(attempt.pages), [page.blank_stamp()])
-        self._next_plan.builder.upkeep.append(attach)
-        attempt.pages.append(page)
+    def append_page(self, attempt: Attempt) -> None:
+        attempt.pages.append(self.cache.claim_page())
+        self._set_page(attempt, len(attempt.pages) - 1)
 
-    def shrink(self, attempt: Attempt) -> None:
+    def trim_pages(self, attempt: Attempt) -> None:
         """Release the pages that a shorter chain does not need, before the ranks know of them."""
         assert not attempt.opened
         while len(attempt.pages) > self._pages_for(attempt.chain):
             self.cache.release_page(attempt.pages.pop())
 
-    def bring(self, attempt: Attempt, phase: Phase) -> None:
-        """Ready an attempt for a row: move what it reads in the other layout, and open it."""
-        plan = self._next_plan.builder
+    def prepare_to_run(self, attempt: Attempt, phase: Phase, epoch: int) -> None:
+        """Move an attempt's bytes into the running layout, and open a new attempt on the ranks."""
+        plan, attempt.epoch = self._outbox.plan, epoch
         cause: MoveCause = "flip" if attempt.opened else "hit"
         if not attempt.opened and (prefetch := attempt.hit.prefetch) is not None:
             pages, anchor = attempt.pages[len(attempt.hit.pages) : prefetch.end], attempt.hit.anchor
             blanks = [page.blank_stamp() for page in pages]
             plan.openings.append(
-                LoadPrefetch(prefetch.ticket, blanks, anchor.blank_stamp() if anchor else None)
+                ops.LoadPrefetch(prefetch.ticket, blanks, anchor.blank_stamp() if anchor else None)
             )
             for block in filter(None, [*pages, anchor]):
                 block.layout, block.stored = phase, True
@@ -131,39 +114,31 @@ class CacheManager:
         if state is not None and state.layout != phase:
             plan.move(state.pool, _stamp(attempt, state, attempt.planned), cause)
             state.layout = phase
-        if attempt.opened:
-            return
-        submit, slot = attempt.request.submit, attempt.slot
+        if not attempt.opened:
+            self._open(attempt, phase)
+
+    def _open(self, attempt: Attempt, phase: Phase) -> None:
+        submit, slot, anchor = attempt.request.submit, attempt.slot, attempt.hit.anchor
         sampling, history = submit.sampling, None
         if sampling.grammar is not None:  # its masks also hold back the stop tokens
             sampling = structs.replace(sampling, grammar=None, min_tokens=0, stop_tokens=())
         if sampling.needs_history:
             prompt = list(set(submit.prompt)) if sampling.repetition_penalty != 1 else []
-            history = TokenHistory(
-                prompt, attempt.request.chain.tokens[len(submit.prompt) :].tolist()
-            )
-        plan.openings += [
-            OpenSequence(
-                attempt.sequence,
-                submit.rid,
-                sampling,
-                salt=attempt.chain.digest(0),
-                slot=slot.blank_stamp() if slot else None,
-                anchor=_stamp(attempt, state, attempt.start) if state else None,
-                history=history,
-            ),
-            SetPages(
-                attempt.sequence,
-                0,
-                [self._page_stamp(attempt, at) for at in range(len(attempt.pages))],
-            ),
+            history = TokenHistory(prompt, attempt.request.reply())
+        salt, openings = attempt.chain.digest(0), self._outbox.plan.openings
+        blank = slot.blank_stamp() if slot else None
+        source = _stamp(attempt, anchor, attempt.start) if anchor else None
+        pages = [self._page_stamp(attempt, at) for at in range(len(attempt.pages))]
+        openings += [
+            ops.OpenSequence(attempt.sequence, submit.rid, sampling, salt, blank, source, history),
+            ops.SetPages(attempt.sequence, 0, pages),
         ]
         if attempt.gaps:
-            plan.openings.append(SkipTokens(attempt.sequence, attempt.gaps))
+            openings.append(ops.SkipTokens(attempt.sequence, attempt.gaps))
         if slot is not None:
             slot.layout = phase
 
-    def write(self, attempt: Attempt, end: int, phase: Phase) -> tuple[StateCapture, ...]:
+    def record_write(self, attempt: Attempt, end: int, phase: Phase) -> tuple[StateCapture, ...]:
         """Tag the pages that a row up to `end` fills, and find slots for the states it captures."""
         size, start = self._page_size, attempt.planned
         for page in attempt.pages[start // size : (end - 1) // size + 1]:
@@ -175,36 +150,33 @@ class CacheManager:
         anchors = wanted[bisect_right(wanted, start) : bisect_right(wanted, last_edge)]
         captures, snapshots = [], attempt.snapshots
         # Decoding may run past the edge and then be cut back to a stop, so it keeps two.
-        most = 2 if attempt.request.answering else 1
+        limit = 2 if attempt.request.has_output else 1
         for position in sorted({*anchors, last_edge}):
-            if len(snapshots) < most and self.cache.slots.available:
-                slot = self.cache.claim_slot()
+            if len(snapshots) < limit and self.cache.slots.available:
+                slot = self.cache.claim_slot(self.cache.slots)
             elif snapshots:
                 slot = snapshots.pop(0).slot
             else:
                 break
             slot.layout = phase
             captures.append(StateCapture(position, slot.blank_stamp()))
-            (attempt.captured if position in anchors else snapshots).append(
-                CapturedState(position, slot)
-            )
+            states = attempt.captured if position in anchors else snapshots
+            states.append(CapturedState(position, slot))
         return tuple(captures)
 
-    def commit(self, attempt: Attempt, end: int) -> None:
-        """Cache what every rank has accepted, up to `end`."""
+    def cache_computed(self, attempt: Attempt, end: int) -> None:
+        """Add the pages and anchors that every rank has accepted, up to `end`, to the cache."""
         size, pages, chain = self._page_size, attempt.pages, attempt.chain
         hit, first = attempt.hit, attempt.computed == attempt.start
         cached = len(hit.pages) if first else attempt.computed // size
         attempt.computed = end
         for at in range(cached, min(end, attempt.cacheable) // size):
-            kept = self.cache.insert_page(
-                pages[at - 1] if at else None, chain.page_key(at), pages[at]
-            )
+            previous = pages[at - 1] if at else None
+            kept = self.cache.insert_page(previous, chain.page_key(at), pages[at])
             if kept is not pages[at]:
                 pages[at] = kept
                 attempt.epoch = -1  # the shared page may lie in the other layout
-                attach = SetPages(attempt.sequence, at, [self._page_stamp(attempt, at)])
-                self._next_plan.builder.upkeep.append(attach)
+                self._set_page(attempt, at)
         if first and hit.anchor is not None:
             if hit.prefetch is None:
                 self.cache.release_slot(hit.anchor)
@@ -217,9 +189,12 @@ class CacheManager:
         if attempt.snapshots:
             self.cache.release_slot(attempt.snapshots.pop(0).slot)
 
-    def end(self, attempt: Attempt, trusted: bool) -> None:
-        """Release everything. Ranks run plans in order, so the next tenant cannot get there before
-        a step still in flight; but only an attempt with none can be trusted with snapshots."""
+    def deallocate(self, attempt: Attempt, trusted: bool) -> None:
+        """Release all that an attempt holds, and publish its snapshots if it is `trusted`.
+
+        Ranks run plans in order, so a block's next user cannot get there before a step still in
+        flight. But only an attempt with no step in flight can be trusted.
+        """
         assert not (trusted and attempt.in_flight)
         overrun = self._overruns.get(attempt.request.finish, 0)
         while trusted and attempt.snapshots:
@@ -228,23 +203,23 @@ class CacheManager:
             if attempt.computed - state.position >= overrun:
                 break
         if attempt.opened:
-            self._next_plan.builder.upkeep.append(CloseSequence(attempt.sequence))
+            self._outbox.plan.upkeep.append(ops.CloseSequence(attempt.sequence))
             if attempt.loading and attempt.hit.anchor is not None:
                 self._drop(attempt.hit.anchor)
         elif attempt.hit.prefetch is not None:
-            self._to_store.append(DiscardPrefetch(attempt.hit.prefetch.ticket))
-        for pool, block in attempt.blocks():
-            (self.cache.release_page if pool == "kv" else self.cache.release_slot)(block)
-        attempt.over = True
+            self._outbox.to_store.append(DiscardPrefetch(attempt.hit.prefetch.ticket))
+        for block in attempt.blocks():
+            (self.cache.release_page if block.pool == "kv" else self.cache.release_slot)(block)
+        attempt.released = True
 
-    def condemn(self, pool: Pool, block: Block) -> set[Block]:
-        """Drop refused bytes everywhere, and from the cache all that was computed from them.
+    def invalidate(self, block: Block) -> set[Block]:
+        """Drop a refused block on all ranks, and from the cache all that was computed from it.
         Returns the blocks that nobody may go on using."""
         node = block.node
         if node is None:
             self._drop(block)
             return {block}
-        if pool == "kv":
+        if block.pool == "kv":
             self._drop(block)
             return set(self.cache.prune(node))
         self.cache.drop_anchor(node)
@@ -253,6 +228,10 @@ class CacheManager:
 
     def _pages_for(self, chain: TokenChain) -> int:
         return len(chain.tokens) // self._page_size + 1
+
+    def _set_page(self, attempt: Attempt, at: int) -> None:
+        stamps = [self._page_stamp(attempt, at)]
+        self._outbox.plan.upkeep.append(ops.SetPages(attempt.sequence, at, stamps))
 
     def _page_stamp(self, attempt: Attempt, at: int) -> Stamp:
         page = attempt.pages[at]
@@ -266,14 +245,12 @@ class CacheManager:
             self.cache.release_slot(state.slot)
         elif anchor := self.cache.publish(page, state.slot):
             stamps = (_stamp(attempt, each, state.position) for each in (state.slot, anchor))
-            self._next_plan.builder.upkeep.append(
-                PublishAnchor(attempt.request.submit.rid, *stamps)
-            )
+            self._outbox.plan.upkeep.append(ops.PublishAnchor(attempt.request.submit.rid, *stamps))
 
     def _drop(self, block: Block) -> None:
-        self._next_plan.builder.upkeep.append(DropBlock(block.pool, block.blank_stamp()))
+        self._outbox.plan.upkeep.append(ops.DropBlock(block.pool, block.blank_stamp()))
 
 
 def _stamp(attempt: Attempt, block: Block, position: int) -> Stamp:
-    """From the request's own tokens, so that a wrong hit is refused like wrong bytes."""
+    """Stamp a block from the request's own tokens, so that a wrong hit is refused too."""
     return block.stamp(position, attempt.chain.digest(position))

@@ -1,8 +1,3 @@
-"""The one place where anything is decided. No torch, no I/O, and the time is an argument.
-
-A feature that may be off is a part whose base class does nothing, so a step has no branch for it.
-"""
-
 from collections import deque
 from collections.abc import Collection
 from typing import assert_never
@@ -10,68 +5,62 @@ from typing import assert_never
 from runtime.mem_cache.invariants import BlockRef, check_invariants
 from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.controller import FlipController
+from runtime.phase_flip.cost_model import CostModel
 from runtime.phase_flip.policies import POLICIES, stay
-from runtime.protocol.messages import (
-    AbortRequest,
-    Command,
-    LeaderUpdate,
-    SchedulerStats,
-    SubmitRequest,
-    ToLeader,
-)
+from runtime.protocol import messages
 from runtime.protocol.plan import StepPlan, StepResult
-from runtime.protocol.store import FetchReply, SaveReply, ToStore
+from runtime.protocol.store import FetchReply, SaveReply
 from runtime.scheduler.admission import AdmissionController
 from runtime.scheduler.batcher import Batcher
 from runtime.scheduler.cache_manager import CacheManager
 from runtime.scheduler.commands import CommandQueue
-from runtime.scheduler.forecast import make_forecast
+from runtime.scheduler.forecast import Forecaster
 from runtime.scheduler.masks import MaskTracker
-from runtime.scheduler.plan_builder import NextPlan, PlanBuilder
+from runtime.scheduler.plan_builder import Outbox, PlanBuilder
 from runtime.scheduler.refusals import RefusalHandler
 from runtime.scheduler.reporter import Reporter, crossing_bytes
 from runtime.scheduler.request import Attempt
 from runtime.scheduler.request_table import RequestTable
 from runtime.scheduler.settings import SchedulerSettings
-from runtime.scheduler.sparse.prefill import make_skims
-from runtime.scheduler.speculative.speculator import make_speculator
+from runtime.scheduler.sparse.prefill import SparsePrefill
+from runtime.scheduler.speculative.speculator import NoSpeculation, Speculator
 from runtime.scheduler.stall_tracker import StallTracker
 from runtime.scheduler.step import InFlightStep
-from runtime.scheduler.store.prefetcher import make_imports
-from runtime.scheduler.store.writer import make_exports
+from runtime.scheduler.store.prefetcher import StorePrefetcher
+from runtime.scheduler.store.writer import StoreWriter
 
 
 class Leader:
+    """The scheduler on rank 0: it admits, allocates, batches and flips for all ranks.
+
+    It has no tensors and does no I/O, and the time is an argument, so a simulator can drive it.
+    """
+
     def __init__(self, settings: SchedulerSettings, markers: MarkerLog) -> None:
         self.settings = settings
         self.in_flight: deque[InFlightStep] = deque()
-        self.to_store: list[ToStore] = []  # for the caller to send and clear
-        self._next_plan = next_plan = NextPlan()
+        self._outbox = outbox = Outbox()
+        self.to_store = outbox.to_store  # for the caller to send and clear
         self._reporter = reporter = Reporter(crossing_bytes(settings))
-        self.cache_manager = cache_manager = CacheManager(settings, next_plan, self.to_store)
-        self._writer = writer = make_exports(settings, next_plan)
-        self.requests = requests = RequestTable(cache_manager, reporter, settings.page_size, writer)
-        self._prefetcher = prefetcher = make_imports(
-            settings, requests, cache_manager, self.to_store
-        )
-        self._sparse_prefill = sparse_prefill = make_skims(settings, requests, cache_manager)
-        self._speculator = make_speculator(settings, requests, cache_manager, next_plan)
-        self.masks = masks = MaskTracker(
-            requests, self._speculator
-        )  # the caller carries its messages
-        self._forecast = make_forecast(settings, requests, cache_manager, reporter.crossing_bytes)
+        self.cache_manager = CacheManager(settings, outbox)
+        self._writer = StoreWriter(settings, outbox)
+        self.requests = RequestTable(self.cache_manager, reporter, settings.page_size, self._writer)
         policy = POLICIES[settings.policy].decide if len(settings.layouts) > 1 else stay
         self._controller = FlipController(policy, settings.first_phase, settings.max_decode_stall)
-        self._commands = CommandQueue(
-            settings, requests, cache_manager, self._controller, reporter, writer
-        )
-        self._admission = AdmissionController(
-            settings, requests, cache_manager, reporter, prefetcher, sparse_prefill, masks
-        )
-        self._batcher = Batcher(settings, requests, cache_manager, sparse_prefill)
-        self._refusals = RefusalHandler(requests, cache_manager, reporter, markers)
+
+        shared = settings, self.requests, self.cache_manager, reporter, outbox
+        speculation, costs = settings.speculation, settings.costs
+        self._speculator = Speculator(*shared, speculation) if speculation else NoSpeculation()
+        self._forecaster = Forecaster(*shared, CostModel(costs)) if costs else None
+        self._prefetcher = prefetcher = StorePrefetcher(*shared)
+        self._sparse_prefill = sparse_prefill = SparsePrefill(*shared)
+        self.masks = MaskTracker(*shared, self._speculator)  # the caller carries its messages
+        self._commands = CommandQueue(*shared, self._controller, self._writer)
+        self._admission = AdmissionController(*shared, prefetcher, sparse_prefill, self.masks)
+        self._batcher = Batcher(*shared, sparse_prefill)
+        self._refusals = RefusalHandler(*shared, markers)
         self._stalls = StallTracker(settings.max_decode_stall)
-        self._told = self.stats()
+        reporter.last_stats = self.stats()
 
     @property
     def stages(self) -> int:
@@ -81,70 +70,55 @@ class Leader:
     def has_command_results(self) -> bool:
         return bool(self._reporter.command_results)
 
-    def receive(self, message: ToLeader) -> None:
+    def receive(self, message: messages.ToLeader) -> None:
         match message:
-            case SubmitRequest():
+            case messages.SubmitRequest():
                 self._submit(message)
-            case AbortRequest():
+            case messages.AbortRequest():
                 if request := self.requests.by_key.get(message.key):
                     self.requests.finish(request, "abort")
-            case Command():
+            case messages.Command():
                 self._commands.pending.append(message)
             case FetchReply():
-                self._prefetcher.answered(message)
+                self._prefetcher.on_reply(message)
             case SaveReply():
-                self._writer.answered(message)
+                self._writer.on_reply(message)
             case _:
                 assert_never(message)
 
     def schedule(self, now: float) -> StepPlan | None:
-        """The next step, or None until a message, a mask or a verdict arrives."""
+        """Return the next step's plan, or None until a message, a mask or a result arrives."""
         self._stalls.tick(now)
         if self._commands.paused:
-            self._stalls.excuse(self.requests.decoding.values(), now)
+            self._stalls.reset(self.requests.decoding.values(), now)
         self._prefetcher.discard_unwanted()
         if len(self.in_flight) >= self.stages + self.settings.overlap:
             return None
-        plan, commands = self._next_plan.builder, self._commands
-        drained = not (self.in_flight or plan.settles)
+        plan, commands = self._outbox.plan, self._commands
+        drained = not (self.in_flight or plan.captures_for)
         ready = commands.run(plan, drained, now)
         if ready and not commands.paused:
             ready = self._admission.run(drained) and self._build_batch(plan, drained, now)
         # Upkeep alone is not worth a place in a busy pipeline; it rides with the next rows.
         if plan.empty or (self.in_flight and not (ready and plan.num_requests)):
             return None
-        self.in_flight.append(InFlightStep(self._next_plan.take(), self._controller.phase))
-        self.to_store += plan.saves
+        self.in_flight.append(InFlightStep(self._outbox.take_plan(), self._controller.phase))
         return plan.build()
 
     def commit(self, result: StepResult) -> None:
-        """Take one rank's verdict. Nothing is emitted or cached until all have given theirs."""
+        """Take one rank's step result. Nothing is emitted or cached until all have sent theirs."""
         in_flight = self.in_flight
-        in_flight[result.step - in_flight[0].plan.step].hear(result)
+        in_flight[result.step - in_flight[0].plan.step].add_result(result)
         while in_flight and len(in_flight[0].results) == self.settings.ranks:
             self._commit(in_flight.popleft())
 
-    def take_update(self) -> LeaderUpdate | None:
-        """What the front end has not been told yet, if anything."""
-        reporter, stats = self._reporter, self.stats()
-        news = reporter.outputs or reporter.command_results or reporter.flips or reporter.admitted
-        if not news and stats == self._told:
-            return None
-        update = LeaderUpdate(
-            reporter.outputs, reporter.command_results, reporter.flips, stats, reporter.admitted
-        )
-        reporter.outputs, reporter.command_results, reporter.flips, reporter.admitted = (
-            [],
-            [],
-            [],
-            [],
-        )
-        self._told = stats
-        return update
+    def take_update(self) -> messages.LeaderUpdate | None:
+        """Return what the front end has not been told yet, if anything."""
+        return self._reporter.take_update(self.stats())
 
-    def stats(self) -> SchedulerStats:
+    def stats(self) -> messages.SchedulerStats:
         reporter, cache, controller = self._reporter, self.cache_manager.cache, self._controller
-        return SchedulerStats(
+        return messages.SchedulerStats(
             phase=controller.phase,
             epoch=controller.epoch,
             reason=controller.reason,
@@ -171,17 +145,15 @@ class Leader:
         )
 
     def check_invariants(self) -> None:
-        check_invariants(
-            self.cache_manager.cache,
-            (
-                BlockRef(f"request {attempt.request.submit.rid}", pool, block)
-                for attempt in self.requests.attempts.values()
-                for pool, block in attempt.blocks()
-            ),
+        refs = (
+            BlockRef(f"request {attempt.request.submit.rid}", block)
+            for attempt in self.requests.attempts.values()
+            for block in attempt.blocks()
         )
+        check_invariants(self.cache_manager.cache, refs)
 
     def _commit(self, step: InFlightStep) -> None:
-        self._refusals.refuse(step)
+        self._refusals.handle(step)
         self._speculator.accept(step)
         self.requests.commit(step)
         self._speculator.commit(step)
@@ -189,11 +161,12 @@ class Leader:
         self._sparse_prefill.commit(step)
         self._stalls.commit(step)
         self._reporter.count_step(step)
-        self._forecast.observe(step)
+        if self._forecaster:
+            self._forecaster.observe(step)
         self._prefetcher.observe(step)
 
-    def _submit(self, submit: SubmitRequest) -> None:
-        request = self.requests.submit(submit)
+    def _submit(self, submit: messages.SubmitRequest) -> None:
+        request = self.requests.add(submit)
         tokens = len(submit.prompt) + submit.max_new_tokens
         if tokens > self.settings.context_length:  # it might wait for memory for ever
             error = (
@@ -203,16 +176,15 @@ class Leader:
             self.requests.finish(request, "error", error=error)
 
     def _build_batch(self, plan: PlanBuilder, drained: bool, now: float) -> bool:
-        """Flip if the policy says so, and add rows. False while a flip waits for the drain."""
-        controller, requests = self._controller, self.requests
-        outlook = self._forecast.outlook(
-            controller.phase, controller.epoch, plan.step, self.in_flight
-        )
+        """Flip if the policy says so, and add rows. Returns False if a flip awaits the drain."""
+        controller, requests, forecast = self._controller, self.requests, None
+        if self._forecaster:
+            forecast = self._forecaster.forecast(controller, plan.step, self.in_flight)
         streams: Collection[Attempt] = requests.decoding.values()
         if requests.prefilling:  # no prompt waits for the turn of a stream that cannot take it
             streams = [each for each in streams if not each.request.lacks_mask]
         stall = self._stalls.longest(streams, now)
-        decision = controller.decide(requests.prefill_tokens(), len(streams), stall, outlook, now)
+        decision = controller.decide(requests.prefill_tokens(), len(streams), stall, forecast, now)
         if decision.phase != controller.phase:
             if plan.flip is not None:
                 return True  # an operator's flip is completed before the policy undoes it
@@ -231,7 +203,7 @@ class Leader:
         batches = sum(step.plan.decodes > 0 for step in self.in_flight)
         # Only with one stage does every rank know a sampled token before the leader commits it.
         ahead = self.stages == 1 and self.settings.overlap
-        ahead = ahead and not (self._speculator.waits() or self.masks.waits())
+        ahead = ahead and not (self._speculator.awaits_tokens() or self.masks.awaits_tokens())
         if ahead or batches < self.stages:  # more would only read the weights more often
             self._batcher.add_decodes(plan, self._controller.phase, self._controller.epoch, ahead)
-            self._speculator.extend(plan)
+            self._speculator.add_drafts(plan)

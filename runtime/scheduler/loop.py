@@ -16,16 +16,17 @@ from runtime.protocol.store import ToStore
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.mask_client import MaskClient
 
-# The accounts are checked after this much quiet. With a large cache that takes a fifth of a second,
-# for which a request may have to wait, so it is done at most once a minute.
+# The invariants are checked after this much quiet. With a large cache that takes a fifth of a
+# second, for which a request may have to wait, so it is done at most once a minute.
 _CHECK_SECONDS = 60
 _IDLE_MS = 1000
-_ROLL_CALL = StepPlan(-1, [])
+_HANDSHAKE = StepPlan(-1, [])
+_FromFollower = StepResult | DroppedFrames
 
 
-class Executes(Protocol):
-    """A rank's executor. A device's events cannot be polled with sockets, so while it has an
-    unfinished step the loops spin between the two."""
+class StepExecutor(Protocol):
+    """What the loops need of a rank's executor. A device's events cannot be polled with sockets, so
+    while it has an unfinished step the loops spin between the two."""
 
     asynchronous: bool
 
@@ -40,7 +41,7 @@ class Executes(Protocol):
     def finish(self) -> StepResult: ...
 
 
-class _Lookout:
+class _SocketMonitor:
     """Reports what a rank's sockets have dropped, and ends the rank if one has lost a message."""
 
     def __init__(self, reports: Sender, *receivers: Receiver) -> None:
@@ -59,16 +60,18 @@ class _Lookout:
 
 
 class FollowerLoop:
+    """The main loop of ranks 1 to n: receive a plan, execute it, send back the step result."""
+
     def __init__(self, context: zmq.Context, endpoints: Endpoints, rank: int) -> None:
         self._plans: Receiver[StepPlan] = Receiver(context, endpoints.plans(rank), StepPlan)
-        self._results: Sender[StepResult | DroppedFrames] = Sender(context, endpoints.results)
-        self._lookout = _Lookout(self._results, self._plans)
+        self._results: Sender[_FromFollower] = Sender(context, endpoints.results)
+        self._monitor = _SocketMonitor(self._results, self._plans)
         self._rank = rank
 
     def answer_handshake(self) -> None:
         self._results.send(StepResult(self._plans.receive().step, self._rank, []))
 
-    def run(self, executor: Executes) -> NoReturn:
+    def run(self, executor: StepExecutor) -> NoReturn:
         todo: deque[StepPlan] = deque()
         while True:
             if executor.must_finish:
@@ -79,58 +82,60 @@ class FollowerLoop:
                 os.sched_yield()
                 todo += self._plans.drain()
             else:
-                self._lookout.check()
+                self._monitor.check()
                 if plan := self._plans.wait():
                     todo.append(plan)
 
 
 class LeaderLoop:
+    """The main loop of rank 0: feed the leader, broadcast its plans, and execute them too."""
+
     def __init__(self, context: zmq.Context, endpoints: Endpoints, ranks: int) -> None:
         self._requests: Receiver[ToLeader] = Receiver(context, endpoints.requests, ToLeader)
-        self._results: Receiver[StepResult | DroppedFrames] = Receiver(
-            context, endpoints.results, StepResult | DroppedFrames
-        )
+        self._results: Receiver[_FromFollower] = Receiver(context, endpoints.results, _FromFollower)
         self._plans: Sender[StepPlan] = Sender(context, *map(endpoints.plans, range(1, ranks)))
         self._updates: Sender[FromLeader] = Sender(context, endpoints.updates)
-        self._connect_keeper = partial(Sender, context, endpoints.store_server)
-        self._lookout = _Lookout(self._updates, self._requests, self._results)
+        self._connect_store = partial(Sender, context, endpoints.store_server)
+        self._monitor = _SocketMonitor(self._updates, self._requests, self._results)
         self._ranks = ranks
         self._poller = zmq.Poller()
         for receiver in self._requests, self._results:
             self._poller.register(receiver.socket, zmq.POLLIN)
 
     def handshake(self, seconds: float) -> set[int]:
-        """Try every follower's channels, there and back. Returns those that have not answered."""
+        """Try every follower's channels, there and back. Returns the ranks that did not answer."""
         absent, deadline = set(range(1, self._ranks)), time.monotonic() + seconds
-        self._plans.send(_ROLL_CALL)
+        self._plans.send(_HANDSHAKE)
         while absent and time.monotonic() < deadline:
             if isinstance(answer := self._results.wait(), StepResult):
                 absent.discard(answer.rank)
         return absent
 
-    def run(self, leader: Leader, executor: Executes, masks: MaskClient, ready: Ready) -> NoReturn:
+    def run(
+        self, leader: Leader, executor: StepExecutor, masks: MaskClient, ready: Ready
+    ) -> NoReturn:
         self._updates.send(ready)
-        keeper: Sender[ToStore] | None = self._connect_keeper() if leader.settings.store else None
+        store: Sender[ToStore] | None = self._connect_store() if leader.settings.store else None
         todo: deque[StepPlan] = deque()  # told to all, and not yet launched here
         next_check = 0.0
         while True:
             for message in self._requests.drain():
                 leader.receive(message)
             for result in self._results.drain():
-                self._hear(leader, result)
+                self._on_result(leader, result)
             if leader.has_command_results:  # with the phase asked for, before the policy undoes it
-                self._tell(leader)
+                self._send_update(leader)
             masks.exchange(leader, self._poller)
             while plan := leader.schedule(time.monotonic()):
                 self._plans.send(plan)
                 todo.append(plan)
             masks.send(leader, self._poller)
-            if keeper is not None:
-                for order in leader.to_store:
-                    keeper.send(order)
+            if store is not None:
+                for request in leader.to_store:
+                    store.send(request)
                 leader.to_store.clear()
-            self._tell(leader)
-            self._lookout.check()
+            self._send_update(leader)
+            self._monitor.check()
 
             if executor.must_finish:
                 leader.commit(executor.finish())
@@ -139,10 +144,10 @@ class LeaderLoop:
                 and len(leader.in_flight) > len(todo)
                 and not executor.asynchronous
             ):
-                # One stage finishes a step together, so the other verdicts are about to arrive.
+                # One stage finishes a step together, so the other results are about to arrive.
                 # Running the next step first would hold this one's tokens back for all of it.
                 # Not so on a GPU, where the others may already need this rank in the next step.
-                self._hear(leader, self._results.wait())
+                self._on_result(leader, self._results.wait())
             elif todo:
                 executor.launch(todo.popleft())
             elif executor.unfinished:
@@ -153,13 +158,13 @@ class LeaderLoop:
                     leader.check_invariants()
                     next_check = time.monotonic() + _CHECK_SECONDS
                 while not self._poller.poll(_IDLE_MS):
-                    self._lookout.check()
+                    self._monitor.check()
 
-    def _tell(self, leader: Leader) -> None:
+    def _send_update(self, leader: Leader) -> None:
         if update := leader.take_update():
             self._updates.send(update)
 
-    def _hear(self, leader: Leader, message: StepResult | DroppedFrames | None) -> None:
+    def _on_result(self, leader: Leader, message: _FromFollower | None) -> None:
         if isinstance(message, StepResult):
             leader.commit(message)
         elif message is not None:

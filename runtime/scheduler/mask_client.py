@@ -1,5 +1,3 @@
-"""Carries the leader's requests to its mask server, and the masks back."""
-
 import os
 import select
 import time
@@ -12,12 +10,15 @@ from runtime.protocol.masks import MaskRequest, ToMaskServer
 from runtime.scheduler.leader import Leader
 
 # How long a step waits for the masks of its rows. A row that misses it joins a later step.
-_PATIENCE_SECONDS = 0.01
+_WAIT_SECONDS = 0.01
 
 
 class MaskClient:
-    """The server starts with the first grammar, on the cores that this process had when this
-    object was made. If the server dies, so does the rank, and a restart replays the requests."""
+    """Carries the leader's requests to the grammar mask server, and the masks back.
+
+    The server starts with the first grammar, on the cores that this process had when this object
+    was made. If the server dies, so does the rank, and a restart replays the requests.
+    """
 
     def __init__(self, folder: str | Path, size: int, max_running: int) -> None:
         """`size` is the model's vocabulary."""
@@ -38,28 +39,28 @@ class MaskClient:
             poller.register(channel.socket, zmq.POLLIN | writing)
 
     def exchange(self, leader: Leader, poller: zmq.Poller) -> None:
-        """Like `send`, and then give the leader the masks that come in time for its next step."""
+        """Send the requests, and give the leader the masks that come in time for its next step."""
         self.send(leader, poller)
         if self._server is None:
             return
         channel, readable = self._server.channel, select.poll()
         readable.register(channel.socket, select.POLLIN)
-        while readable.poll(1000 * self._patience()):
+        while readable.poll(1000 * self._seconds_to_wait()):
             try:
                 replies = channel.receive()
             except EOFError:
                 raise RuntimeError("the process that computes grammars' masks has died") from None
             for reply in replies:
                 if self._asked.pop(reply.key, None) is not None:
-                    if reply.seconds > _PATIENCE_SECONDS:
+                    if reply.seconds > _WAIT_SECONDS:
                         self._slow.add(reply.key)
                     else:
                         self._slow.discard(reply.key)
                     leader.masks.receive(reply)
 
-    def _patience(self) -> float:
+    def _seconds_to_wait(self) -> float:
         awaited = (asked for key, asked in self._asked.items() if key not in self._slow)
-        return max(max(awaited, default=0.0) + _PATIENCE_SECONDS - time.monotonic(), 0.0)
+        return max(max(awaited, default=0.0) + _WAIT_SECONDS - time.monotonic(), 0.0)
 
     def _send(self, message: ToMaskServer) -> None:
         if self._server is None:

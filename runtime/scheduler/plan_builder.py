@@ -1,23 +1,13 @@
-"""The plan being put together."""
+"""The plan that the leader is putting together."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
 from runtime.phase_flip.controller import PlannedFlip
-from runtime.protocol.plan import (
-    AddDrafts,
-    Flip,
-    Forward,
-    Move,
-    Operation,
-    Pool,
-    Row,
-    ScoreTokens,
-    Stamp,
-    StepPlan,
-)
-from runtime.protocol.store import SaveRequest
+from runtime.protocol import plan as ops
+from runtime.protocol.plan import Pool, Row, Stamp, StepPlan
+from runtime.protocol.store import SaveRequest, ToStore
 from runtime.scheduler.request import Attempt
 
 MoveCause = Literal["flip", "hit"]
@@ -25,35 +15,38 @@ MoveCause = Literal["flip", "hit"]
 
 @dataclass(slots=True)
 class PlanBuilder:
-    """Sorts operations into the order in which they must run: releases and claims as they
-    happened, the flip, one move per pool, the sequences that begin, and the forward pass."""
+    """Collects one step's operations, and builds the `StepPlan` with them in running order.
+
+    That is: releases and claims as they happened, the flip, one move per pool, the sequences that
+    begin, and the forward pass.
+    """
 
     step: int
-    upkeep: list[Operation] = field(default_factory=list)
+    upkeep: list[ops.Operation] = field(default_factory=list)
     flip: PlannedFlip | None = None
     moves: dict[Pool, list[Stamp]] = field(default_factory=dict)
-    openings: list[Operation] = field(default_factory=list)
+    openings: list[ops.Operation] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)  # the decodes come first
     attempts: list[Attempt] = field(default_factory=list)  # one per row
     decodes: int = 0
-    speculations: dict[int, AddDrafts] = field(default_factory=dict)  # by row, ascending
+    speculations: dict[int, ops.AddDrafts] = field(default_factory=dict)  # by row, ascending
     drafts: int = 0
     accepted: int = 0  # of those, once the step is done
     tokens: int = 0  # in all the rows, with the drafts
-    settles: list[Attempt] = field(default_factory=list)  # see `Attempt.settling`
-    skim: tuple[Attempt, ScoreTokens] | None = None
+    captures_for: list[Attempt] = field(default_factory=list)  # see `Attempt.pending_captures`
+    scoring: tuple[Attempt, ops.ScoreTokens] | None = None
     moved: Counter[tuple[MoveCause, Pool]] = field(default_factory=Counter)
     tickets: list[int] = field(default_factory=list)  # commands that are done when this step is
-    saves: list[SaveRequest] = field(default_factory=list)  # for the keeper, when this step is told
+    saves: list[SaveRequest] = field(default_factory=list)  # sent to the store along with this plan
 
     @property
     def num_requests(self) -> int:
-        """That it computes something for."""
-        return len(self.rows) + (self.skim is not None)
+        """The number of requests that this step computes something for."""
+        return len(self.rows) + (self.scoring is not None)
 
     @property
-    def skimmed(self) -> int:
-        return len(self.skim[1].tokens) if self.skim else 0
+    def scored(self) -> int:
+        return len(self.scoring[1].tokens) if self.scoring else 0
 
     @property
     def empty(self) -> bool:
@@ -68,22 +61,24 @@ class PlanBuilder:
             self.step,
             [
                 *self.upkeep,
-                *([Flip(self.flip.phase)] if self.flip else []),
-                *(Move(pool, stamps) for pool, stamps in self.moves.items()),
+                *([ops.Flip(self.flip.phase)] if self.flip else []),
+                *(ops.Move(pool, stamps) for pool, stamps in self.moves.items()),
                 *self.openings,
-                *([self.skim[1]] if self.skim else []),
+                *([self.scoring[1]] if self.scoring else []),
                 *self.speculations.values(),
-                *([Forward(self.rows)] if self.rows else []),
+                *([ops.Forward(self.rows)] if self.rows else []),
             ],
         )
 
 
-class NextPlan:
-    """Gives the leader's parts the current agenda to add to."""
+class Outbox:
+    """What the leader has yet to send: the next step's plan, and messages for the store server."""
 
     def __init__(self) -> None:
-        self.builder = PlanBuilder(0)
+        self.plan = PlanBuilder(0)
+        self.to_store: list[ToStore] = []
 
-    def take(self) -> PlanBuilder:
-        plan, self.builder = self.builder, PlanBuilder(self.builder.step + 1)
+    def take_plan(self) -> PlanBuilder:
+        plan, self.plan = self.plan, PlanBuilder(self.plan.step + 1)
+        self.to_store += plan.saves
         return plan

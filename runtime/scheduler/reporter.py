@@ -1,20 +1,19 @@
-"""What the leader has to tell the front end: counters, and events since the last update."""
-
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import get_args
 
 from runtime.mem_cache.radix import Prefetch
 from runtime.phase_flip.routes import crossing_cells
-from runtime.protocol.messages import CommandResult, FlipRecord, RequestOutput
+from runtime.protocol import messages
 from runtime.protocol.plan import POOLS, Pool
 from runtime.protocol.store import Tier
+from runtime.scheduler.plan_builder import MoveCause, PlanBuilder
 from runtime.scheduler.settings import SchedulerSettings
 from runtime.scheduler.step import InFlightStep
 
 
 def crossing_bytes(settings: SchedulerSettings) -> dict[Pool, int]:
-    """What moving one page or one slot sends between ranks."""
+    """Return the bytes that moving one page or slot sends between ranks, by pool."""
     layouts = list(settings.layouts.values())
     return {
         pool: crossing_cells(layouts[0], layouts[-1], shape.axis) * shape.cell_bytes
@@ -24,18 +23,20 @@ def crossing_bytes(settings: SchedulerSettings) -> dict[Pool, int]:
 
 @dataclass(slots=True)
 class Reporter:
+    """Collects what the leader tells the front end: counters, and events since the last update."""
+
     crossing_bytes: dict[Pool, int]
-    outputs: list[RequestOutput] = field(default_factory=list)
-    command_results: list[CommandResult] = field(default_factory=list)
+    outputs: list[messages.RequestOutput] = field(default_factory=list)
+    command_results: list[messages.CommandResult] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)
-    flips: list[FlipRecord] = field(default_factory=list)
+    flips: list[messages.FlipRecord] = field(default_factory=list)
     computed_tokens: dict[str, dict[str, int]] = field(
         default_factory=lambda: {phase: {"prefill": 0, "decode": 0} for phase in ("pp", "tp")}
     )
     moved_bytes: dict[str, dict[str, int]] = field(init=False)
     move_seconds: dict[str, float] = field(default_factory=lambda: {"flip": 0.0, "hit": 0.0})
     refusals: Counter[str] = field(default_factory=Counter)
-    step_seconds: dict[int, float] = field(default_factory=dict)
+    step_seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     steps: int = 0
     cached_tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(Tier), 0))
     anchor_miss_tokens: int = 0
@@ -44,6 +45,7 @@ class Reporter:
     accepted_tokens: int = 0
     skipped_tokens: int = 0
     scored_tokens: int = 0
+    last_stats: messages.SchedulerStats | None = None
 
     def __post_init__(self) -> None:
         pools = *POOLS, *self.crossing_bytes
@@ -56,6 +58,19 @@ class Reporter:
         self.cached_tokens["host"] += loaded - stored
         self.cached_tokens["storage"] += stored
 
+    def take_update(self, stats: messages.SchedulerStats) -> messages.LeaderUpdate | None:
+        results = self.command_results
+        news = self.outputs or results or self.flips or self.admitted
+        if not news and stats == self.last_stats:
+            return None
+        update = messages.LeaderUpdate(self.outputs, results, self.flips, stats, self.admitted)
+        self.outputs, self.command_results, self.flips, self.admitted = [], [], [], []
+        self.last_stats = stats
+        return update
+
+    def bytes_moved(self, plan: PlanBuilder) -> dict[tuple[MoveCause, Pool], int]:
+        return {key: count * self.crossing_bytes[key[1]] for key, count in plan.moved.items()}
+
     def count_step(self, step: InFlightStep) -> None:
         plan, results = step.plan, step.results
         computed = self.computed_tokens[step.phase]
@@ -63,34 +78,22 @@ class Reporter:
         computed["prefill"] += plan.tokens - plan.decodes - plan.drafts
         self.draft_tokens += plan.drafts
         self.accepted_tokens += plan.accepted
-        self.scored_tokens += plan.skimmed
+        self.scored_tokens += plan.scored
         if plan.num_requests:
             self.steps += 1
             for result in results:
-                self.step_seconds[result.rank] = (
-                    self.step_seconds.get(result.rank, 0.0) + result.seconds
-                )
+                self.step_seconds[result.rank] += result.seconds
 
-        move_seconds = step.move_seconds
-        sent = {key: count * self.crossing_bytes[key[1]] for key, count in plan.moved.items()}
+        move_seconds, sent = step.move_seconds, self.bytes_moved(plan)
         for (cause, pool), size in sent.items():
             self.moved_bytes[cause][pool] += size
             self.move_seconds[cause] += move_seconds * size / max(1, sum(sent.values()))
         if flip := plan.flip:
             kv = sum(size for (_, pool), size in sent.items() if pool == "kv")
-            gdn = sum(sent.values()) - kv
+            state = sum(sent.values()) - kv
             weights = sum(result.refilled_bytes for result in results)
             seconds = flip.drain_seconds + move_seconds
-            self.flips.append(
-                FlipRecord(
-                    flip.phase,
-                    flip.epoch,
-                    plan.num_requests,
-                    kv,
-                    gdn,
-                    weights,
-                    seconds,
-                    flip.reason,
-                )
-            )
-        self.command_results += [CommandResult(ticket) for ticket in plan.tickets]
+            moved = plan.num_requests, kv, state, weights
+            record = messages.FlipRecord(flip.phase, flip.epoch, *moved, seconds, flip.reason)
+            self.flips.append(record)
+        self.command_results += [messages.CommandResult(ticket) for ticket in plan.tickets]

@@ -9,36 +9,33 @@ from runtime.mem_cache.allocator import Block
 from runtime.mem_cache.digest import TokenChain
 from runtime.mem_cache.radix import CacheHit
 from runtime.protocol.messages import FinishReason, RequestOutput, SubmitRequest
-from runtime.protocol.plan import Pool, Sample
-from runtime.protocol.store import TokenPrefix
+from runtime.protocol.plan import Sample
 from runtime.protocol.token_table import TokenTable
 from runtime.scheduler.speculative.drafters import Drafter
 
-ALL_TOKENS = maxsize  # tokens
+ALL_TOKENS = maxsize
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """What outlives a preemption or a refusal."""
+    """The leader's state of one request, which outlives preemptions and retries."""
 
     submit: SubmitRequest
     arrival: int
     chain: TokenChain  # the prompt, then the reply; `submit.prompt` says where one ends
     attempt: "Attempt | None" = None
     finish: FinishReason | None = None
-    tried: bool = False  # has had an attempt
+    was_admitted: bool = False
     cached_tokens: int = 0  # the shortest hit of its attempts, up to the first token
     skipped_tokens: int = 0  # by the attempt that gave the first token
     refusals: int = 0
     preemptions: int = 0
     deferrals: int = 0  # times it has waited for another request to compute a shared prefix
     protected: bool = False  # has given way to higher priorities for long enough
-    prompt_logprobs: TokenTable | None = (
-        None  # of the prompt so far; they go out with the first token
-    )
+    prompt_logprobs: TokenTable | None = None  # so far; they go out with the first token
     # Since it was last admitted: reads from the store, and the device's hit and match at the last.
     reads: int = 0
-    looked_up: tuple[int, int] | None = None
+    last_lookup: tuple[int, int] | None = None
     # Under a grammar, once they have come: the masks for its next token and after each draft.
     masks: list[bytes] = field(default_factory=list)
     drafts: list[int] = field(default_factory=list)
@@ -48,12 +45,12 @@ class Request:
         return self.submit.sampling.grammar is not None and not self.masks
 
     @property
-    def answering(self) -> bool:
+    def has_output(self) -> bool:
         return len(self.chain.tokens) > len(self.submit.prompt)
 
     @property
-    def scoring(self) -> bool:
-        return self.submit.wants_prompt_logprobs and not self.answering
+    def needs_logprobs(self) -> bool:
+        return self.submit.wants_prompt_logprobs and not self.has_output
 
     @property
     def may_cache(self) -> bool:
@@ -61,27 +58,25 @@ class Request:
 
     @property
     def may_resume(self) -> bool:
-        """A token that is not run cannot be scored."""
-        return self.may_cache and not self.scoring
+        """Whether it may take a cache hit. Prompt logprobs need every token to be run."""
+        return self.may_cache and not self.needs_logprobs
 
     @property
-    def precedence(self) -> tuple[bool, int, int]:
-        """Lower goes first, and is preempted last."""
+    def sort_key(self) -> tuple[bool, int, int]:
+        """Its place in the queues: lower is admitted first, and preempted last."""
         return not self.protected, -self.submit.priority, self.arrival
 
-    def prefix(self, tokens: int) -> TokenPrefix:
-        return TokenPrefix(self.submit.cache_salt, self.chain.tokens[:tokens].tobytes())
+    def reply(self) -> list[int]:
+        return self.chain.tokens[len(self.submit.prompt) :].tolist()
 
     def output(
         self, sample: Sample | None, error: str | None = None, retryable: bool = False
     ) -> RequestOutput:
-        prompt_logprobs = None
-        if self.prompt_logprobs is not None and sample is not None:
-            prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
-        key, cached = self.submit.key, self.cached_tokens
-        return RequestOutput(
-            key, sample, cached, self.finish, error, prompt_logprobs, self.skipped_tokens, retryable
-        )
+        logprobs = None
+        if sample is not None:
+            logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        key, cached, skipped = self.submit.key, self.cached_tokens, self.skipped_tokens
+        return RequestOutput(key, sample, cached, self.finish, error, logprobs, skipped, retryable)
 
 
 class CapturedState(NamedTuple):
@@ -93,7 +88,7 @@ class CapturedState(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """Everything that belongs to one try at a request. A retry replaces it whole."""
+    """One try at a request, with its pages, slot and progress. A retry replaces it whole."""
 
     sequence: int
     request: Request
@@ -108,21 +103,20 @@ class Attempt:
     computed: int  # tokens committed
     wanted_anchors: list[int]  # ascending positions
     captured: list[CapturedState] = field(default_factory=list)  # wanted anchors, not yet committed
-    snapshots: list[CapturedState] = field(
-        default_factory=list
-    )  # the latest edges; published at its end
-    unskimmed: range = range(0)  # of the prompt, until the draft model has judged it
-    skimmed: int = 0  # of those, in the steps planned so far
+    # The states at its latest page edges, which become anchors when it ends.
+    snapshots: list[CapturedState] = field(default_factory=list)
+    to_score: range = range(0)  # prompt tokens that await the token scorer's pass
+    scored: int = 0  # of those, in the steps planned so far
     gaps: list[tuple[int, int]] = field(default_factory=list)  # as in `SkipTokens`
     drafter: Drafter | None = None
-    settling: int = 0  # captures by an `AcceptDrafts` that has no verdict yet
+    pending_captures: int = 0  # captures by an `AcceptDrafts` that is not committed yet
     overtakes: int = 0  # later attempts whose prefill was put before its own
-    offered: int = 0  # pages that the page store has been offered
+    offered_pages: int = 0  # to the page store
     last_step: int = -1
-    heard: float = 0.0  # when its latest row was committed
-    epoch: int = -1  # of the phase in which all its bytes were last seen to be
-    over: bool = False  # its memory is released, and its results in flight mean nothing
-    followers: list[tuple[int, Request]] = field(default_factory=list)  # (position awaited, who)
+    last_token_at: float = 0.0  # when its latest row was committed
+    epoch: int = -1  # the last in which all its bytes were known to lie in the running layout
+    released: bool = False  # its memory is freed, and its results in flight mean nothing
+    waiters: list[tuple[int, Request]] = field(default_factory=list)  # (position awaited, who)
 
     @property
     def opened(self) -> bool:
@@ -131,25 +125,22 @@ class Attempt:
 
     @property
     def loading(self) -> bool:
-        """Its hit has bytes from the store that are not in the cache yet."""
+        """Whether its hit has bytes from the page store that are not in the cache yet."""
         return self.hit.prefetch is not None and self.computed == self.start
 
     @property
     def in_flight(self) -> bool:
-        return self.planned > self.computed or self.settling > 0
+        return self.planned > self.computed or self.pending_captures > 0
 
     def extend(self, sampled: list[int]) -> None:
-        """Also after the finish: a step in flight may have taken the last token as its input."""
+        """Append sampled tokens, even after the finish: a step in flight may read the last one."""
         self.chain.tokens.fromlist(sampled)
         if self.gaps:
             self.request.chain.tokens.fromlist(sampled)
 
-    def blocks(self) -> Iterator[tuple[Pool, Block]]:
-        """All that it holds. The hit's anchor is held until the copy from it is committed."""
-        for page in self.pages:
-            yield "kv", page
+    def blocks(self) -> Iterator[Block]:
+        """Yield all its blocks. It holds the hit's anchor until the copy from it is committed."""
+        yield from self.pages
         anchor = self.hit.anchor if self.computed == self.start else None
         states = *self.captured, *self.snapshots
-        for slot in (self.slot, anchor, *(state.slot for state in states)):
-            if slot is not None:
-                yield slot.pool, slot
+        yield from filter(None, (self.slot, anchor, *(state.slot for state in states)))

@@ -1,5 +1,3 @@
-"""Where each request is in its life, and every way of going from one place to another."""
-
 from math import isfinite
 
 from runtime.mem_cache.digest import TokenChain
@@ -10,7 +8,7 @@ from runtime.scheduler.cache_manager import CacheManager
 from runtime.scheduler.reporter import Reporter
 from runtime.scheduler.request import Attempt, Request
 from runtime.scheduler.step import InFlightStep
-from runtime.scheduler.store.writer import NoWriter
+from runtime.scheduler.store.writer import StoreWriter
 from runtime.scheduler.waiting import MAX_OVERTAKES, WaitingQueue
 
 # A request that was preempted this often no longer gives way to higher priorities.
@@ -22,21 +20,24 @@ _NOT_FINITE = (
 
 
 class RequestTable:
-    """A request waits (in the queue, or following an attempt), prefills, decodes, and is ending
-    from its last output until its steps in flight have come back."""
+    """Holds the leader's requests by stage (waiting, prefilling, decoding), and moves them on.
+
+    A request waits in the queue, or for another's prefix. From its last output until its steps in
+    flight have come back, it is finishing.
+    """
 
     def __init__(
-        self, cache_manager: CacheManager, reporter: Reporter, page_size: int, writer: NoWriter
+        self, cache_manager: CacheManager, reporter: Reporter, page_size: int, writer: StoreWriter
     ) -> None:
-        self.by_key: dict[int, Request] = {}  # by key, until their last output
+        self.by_key: dict[int, Request] = {}  # until their last output
         self.waiting = WaitingQueue()
         self.attempts: dict[int, Attempt] = {}  # by sequence: all those below
-        self.prefilling: list[Attempt] = []  # by precedence, up to a bound on overtaking
+        self.prefilling: list[Attempt] = []  # by sort key, up to a bound on overtaking
         self.decoding: dict[int, Attempt] = {}
-        self.ending: dict[int, Attempt] = {}
-        self.growing: list[Attempt] = []  # decoding, and in need of another page
-        self.usual_reply = 256.0  # tokens; a running mean over the replies that stopped
-        self.changes = 0  # events after which a request that did not fit might
+        self.finishing: dict[int, Attempt] = {}
+        self.needs_page: list[Attempt] = []  # of those that decode
+        self.mean_reply_tokens = 256.0  # a running mean over the replies that stopped
+        self.version = 0  # counts the events after which a request that did not fit might
         self._cache_manager = cache_manager
         self._reporter = reporter
         self._page_size = page_size
@@ -50,67 +51,67 @@ class RequestTable:
     def prefill_tokens(self) -> int:
         return sum(len(each.chain.tokens) - each.computed for each in self.prefilling)
 
-    def submit(self, submit: SubmitRequest) -> Request:
+    def add(self, submit: SubmitRequest) -> Request:
         self._arrivals += 1
         chain = TokenChain([*submit.prompt, *submit.reply], submit.cache_salt, self._page_size)
         request = self.by_key[submit.key] = Request(submit, self._arrivals, chain)
         self.waiting.add(request)
         return request
 
-    def start(self, attempt: Attempt) -> None:
+    def admit(self, attempt: Attempt) -> None:
         request = attempt.request
         self.waiting.admit(request)
         self._reporter.admitted.append(request.submit.key)
         # A retry finds what the attempt before it computed, which saved the request nothing.
-        if not request.tried:
+        if not request.was_admitted:
             request.cached_tokens = attempt.start
-        elif not request.answering:
+        elif not request.has_output:
             request.cached_tokens = min(request.cached_tokens, attempt.start)
-        request.tried = True
-        if request.scoring:
+        request.was_admitted = True
+        if request.needs_logprobs:
             request.prompt_logprobs = TokenTable()
         request.attempt = self.attempts[attempt.sequence] = attempt
-        at, precedence = len(self.prefilling), attempt.request.precedence
+        at, sort_key = len(self.prefilling), attempt.request.sort_key
         for earlier in reversed(self.prefilling):
-            if earlier.request.precedence < precedence or earlier.overtakes >= MAX_OVERTAKES:
+            if earlier.request.sort_key < sort_key or earlier.overtakes >= MAX_OVERTAKES:
                 break
             earlier.overtakes += 1
             at -= 1
         self.prefilling.insert(at, attempt)
 
-    def follow(self, request: Request, attempt: Attempt, position: int) -> None:
-        """Leave the queue until an attempt has cached the prefix up to a position, or ended."""
+    def wait_for_prefix(self, request: Request, attempt: Attempt, position: int) -> None:
+        """Park a request until an attempt has cached their prefix up to `position`, or ended."""
         self.waiting.discard(request)
         request.deferrals += 1
-        attempt.followers = [each for each in attempt.followers if each[1].finish is None]
-        attempt.followers.append((position, request))
+        attempt.waiters = [each for each in attempt.waiters if each[1].finish is None]
+        attempt.waiters.append((position, request))
 
     def commit(self, step: InFlightStep) -> None:
-        """Take in a step that every rank has accepted, but for the attempts that are over."""
+        """Apply a step that every rank has accepted: append its tokens, cache pages and emit."""
         plan, outcome = step.plan, step.outcome
-        samples, prompt_logprobs = outcome.samples, outcome.prompt_logprobs
+        samples, prompt_logprobs = outcome.samples, iter(outcome.prompt_logprobs)
         for sequence, end in (each for result in step.results for each in result.not_finite):
             # A page that ends beyond what is planned was filled by a rejected draft.
-            if (spoilt := self.attempts.get(sequence)) and end <= spoilt.planned:
-                spoilt.cacheable = min(spoilt.cacheable, end - 1)
-        for attempt in plan.settles:
-            attempt.settling -= 1
-            self._end_if_done(attempt)
+            if (attempt := self.attempts.get(sequence)) and end <= attempt.planned:
+                attempt.cacheable = min(attempt.cacheable, end - 1)
+        for attempt in plan.captures_for:
+            attempt.pending_captures -= 1
+            self._release_if_done(attempt)
         decodes = plan.decodes
         for attempt, row, sample in zip(plan.attempts[:decodes], plan.rows, samples, strict=False):
-            if not attempt.over:
+            if not attempt.released:
                 attempt.extend(sample.tokens)  # first, as accepted drafts are part of the page
                 if (end := row.start + len(sample.tokens)) % self._page_size:
                     attempt.computed = end
                 else:
-                    self._cache_manager.commit(attempt, end)
+                    self._cache_manager.cache_computed(attempt, end)
                 self._emit(attempt, sample)
-        next_sample, next_scores = iter(samples[decodes:]).__next__, iter(prompt_logprobs).__next__
+        first_samples = iter(samples[decodes:])
         for attempt, row in zip(plan.attempts[decodes:], plan.rows[decodes:], strict=True):
-            first = None if row.output_index is None else next_sample()
-            scored = next_scores() if row.targets else None
-            if not attempt.over:
-                self._commit_prefill(attempt, row, first, scored)
+            first = None if row.output_index is None else next(first_samples)
+            logprobs = next(prompt_logprobs) if row.targets else None
+            if not attempt.released:
+                self._commit_prefill(attempt, row, first, logprobs)
 
     def finish(
         self,
@@ -123,29 +124,29 @@ class RequestTable:
         request.finish = finish
         if finish == "stop":
             length = len(request.chain.tokens) - len(request.submit.prompt)
-            self.usual_reply += (length - self.usual_reply) / 8
+            self.mean_reply_tokens += (length - self.mean_reply_tokens) / 8
         del self.by_key[request.submit.key]
         self._reporter.outputs.append(request.output(sample, error, retryable))
         if (attempt := request.attempt) is None:
             self.waiting.discard(request)
         elif attempt.in_flight:
-            self._unlist(attempt)
-            self.ending[attempt.sequence] = attempt
+            self._remove_from_queue(attempt)
+            self.finishing[attempt.sequence] = attempt
         else:
-            self._end(attempt, trusted=True)
+            self._release(attempt, trusted=True)
 
     def preempt(self, attempt: Attempt, by_operator: bool = False) -> None:
         """Send a request back to wait. What it computed stays in the cache for its return."""
         request = attempt.request
         request.preemptions += not by_operator
         self._reporter.preemptions += 1
-        self._end(attempt, trusted=True)
+        self._release(attempt, trusted=True)
         request.protected |= request.preemptions >= _MAX_PREEMPTIONS
         self.waiting.add(request)
 
-    def void(self, attempt: Attempt) -> None:
-        """Give up an attempt that touched refused bytes, with all its steps in flight."""
-        self._end(attempt, trusted=False)
+    def retry(self, attempt: Attempt) -> None:
+        """Drop an attempt that touched refused bytes, with its steps in flight, and requeue it."""
+        self._release(attempt, trusted=False)
         if attempt.request.finish is None:
             self.waiting.add(attempt.request)
 
@@ -157,14 +158,14 @@ class RequestTable:
         if prompt_logprobs is not None:
             assert request.prompt_logprobs is not None
             request.prompt_logprobs.extend(prompt_logprobs)
-        self._cache_manager.commit(attempt, end)
-        self._wake(attempt, end)
+        self._cache_manager.cache_computed(attempt, end)
+        self._wake_waiters(attempt, end)
         if sample is None or request.finish is not None:
-            self._end_if_done(attempt)
+            self._release_if_done(attempt)
             return
         self.prefilling.remove(attempt)
         self.decoding[attempt.sequence] = attempt
-        if not request.answering:
+        if not request.has_output:
             self._reporter.count_hit(request.cached_tokens, attempt.hit.prefetch, self._page_size)
             request.skipped_tokens = len(request.submit.prompt) - attempt.reply_start
             self._reporter.skipped_tokens += request.skipped_tokens
@@ -176,13 +177,10 @@ class RequestTable:
     def _emit(self, attempt: Attempt, sample: Sample) -> None:
         request = attempt.request
         submit, tokens = request.submit, request.chain.tokens
-        prompt_logprobs = (
-            request.prompt_logprobs.logprobs(range(len(request.prompt_logprobs)))
-            if request.prompt_logprobs
-            else ()
-        )
+        table = request.prompt_logprobs
+        prompt_logprobs = table.logprobs(range(len(table))) if table else ()
         if request.finish is not None:
-            self._end_if_done(attempt)
+            self._release_if_done(attempt)
         elif sample.error or not all(map(isfinite, [sample.logprobs[-1], *prompt_logprobs])):
             self.finish(request, "error", error=sample.error or _NOT_FINITE)
         elif tokens[-1] in submit.stop_tokens:
@@ -192,30 +190,29 @@ class RequestTable:
         else:
             self._reporter.outputs.append(request.output(sample))
 
-    def _end_if_done(self, attempt: Attempt) -> None:
-        if attempt.request.finish is not None and not (attempt.over or attempt.in_flight):
-            self._end(attempt, trusted=True)
+    def _release_if_done(self, attempt: Attempt) -> None:
+        if attempt.request.finish is not None and not (attempt.released or attempt.in_flight):
+            self._release(attempt, trusted=True)
 
-    def _end(self, attempt: Attempt, trusted: bool) -> None:
-        self._unlist(attempt)
+    def _release(self, attempt: Attempt, trusted: bool) -> None:
+        self._remove_from_queue(attempt)
         del self.attempts[attempt.sequence]
         attempt.request.attempt = None
-        self._cache_manager.end(attempt, trusted)
+        self._cache_manager.deallocate(attempt, trusted)
         if trusted:
             self._writer.offer(attempt)
-        self._wake(attempt, None)
+        self._wake_waiters(attempt, None)
 
-    def _unlist(self, attempt: Attempt) -> None:
-        if not (
-            self.decoding.pop(attempt.sequence, None) or self.ending.pop(attempt.sequence, None)
-        ):
+    def _remove_from_queue(self, attempt: Attempt) -> None:
+        sequence = attempt.sequence
+        if not (self.decoding.pop(sequence, None) or self.finishing.pop(sequence, None)):
             self.prefilling.remove(attempt)
 
-    def _wake(self, attempt: Attempt, reached: int | None) -> None:
-        self.changes += 1
-        followers, attempt.followers = attempt.followers, []
-        for position, request in followers:
+    def _wake_waiters(self, attempt: Attempt, reached: int | None) -> None:
+        self.version += 1
+        waiters, attempt.waiters = attempt.waiters, []
+        for position, request in waiters:
             if reached is not None and position > reached:
-                attempt.followers.append((position, request))
+                attempt.waiters.append((position, request))
             elif request.finish is None:
                 self.waiting.add(request)

@@ -1,5 +1,3 @@
-"""All that the leader needs to know about the server it leads."""
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,13 +10,17 @@ from runtime.scheduler.sparse import selection
 
 @dataclass(frozen=True)
 class StoreSettings:
+    """The leader's limits on reading and writing the page store."""
+
     token_seconds: float  # a guess at the prefill's speed, until steps have shown it
     write_window: int  # bytes on their way to the store; one entry is always allowed
-    read_window: int = 8 << 30  # bytes of the parcels on the ranks; one parcel is always allowed
+    read_window: int = 8 << 30  # bytes of the prefetches on the ranks; one is always allowed
 
 
 @dataclass(frozen=True)
 class SpeculationSettings:
+    """The algorithm and limits of speculative decoding."""
+
     algorithm: str
     max_drafts: int  # in one row
     balance: float  # tokens whose arithmetic takes a step as long as reading the weights does
@@ -26,15 +28,19 @@ class SpeculationSettings:
 
 @dataclass(frozen=True)
 class SparseSettings:
-    keep: float
-    threshold: int  # uncached tokens
-    max_tokens: int  # that the draft model can take
+    """Which prompts sparse prefill applies to, and how much of them it keeps."""
+
+    keep: float  # the share of the blocks
+    threshold: int  # the fewest uncached tokens of a sparse prompt
+    max_tokens: int  # that the token scorer can take
     # Another choice of runs can give prompts of a few tokens their gaps, as in the simulator.
     choose: Callable[[list[float], float, int], list[range]] = selection.choose
 
 
 @dataclass(frozen=True)
 class SchedulerSettings:
+    """The leader's configuration: layouts, pool sizes, batch limits and optional features."""
+
     layouts: dict[Phase, Layout]  # in the order of use; one only, if the server never flips
     shapes: dict[Pool, PoolShape]
     capacities: dict[Pool, int]
@@ -65,7 +71,7 @@ class SchedulerSettings:
         return self.layouts[self.first_phase].geometry
 
     def block_bytes(self, pool: Pool) -> int:
-        """Of one page or slot, over all ranks."""
+        """Return the size of one page or slot, summed over all ranks."""
         if (shape := self.shapes.get(pool)) is None:
             return 0
         geometry = self.geometry

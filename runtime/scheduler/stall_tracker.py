@@ -1,5 +1,3 @@
-"""How long streams wait between tokens."""
-
 from collections.abc import Iterable
 
 from runtime.scheduler.plan_builder import PlanBuilder
@@ -8,7 +6,7 @@ from runtime.scheduler.step import InFlightStep
 
 
 class StallTracker:
-    """A commit has no clock, so its tokens are timed by the planning that follows it."""
+    """Tracks how long decoding requests wait between tokens, for `--max-decode-stall`."""
 
     def __init__(self, max_stall: float) -> None:
         self.overruns = 0
@@ -19,19 +17,20 @@ class StallTracker:
         self._committed.append(step.plan)
 
     def tick(self, now: float) -> None:
+        """Time the tokens committed since the last call, because a commit has no clock."""
         earliest = now - self._max_stall
         for plan in self._committed:
-            self.overruns += sum(each.heard < earliest for each in plan.attempts[: plan.decodes])
+            self.overruns += sum(a.last_token_at < earliest for a in plan.attempts[: plan.decodes])
             for attempt in plan.attempts:
-                attempt.heard = now
+                attempt.last_token_at = now
         self._committed.clear()
 
     @staticmethod
-    def excuse(streams: Iterable[Attempt], now: float) -> None:
-        """They wait because an operator said so."""
+    def reset(streams: Iterable[Attempt], now: float) -> None:
+        """Restart the streams' waits, which do not count while an operator has paused them."""
         for attempt in streams:
-            attempt.heard = now
+            attempt.last_token_at = now
 
     @staticmethod
     def longest(streams: Iterable[Attempt], now: float) -> float:
-        return now - min([attempt.heard for attempt in streams], default=now)
+        return now - min([attempt.last_token_at for attempt in streams], default=now)

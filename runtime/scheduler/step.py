@@ -1,5 +1,3 @@
-"""A step in flight: what was planned, and the ranks' verdicts on it."""
-
 from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -10,16 +8,18 @@ from runtime.scheduler.plan_builder import PlanBuilder
 
 @dataclass(slots=True)
 class InFlightStep:
+    """A step that has been sent to the ranks: its plan, and their results so far."""
+
     plan: PlanBuilder
     phase: Phase
     results: list[StepResult] = field(default_factory=list)  # by rank
 
-    def hear(self, result: StepResult) -> None:
+    def add_result(self, result: StepResult) -> None:
         insort(self.results, result, key=attrgetter("rank"))
 
     @property
     def outcome(self) -> StepResult:
-        """The verdict of the one rank that reports what the last stage gave."""
+        """The result of the one rank that reports the last stage's samples."""
         results = self.results
         return next((each for each in results if each.samples or each.prompt_logprobs), results[0])
 
@@ -28,6 +28,6 @@ class InFlightStep:
         return max(result.move_seconds for result in self.results)
 
     @property
-    def times_rows(self) -> bool:
-        """Whether the ranks' seconds are its rows' alone, with no wait for a skim."""
-        return bool(self.plan.rows) and self.plan.skim is None
+    def measures_rows(self) -> bool:
+        """Whether the ranks' times are those of its rows alone, without the token scorer's."""
+        return bool(self.plan.rows) and self.plan.scoring is None

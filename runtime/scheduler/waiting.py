@@ -1,5 +1,3 @@
-"""The requests that have no memory yet, in the order in which they get it."""
-
 from bisect import bisect_left, insort
 from operator import attrgetter
 
@@ -8,34 +6,34 @@ from runtime.scheduler.request import Request
 # After being passed over this many times, the oldest request goes next, whatever its priority.
 MAX_OVERTAKES = 8
 
-_PRECEDENCE = attrgetter("precedence")
+_SORT_KEY = attrgetter("sort_key")
 _ARRIVAL = attrgetter("arrival")
 
 
 class WaitingQueue:
+    """The requests that wait for memory, by priority and then arrival, with no starvation."""
+
     def __init__(self) -> None:
-        self._by_precedence: list[Request] = []
+        self._by_priority: list[Request] = []
         self._by_arrival: list[Request] = []
         self._overtakes = 0
 
     @property
     def head(self) -> Request | None:
-        return self._by_precedence[0] if self._by_precedence else None
+        return self._by_priority[0] if self._by_priority else None
 
     def first(self, count: int) -> list[Request]:
-        return self._by_precedence[:count]
+        return self._by_priority[:count]
 
     def add(self, request: Request) -> None:
-        insort(self._by_precedence, request, key=_PRECEDENCE)
+        insort(self._by_priority, request, key=_SORT_KEY)
         insort(self._by_arrival, request, key=_ARRIVAL)
 
     def discard(self, request: Request) -> None:
         at = bisect_left(self._by_arrival, request.arrival, key=_ARRIVAL)
         if self._by_arrival[at : at + 1] == [request]:
             del self._by_arrival[at]
-            del self._by_precedence[
-                bisect_left(self._by_precedence, request.precedence, key=_PRECEDENCE)
-            ]
+            del self._by_priority[bisect_left(self._by_priority, request.sort_key, key=_SORT_KEY)]
 
     def admit(self, request: Request) -> None:
         oldest = self._by_arrival[0]

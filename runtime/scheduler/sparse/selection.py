@@ -10,8 +10,10 @@ _REACH = 6
 
 
 def choose(relevance: list[float], keep: float, head: int) -> list[range]:
-    """Ascending runs that do not touch: the first `head` tokens, the tail, and the share `keep` of
-    the blocks between them. The head is at least a block, as attention leans on the first tokens.
+    """Return the runs of tokens to keep, ascending and not touching.
+
+    They are the first `head` tokens, the tail, and the share `keep` of the blocks between them. The
+    head is at least a block, as attention leans on the first tokens.
     """
     length = len(relevance)
     first, last = max(head, BLOCK), length - TAIL

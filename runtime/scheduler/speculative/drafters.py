@@ -1,9 +1,3 @@
-"""Where an attempt's drafts come from, and how likely each is to be right.
-
-A drafter sees every token that the model goes on to give, so it learns its odds whether or not
-its drafts were verified.
-"""
-
 from abc import ABC, abstractmethod
 from array import array
 
@@ -15,6 +9,12 @@ _PROBE_TOKENS = 16  # a head that is not trusted proposes one token in so many
 
 
 class Drafter(ABC):
+    """Base class of the sources of one attempt's draft tokens and their odds of acceptance.
+
+    It sees every token that the model goes on to give, so it learns its odds whether or not its
+    drafts were verified.
+    """
+
     proposes = False  # its drafts are made on the ranks, by the draft head
 
     def __init__(self, tokens: "array[int]") -> None:
@@ -22,28 +22,28 @@ class Drafter(ABC):
 
     @property
     def overdue(self) -> bool:
-        """It needs a proposal now, whether or not that pays, to learn its odds."""
+        """Whether it needs a proposal now to learn its odds, even if that does not pay."""
         return False
 
-    def hear(self, proposal: list[int]) -> None:
-        """For the tokens as they are now."""
+    def set_proposal(self, proposal: list[int]) -> None:
+        """Take the draft head's proposal for what follows the request's current tokens."""
         raise TypeError(f"{type(self).__name__} asks for no proposals")
 
     @abstractmethod
-    def catch_up(self) -> None:
+    def update(self) -> None:
         """Take in the tokens that the request has gained."""
 
     @abstractmethod
     def odds(self, count: int) -> list[float]:
-        """For up to so many next drafts, the chance that each is right if those before it are."""
+        """Return each next draft's chance of being right, given that those before it are."""
 
     @abstractmethod
     def drafts(self, count: int) -> list[int]:
-        """The next ones, as far as they are at hand."""
+        """Return up to `count` next drafts, as far as they are at hand."""
 
 
 class NgramDrafter(Drafter):
-    """Expects what followed the last tokens when they last occurred."""
+    """Drafts by prompt lookup: the tokens that followed the last few when they last occurred."""
 
     def __init__(self, tokens: "array[int]") -> None:
         super().__init__(tokens)
@@ -52,7 +52,7 @@ class NgramDrafter(Drafter):
         self._length = 0  # of the match that ends there
         self._odds = [length / (length + 4) for length in range(_LONG)] + [0.85]  # by length
 
-    def catch_up(self) -> None:
+    def update(self) -> None:
         tokens = self._tokens
         if self._seen == len(tokens):
             return
@@ -73,13 +73,13 @@ class NgramDrafter(Drafter):
         return [self._odds[min(length, _LONG)] for length in lengths]
 
     def drafts(self, count: int) -> list[int]:
-        """Past the end of the tokens, the drafts themselves repeat."""
+        """Return what followed the match. Past the end of the tokens, the drafts repeat."""
         tail = self._tokens[self._source : self._source + count] if self._length else ()
         return [tail[at % len(tail)] for at in range(count)] if tail else []
 
 
 class NextnDrafter(Drafter):
-    """Expects what the checkpoint's draft head proposed."""
+    """Drafts the tokens that the checkpoint's MTP draft head proposed."""
 
     proposes = True
 
@@ -93,11 +93,11 @@ class NextnDrafter(Drafter):
     def overdue(self) -> bool:
         return len(self._tokens) - self._proposed_at >= _PROBE_TOKENS
 
-    def hear(self, proposal: list[int]) -> None:
-        self.catch_up()
+    def set_proposal(self, proposal: list[int]) -> None:
+        self.update()
         self._proposal, self._proposed_at = proposal, self._seen
 
-    def catch_up(self) -> None:
+    def update(self) -> None:
         for token in self._tokens[self._seen : self._seen + len(self._proposal)]:
             right = self._proposal.pop(0) == token
             self._odds += (right - self._odds) * _LEARNING_RATE
@@ -118,7 +118,7 @@ DRAFTERS: dict[str, type[Drafter]] = {"NGRAM": NgramDrafter, "NEXTN": NextnDraft
 
 
 def _after_last(tokens: "array[int]", length: int) -> int | None:
-    """Where the latest earlier occurrence of the last `length` tokens ends."""
+    """Find where the latest earlier occurrence of the last `length` tokens ends."""
     if length >= len(tokens):
         return None
     raw, size = tokens.tobytes(), tokens.itemsize

@@ -94,7 +94,7 @@ def test_kept_tokens_run_at_their_old_positions_beside_a_stream(engine, judge):
 
 
 @scripted
-def test_skimming_and_sparse_chunks_go_on_across_flips(engine, judge):
+def test_scoring_and_sparse_chunks_go_on_across_flips(engine, judge):
     engine.configure(policy="manual", chunk_size=23, sparse=engine.settings.sparse)
     request = engine.start(tokens(400), 6, sparse_after=0, sampling=UNJUDGED)
     yield
@@ -124,8 +124,8 @@ def test_a_hit_is_kept_whole_and_sparse_bytes_serve_no_dense_request(engine, jud
 
 @scripted
 def test_a_failed_scoring_falls_back_to_dense(engine, monkeypatch):
-    def spoilt(step, verdicts=engine.ranks.results):
-        first, *rest = verdicts(step)
+    def spoilt(step, results=engine.ranks.results):
+        first, *rest = results(step)
         relevance = [*first.relevance[:-1], float("nan")] if first.relevance else []
         return [structs.replace(first, relevance=relevance), *rest]
 
@@ -135,7 +135,7 @@ def test_a_failed_scoring_falls_back_to_dense(engine, monkeypatch):
 
 
 @scripted
-def test_an_abort_in_mid_skim_leaves_nothing_to_the_next_prompt(engine, judge):
+def test_an_abort_in_mid_scoring_leaves_nothing_to_the_next_prompt(engine, judge):
     doomed = engine.start(tokens(900, 1), 4, sparse_after=0)
     after = engine.start(tokens(400), 4, sparse_after=0, sampling=UNJUDGED)
     yield from engine.until(lambda: engine.stats.scored_tokens)

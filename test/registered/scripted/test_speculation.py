@@ -165,7 +165,7 @@ def twice(engine, script):
     drafted = engine.stats.draft_tokens
     assert not (yield from engine.command(FlushCache()))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speculation, "_HOPELESS", 0)
+        patch.setattr(speculation, "_MAX_DRAFT_COST", 0)
         without = yield from script()
     assert engine.stats.draft_tokens == drafted > 0
     return with_drafts, without

@@ -69,8 +69,8 @@ def resume_that_does_not_copy(patch):
     patch.setattr(SimRank, "restore", lambda *_: None)
 
 
-def publish_that_does_not_narrow(patch):
-    patch.setattr(SimRank, "narrow", lambda *_: None)
+def publish_that_does_not_quantize(patch):
+    patch.setattr(SimRank, "quantize", lambda *_: None)
 
 
 def leaked_page(patch):
@@ -81,8 +81,8 @@ def leaked_page(patch):
 def hit_a_page_past_its_anchor(patch):
     match = PrefixCache.match
 
-    def longer(self, chain, most_pages):
-        hit, matched = match(self, chain, most_pages)
+    def longer(self, chain):
+        hit, matched = match(self, chain)
         if hit.anchor and matched > len(hit.pages):
             node = hit.pages[-1].node.children[chain.page_key(len(hit.pages))]
             hit = CacheHit((*hit.pages, node.page), hit.anchor)
@@ -92,14 +92,14 @@ def hit_a_page_past_its_anchor(patch):
 
 
 def ignored_refusal(patch):
-    patch.setattr(RefusalHandler, "refuse", lambda *_: None)
+    patch.setattr(RefusalHandler, "handle", lambda *_: None)
 
 
 def load_that_does_not_copy(patch):
     patch.setattr(SimRank, "load", lambda *_: None)
 
 
-def parcel_that_is_never_discarded(patch):
+def prefetch_that_is_never_discarded(patch):
     patch.setattr(StorePrefetcher, "_discard", lambda self, request: self._prefetches.pop(request))
 
 
@@ -155,12 +155,12 @@ def first_failure():
         (move_that_leaves_the_states_behind, "wrong token"),
         (anchor_labelled_a_page_early, "refusals"),
         (resume_that_does_not_copy, "wrong token"),
-        (publish_that_does_not_narrow, "wrong token"),
+        (publish_that_does_not_quantize, "wrong token"),
         (leaked_page, "held by nobody"),
         (hit_a_page_past_its_anchor, "refusals"),
         (ignored_refusal, "wrong token"),
         (load_that_does_not_copy, "wrong token"),
-        (parcel_that_is_never_discarded, "parcels"),
+        (prefetch_that_is_never_discarded, "prefetches"),
         (rejected_draft_that_stays_in_the_state, "wrong token"),
         (accepted_run_that_crosses_a_stop, "ran past its end"),
         (sparse_pages_in_the_cache, "'sparse'"),

@@ -167,7 +167,7 @@ def test_long_prefills_stall_a_stream_no_longer_than_allowed(stall):
 
 @pytest.mark.parametrize("rate", [SLOW, FAST])
 @pytest.mark.parametrize("stall", [0.7, 2.0])
-def test_skims_stall_a_stream_no_longer_than_allowed(stall, rate):
+def test_token_scoring_stalls_a_stream_no_longer_than_allowed(stall, rate):
     server = serve(costs_at(rate), stall=stall, sparse=SparseSettings(0.3, 256, 4096))
     stream = server.submit(text(0, 16), 1500)
     for number in range(3):

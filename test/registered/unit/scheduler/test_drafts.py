@@ -15,7 +15,7 @@ from runtime.scheduler.speculative.drafters import NgramDrafter
 
 def looked_up(tokens, count=4):
     lookup = NgramDrafter(array("i", tokens))
-    lookup.catch_up()
+    lookup.update()
     return lookup.drafts(count)
 
 

@@ -33,7 +33,7 @@ def test_a_second_refusal_turns_the_cache_off_and_a_third_fails(faults, finish, 
             cluster.step()
         (attempt,) = cluster.leader.requests.attempts.values()
         corrupt(cluster, 1, "state", attempt.slot.index, "generation")
-        while not attempt.over:
+        while not attempt.released:
             cluster.step()
     cluster.run()
     assert record.finish == finish and record.starts == [0, 20, 0]

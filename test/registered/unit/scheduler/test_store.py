@@ -45,7 +45,7 @@ def test_requests_that_arrive_together_load_their_prefix_once(layers):
 
 
 @pytest.mark.parametrize(("window", "together"), [(1, False), (1 << 30, True)])
-def test_parcels_keep_to_the_read_window_until_they_are_loaded(window, together):
+def test_prefetches_keep_to_the_read_window_until_they_are_loaded(window, together):
     cluster = SimCluster(make_settings(write_window=window, pages=128, chunk_size=4))
     prompts = [[n, *PROMPT] for n in range(4)]
     for prompt in prompts:
