@@ -30,7 +30,7 @@ def test_a_stored_prefix_lands_in_the_layout_that_prefills(layers, write_window)
     cluster.run()
     assert (request.cached_tokens, request.prefilled) == (32, 1)
     assert cluster.audit.seen["Flip"] and not cluster.audit.seen["Move"]
-    assert not cluster.audit.seen["Export"]
+    assert not cluster.audit.seen["ExportBlocks"]
 
 
 @MODELS
@@ -41,7 +41,7 @@ def test_requests_that_arrive_together_load_their_prefix_once(layers):
     assert len(cluster.world.store.orders) == 1
     cluster.run()
     assert [request.cached_tokens for request in requests] == [32] * 6
-    assert cluster.audit.seen["Load"] == 1
+    assert cluster.audit.seen["LoadPrefetch"] == 1
 
 
 @pytest.mark.parametrize(("window", "together"), [(1, False), (1 << 30, True)])
