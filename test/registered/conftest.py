@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 LONGEST_FIRST = (
     "e2e/test_layouts.py",
     "unit/triton/",
-    "unit/test_simulator.py",
+    "unit/devtools/test_simulator.py",
     "e2e/test_cluster.py",
     "e2e/test_recovery.py",
     "e2e/",
