@@ -5,52 +5,67 @@ from dataclasses import dataclass
 from enum import Enum
 from fractions import Fraction
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, count
+from typing import NamedTuple
 
 # MLP columns and vocabulary rows are dealt out in runs of this many, to fill vector registers.
 GRANULE = 16
 
 
 class Axis(Enum):
-    KV_HEAD = "KV head"  # with its query heads
-    STATE_HEAD = "GDN key head"  # with its value heads
-    MLP = "MLP column"  # in a layer with experts, of the shared expert
+    """A dimension along which the ranks of a stage divide a block."""
+
+    KV_HEAD = "KV head"  # a head whose cache is paged
+    STATE_HEAD = "state head"  # a head whose cache is a state in the request's slot
+    MLP = "MLP column"
+    SHARED_EXPERT = "shared expert column"
     EXPERT = "expert"
+
+
+class Split(NamedTuple):
+    """One axis of one layer: the heads, columns or experts that are dealt out to ranks."""
+
+    axis: Axis
+    size: int
+    granule: int = 1  # so many units stay together
+    rows: int = 0  # each unit's matrix parameters, over the hidden size
+    top_k: int | None = None  # the units that one token uses, unless that is all of them
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """The sizes of a model's canonical axes."""
+    """All that a layout needs to know of a model: the axes of each layer, and the vocabulary."""
 
-    mixers: tuple[Axis, ...]  # per layer: KV_HEAD for attention, STATE_HEAD for Gated DeltaNet
-    kv_heads: int
-    state_heads: int
-    mlp_columns: int
+    layers: tuple[tuple[Split, ...], ...]  # the mixer's heads come first in each
     vocabulary: int
     head_layers: float = 0.0  # the output head's parameters, over those of an average layer
-    draft_head: bool = False  # the last layer drafts, beside the last Gated DeltaNet layer
-    experts: int = 0
-    expert_layers: frozenset[int] = frozenset()
-    shared_columns: int = 0  # what those layers have in place of `mlp_columns`
-    column_group: int = GRANULE  # MLP columns that share a scale stay together
+    draft_head: bool = False  # the last layer drafts, beside the last layer that has a state
+
+    @cached_property
+    def mixers(self) -> tuple[Axis, ...]:
+        """For each layer, the axis of its cache: KV_HEAD or STATE_HEAD."""
+        return tuple(layer[0].axis for layer in self.layers)
+
+    @cached_property
+    def turns(self) -> dict[tuple[Axis, int], tuple[Split, int]]:
+        """For each axis and layer that has it, the split and the count of earlier such layers.
+
+        Remainders rotate with that count: every fourth layer's index would never turn on 4 ranks.
+        """
+        counts = {axis: count() for axis in Axis}
+        return {
+            (split.axis, index): (split, next(counts[split.axis]))
+            for index, layer in enumerate(self.layers)
+            for split in layer
+        }
 
     @property
     def last_state_layer(self) -> int:
         return max(layer for layer, axis in enumerate(self.mixers) if axis is Axis.STATE_HEAD)
 
     def size(self, axis: Axis) -> int:
-        return {
-            Axis.KV_HEAD: self.kv_heads,
-            Axis.STATE_HEAD: self.state_heads,
-            Axis.MLP: self.mlp_columns,
-            Axis.EXPERT: self.experts,
-        }[axis]
-
-    def size_in(self, axis: Axis, layer: int) -> int:
-        """0 if the layer lacks the axis."""
-        if layer in self.expert_layers and axis in (Axis.MLP, Axis.EXPERT):
-            return self.shared_columns if axis is Axis.MLP else self.experts
-        return self.size(axis) if axis in (Axis.MLP, self.mixers[layer]) else 0
+        """The size of an axis in the first layer that has it, or 0."""
+        return next((it.size for layer in self.layers for it in layer if it.axis is axis), 0)
 
 
 Cell = tuple[int, int]
@@ -59,7 +74,10 @@ Cell = tuple[int, int]
 
 @dataclass(frozen=True)
 class Layout:
-    """Pipeline stages of `tp` ranks each. Rank r is member r % tp of stage r // tp."""
+    """Assigns a model's layers to pipeline stages, and their parts to each stage's `tp` ranks.
+
+    Rank r is member r % tp of stage r // tp.
+    """
 
     geometry: Geometry
     partition: tuple[int, ...]  # layers per stage
@@ -67,36 +85,36 @@ class Layout:
     weights: tuple[float, ...] = ()  # per rank: its part of its stage's work; by default equal
 
     def __post_init__(self) -> None:
-        if sum(self.partition) != len(self.geometry.mixers) or min(*self.partition, self.tp) < 1:
-            raise ValueError(f"{self.partition} does not cut {len(self.geometry.mixers)} layers")
+        if sum(self.partition) != len(self.geometry.layers) or min(*self.partition, self.tp) < 1:
+            raise ValueError(f"{self.partition} does not cut {len(self.geometry.layers)} layers")
         if self.weights and (len(self.weights) != self.ranks or min(self.weights) <= 0):
             raise ValueError(f"{self.weights} is not a positive weight for each of {self.ranks}")
 
     @classmethod
     def even(cls, geometry: Geometry, pp: int, tp: int) -> "Layout":
-        """Spare layers go to the early stages, because the last one also runs the output head."""
-        layers = len(geometry.mixers)
+        """Cut the layers evenly. Spares go to early stages, as the last runs the output head."""
+        layers = len(geometry.layers)
         return cls(geometry, tuple(len(_deal(layers, pp, stage)) for stage in range(pp)), tp)
 
     @classmethod
     def balanced(
         cls, geometry: Geometry, pp: int, tp: int, weights: tuple[float, ...] = ()
     ) -> "Layout":
-        """Layers in proportion to each stage's weight, so that the busiest has the least to do.
+        """Cut the layers by each stage's weight, so that the busiest has the least to do.
 
         The output head costs a decode step and the memory as much as layers of its size, and
         prefill next to nothing, so it counts half. The embedding takes the same memory on the
         first stage and counts alike, which is why two equal stages stay equal. Each layer that the
         ends shed slows prefill, so neither counts for more than a sixth of an average stage.
 
-        A draft head keeps the last Gated DeltaNet layer beside it, if there are layers enough.
+        A draft head keeps the last layer with a state beside it, if there are layers enough.
         """
-        layers, each = len(geometry.mixers), weights or (1.0,) * (pp * tp)
+        layers, each = len(geometry.layers), weights or (1.0,) * (pp * tp)
         speeds = [sum(each[stage * tp : (stage + 1) * tp]) for stage in range(pp)]
         end = min(geometry.head_layers / 2, layers / pp / 6)
 
-        def load(stage: int, count: int) -> float:
-            return (count + (end if stage in (0, pp - 1) else 0)) / speeds[stage]
+        def load(stage: int, own: int) -> float:
+            return (own + (end if stage in (0, pp - 1) else 0)) / speeds[stage]
 
         last = layers - geometry.last_state_layer if geometry.draft_head else 1
         counts = [1] * (pp - 1) + [min(last, layers - pp + 1)]
@@ -128,15 +146,10 @@ class Layout:
 
     def share(self, axis: Axis, layer: int, rank: int) -> range:
         """The heads, columns or experts of one layer that a rank owns, which may be none."""
-        geometry = self.geometry
-        if layer not in self.layers(rank) or not (size := geometry.size_in(axis, layer)):
+        if layer not in self.layers(rank) or not (found := self.geometry.turns.get((axis, layer))):
             return range(0)
-        # Turns count layers of this kind only: every fourth layer would never rotate on 4 ranks.
-        if axis is geometry.mixers[layer]:
-            return self._units(size, rank, turn=geometry.mixers[:layer].count(axis))
-        sparse = sum(earlier < layer for earlier in geometry.expert_layers)
-        turn = sparse if layer in geometry.expert_layers else layer - sparse
-        return self._granules(size, geometry.column_group if axis is Axis.MLP else 1, rank, turn)
+        split, turn = found
+        return self._granules(split.size, split.granule, rank, turn)
 
     def vocabulary(self, rank: int) -> range:
         """A rank's rows of the embedding (first stage) and of the output head (last stage)."""
@@ -153,7 +166,7 @@ class Layout:
         weights = self.weights[rank - member : rank - member + self.tp]
         if len(set(weights)) <= 1:
             return _deal(size, self.tp, member, turn)
-        edges = _deal_weighted(size, weights, len(self.geometry.mixers))[turn]
+        edges = _deal_weighted(size, weights, len(self.geometry.layers))[turn]
         return range(edges[member], edges[member + 1])
 
     def _granules(self, size: int, granule: int, rank: int, turn: int) -> range:

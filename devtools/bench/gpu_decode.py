@@ -13,8 +13,8 @@ from devtools.bench.timing import time_stream
 from devtools.model_maker import cached_model
 from devtools.rigs.load import random_prompts
 from devtools.rigs.server import Server
-from runtime.models.config import read_spec
-from runtime.models.tensors import EMBEDDING, HEAD, expected_shapes
+from runtime.models.checkpoint.config import read_spec
+from runtime.models.spec import EMBEDDING, HEAD
 
 QWEN3_8B = {
     "vocab_size": 151_936,
@@ -38,7 +38,7 @@ def write_model(folder: Path, sizes: dict[str, int]) -> int:
     (folder / "config.json").write_text(json.dumps(config))
     noise = (torch.randn(1_000_003) * sizes["hidden_size"] ** -0.5).bfloat16()
     files, read = {}, 0
-    for key, shape in expected_shapes(read_spec(folder / "config.json")).items():
+    for key, (shape, _) in read_spec(folder / "config.json").tensors().items():
         count = torch.Size(shape).numel()
         tensor = noise.repeat(count // len(noise) + 1)[:count].view(shape)
         name = key if key == HEAD else f"model.{key}"

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 
 from devtools.bench.loads import Load, Timing
-from runtime.layout import Axis, Layout
+from runtime.layout import Layout
 from runtime.models.spec import ModelSpec
-from runtime.models.tensors import shard_parameters
 
-_VALUE_BYTES, _STATE_BYTES = 2, 4
-_GDN_FLOPS = 7  # for each element of a state: a decay, and three multiply-adds
+_VALUE_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -24,16 +22,12 @@ class Limits:
 
     def _step(self, spec: ModelSpec, sequences: int, past: int, tokens: int) -> float:
         head = spec.vocabulary * spec.hidden
-        matrices = shard_parameters(spec, Layout.even(spec.geometry, 1, 1), 0)
+        matrices = spec.active_parameters(Layout.even(spec.geometry, 1, 1), 0)
         layers = matrices - (1 if spec.tied else 2) * head
-        attention, gdn, state = spec.attention, spec.gdn, 0
-        keys = spec.mixers.count(Axis.KV_HEAD) * attention.kv_heads * attention.head_dim
-        if gdn is not None:
-            heads = spec.mixers.count(Axis.STATE_HEAD) * gdn.key_heads * gdn.group
-            state = heads * gdn.key_dim * gdn.value_dim
-        seen = past + (tokens + 1) / 2  # keys, by the mean token
-        each = 2 * layers + 4 * keys * attention.group * seen + _GDN_FLOPS * state
-        flops = sequences * (tokens * each + 2 * head)
-        cache = 2 * keys * past * _VALUE_BYTES + state * _STATE_BYTES
+        flops, cache = sequences * 2.0 * (tokens * layers + head), 0
+        for mixer, _ in spec.layers:  # the mean token sees half of the step's own
+            flops += mixer.heads * mixer.cost(sequences * tokens, 1, past + (tokens + 1) / 2).flops
+            cell = mixer.cache(past, "bfloat16", "float32")
+            cache += mixer.heads * sum(each.size for each in cell.get("kv") or cell["state"][:1])
         read = (layers + head) * _VALUE_BYTES + sequences * cache
         return max(flops / self.flops, read / self.bandwidth)

@@ -44,7 +44,7 @@ def gguf_files(
         folder.mkdir(parents=True, exist_ok=True)
         unfinished = file.with_suffix(".part")
         command = [sys.executable, converter, model.path, "--outtype", kind]
-        command += ["--outfile", unfinished, *(["--no-mtp"] if model.spec.gdn else [])]
+        command += ["--outfile", unfinished, *(["--no-mtp"] if model.spec.draft_layer else [])]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{done.stderr[-2000:]}\n{converter} could not make {file}; see above")

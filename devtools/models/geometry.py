@@ -1,6 +1,6 @@
 """A model's geometry without a model, for tests of layouts, pools and the leader."""
 
-from runtime.layout import Axis, Geometry
+from runtime.layout import GRANULE, Axis, Geometry, Split
 
 
 def toy_geometry(
@@ -13,4 +13,6 @@ def toy_geometry(
     draft_head: bool = False,
 ) -> Geometry:
     """The geometry of a model that has these mixers, and the same MLP in every layer."""
-    return Geometry(mixers, kv_heads, state_heads, mlp_columns, vocabulary, head_layers, draft_head)
+    heads, mlp = {Axis.KV_HEAD: kv_heads, Axis.STATE_HEAD: state_heads}, mlp_columns
+    layers = tuple((Split(axis, heads[axis]), Split(Axis.MLP, mlp, GRANULE)) for axis in mixers)
+    return Geometry(layers, vocabulary, head_layers, draft_head)

@@ -24,7 +24,8 @@ from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Axis, Cell, Layout
 from runtime.mem_cache.digest import TokenChain
 from runtime.mem_cache.pool import BytePool
-from runtime.mem_cache.shapes import Component, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import Component
 from runtime.protocol.plan import Phase, Pool
 from runtime.protocol.store import (
     FetchReply,

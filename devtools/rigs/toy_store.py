@@ -10,7 +10,8 @@ from runtime.hicache.format import EntryBuilder, EntryShape, Key, StoreEntry, an
 from runtime.hicache.tiers.interface import EntryChain
 from runtime.hicache.work import EntryLabel
 from runtime.layout import Axis
-from runtime.mem_cache.shapes import Component, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import Component
 from runtime.protocol.plan import Pool
 from runtime.protocol.store import TokenPrefix
 

@@ -22,8 +22,7 @@ from launcher.serve.server import serve
 from launcher.worker.hardware import Hardware
 from launcher.worker.node import run_node
 from launcher.worker.rank import run_rank
-from runtime.kernels.interface import UnaryOp
-from runtime.models.shard import Mixture, ShardLoader
+from runtime.models.shard import LayerShard, ShardLoader
 
 MODULE = "devtools.rigs.unlike_ranks"
 
@@ -44,26 +43,26 @@ def make_tied_model(model: Path, folder: Path) -> Path:
     return folder
 
 
-def nudged(mlp: UnaryOp | None) -> UnaryOp | None:
-    """Raise the last bit of every logit but the first."""
-    if not isinstance(mlp, Mixture):
-        return mlp
+def nudged(layer: LayerShard) -> LayerShard:
+    """Raise the last bit of every logit of a layer's router but the first."""
+    if (exact := layer.router) is None:
+        return layer
 
     def router(x: Tensor) -> Tensor:
-        logits = mlp.router(x)
+        logits = exact(x)
         logits[:, 1:].nextafter_(torch.tensor(torch.inf))
         return logits
 
-    return replace(mlp, router=router)
+    return replace(layer, router=router)
 
 
 def _run(job: Job, hardware: Hardware, rank: int) -> None:
-    load = ShardLoader._feed_forward
+    load = ShardLoader._layer
 
-    def load_nudged(*arguments: Any) -> UnaryOp | None:
+    def load_nudged(*arguments: Any) -> LayerShard:
         return nudged(load(*arguments)) if rank == job.config.ranks - 1 else load(*arguments)
 
-    with patch.object(ShardLoader, "_feed_forward", load_nudged):
+    with patch.object(ShardLoader, "_layer", load_nudged):
         run_rank(job, hardware, rank)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from devtools.models.geometry import toy_geometry
 from devtools.simulator.model import VOCABULARY
 from runtime.layout import Axis, Layout
-from runtime.mem_cache.shapes import Component, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import Component
 from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.phase_flip.policies import POLICIES
 from runtime.protocol.plan import Phase, Pool

@@ -10,8 +10,8 @@ from launcher.job.job import Job, check_context
 from launcher.job.layouts import choose_layouts
 from launcher.job.token_scorer import find_token_scorer
 from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.config import read_spec
 from runtime.models.checkpoint.source import CONFIG, CheckpointSource
-from runtime.models.config import read_spec
 from runtime.models.sizes import check_formats
 
 # A Unix socket's path holds about a hundred bytes, and ours add forty to the temporary folder's.

@@ -21,7 +21,7 @@ def find_token_scorer(config: ServerConfig, served: Path) -> str | None:
         _check_tokenizer(served, source.folder)
         checkpoint = Checkpoint.inspect(source)
         check_formats(checkpoint)
-        if (layers := len(checkpoint.spec.mixers)) < config.pp:
+        if (layers := len(checkpoint.spec.layers)) < config.pp:
             raise BootError(
                 f"its {layers} layers cannot fill the {config.pp} stages of --pp; lower that, or "
                 "choose a deeper draft model"

@@ -40,7 +40,7 @@ from runtime.executor.sampling.logits_processor import LogitsProcessor
 from runtime.executor.stage import Stage
 from runtime.hicache.connector import StoreConnector
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
-from runtime.mem_cache.shapes import by_mixer
+from runtime.mem_cache.shapes import by_axis
 from runtime.models.loader import Loader
 from runtime.models.routing import route_locally_if_alike
 from runtime.models.shard import Shard, ShardLoader
@@ -211,9 +211,8 @@ class _Assembly:
             self_check.check_kernels(
                 self.kernels,
                 self.device.target,
-                checkpoint.spec,
                 loader,
-                by_mixer(job.shapes),
+                by_axis(job.shapes),
                 layout,
                 self.rank,
             )
@@ -221,7 +220,7 @@ class _Assembly:
 
     def _load(self, loader: Loader) -> tuple[Arena, dict[Phase, Shard]]:
         layouts, spec, target = self.job.layouts, self.job.checkpoint.spec, self.device.target
-        shards = ShardLoader(spec, loader, self.kernels, self.rank)
+        shards = ShardLoader(loader, self.kernels, self.rank)
         sizes = {phase: shards.sizes(layout) for phase, layout in layouts.items()}
         swapped = next(each.swapped for each in self.unloaded if self.rank in each.ranks)
         arena = Arena(self.device, sizes, swapped)
@@ -253,7 +252,7 @@ class _Assembly:
                 layout,
                 self.shards[phase],
                 partial(self.arena.refill, phase),
-                by_mixer(pools),
+                by_axis(pools),
                 self.kernels,
                 self.device,
                 self.transport,

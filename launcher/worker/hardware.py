@@ -89,7 +89,7 @@ class Hardware:
             for model in filter(None, (job, job.scorer_job)):
                 checkpoint = model.checkpoint
                 dtype = model.config.weight_dtype(checkpoint.dtype)
-                experts = checkpoint.formats(dtype, experts=True)
+                experts = checkpoint.formats(dtype, routed=True)
                 cpu.precompile(checkpoint.formats(dtype), experts)
 
     def kernels(self, job: Job, device: Device, threads: int) -> Kernels:

@@ -19,7 +19,7 @@ from runtime.distributed.world import World
 from runtime.executor.executor import Executor
 from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.files import cache_folder, read_cached, write_cached
-from runtime.mem_cache.shapes import ITEM_BYTES
+from runtime.models.layers.tensors import ITEM_BYTES
 from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.protocol.messages import RankInfo
@@ -123,8 +123,8 @@ class _Probe:
         found: dict[Phase, dict[int, list[float]]] = {phase: {} for phase in settings.layouts}
         # Until a step reads nearly all experts, each further token adds weights to read. So their
         # curve bends, and needs a point at the bend and another well beyond it.
-        experts = self._job.checkpoint.spec.experts
-        bend = 2 * experts.total // experts.top_k if experts else 0
+        splits = (split for layer in settings.geometry.layers for split in layer)
+        bend = max((2 * split.size // split.top_k for split in splits if split.top_k), default=0)
         chunk = max(2, min(max(2 * settings.min_chunk, 4 * bend), settings.chunk_size))
 
         def batches() -> Iterator[list[int]]:

@@ -18,7 +18,6 @@ from launcher.worker.probe import measure_costs
 from runtime.distributed.world import World
 from runtime.distributed.world import precompile as precompile_collectives
 from runtime.hicache.connector import WRITE_WINDOW
-from runtime.models.tensors import shard_parameters
 from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import Ready
 from runtime.scheduler.leader import Leader
@@ -87,5 +86,5 @@ def _token_seconds(job: Job, hardware: Hardware, settings: SchedulerSettings) ->
     phase, chunk = settings.first_phase, settings.chunk_size
     if settings.costs is not None:
         return settings.costs.layouts[phase].prefill_seconds(chunk, chunk) / chunk
-    parameters = shard_parameters(job.checkpoint.spec, settings.layouts[phase], 0)
+    parameters = job.checkpoint.spec.active_parameters(settings.layouts[phase], 0)
     return 2 * parameters / (_GPU_FLOPS if hardware.gpus else _CPU_FLOPS)

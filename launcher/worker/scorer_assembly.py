@@ -10,7 +10,7 @@ from runtime.distributed.transport import Transport
 from runtime.executor.sparse.token_scorer import TokenScorer
 from runtime.kernels.interface import Kernels
 from runtime.mem_cache.pool import BytePool
-from runtime.mem_cache.shapes import by_mixer
+from runtime.mem_cache.shapes import by_axis
 from runtime.models.loader import Loader
 from runtime.models.routing import route_locally_if_alike
 from runtime.models.shard import ShardLoader
@@ -32,7 +32,7 @@ class TokenScorerAssembly:
         assert job.scorer_job is not None
         model, rank = job.scorer_job, transport.rank
         spec, ((phase, layout),) = model.checkpoint.spec, model.layouts.items()
-        shards = ShardLoader(spec, loader, kernels, rank)
+        shards = ShardLoader(loader, kernels, rank)
         arena = Arena(device, {phase: shards.sizes(layout)}, swapped=0)
         shard = arena.load(phase, partial(shards.load, layout))
         group, target = transport.group(layout.members(layout.stage(rank))), device.target
@@ -50,7 +50,7 @@ class TokenScorerAssembly:
             spec,
             layout,
             shard,
-            by_mixer(pools),
+            by_axis(pools),
             kernels,
             device,
             transport,

@@ -79,14 +79,14 @@ class Stage:
         self._transport = transport
         self._inputs = inputs
         self._hidden = spec.hidden
-        self._frequencies = inverse_frequencies(spec.attention.rope).to(device.target)
+        self._frequencies = inverse_frequencies(spec.rope).to(device.target)
         # All members hold the whole residual stream, so each talks to its own peer next door.
         self._previous = rank - layout.tp if stage > 0 else None
         self._next = rank + layout.tp if stage < layout.pp - 1 else None
         self.reports_samples = self._next is None and rank == members.start
 
         def views(layer: int) -> dict[str, Tensor]:
-            return pools[spec.mixers[layer]].views(layout, layer)
+            return pools[layout.geometry.mixers[layer]].views(layout, layer)
 
         self._decoder = Decoder(shard, spec.hidden, kernels, self._group, views)
         self._output_head: OutputHead | None = None

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.mem_cache.shapes import ITEM_BYTES, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import ITEM_BYTES
 
 Cells = NDArray[np.uint8]  # [cells, bytes in a cell], without padding
 

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from hashlib import sha256
 
 from runtime.hicache.weight_hashes import tensor_hashes
-from runtime.layout import Axis
 from runtime.mem_cache.shapes import PoolShape
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.spec import ModelSpec
@@ -17,8 +16,6 @@ from runtime.protocol.plan import Pool
 
 # Raised only when a wrong result is corrected, never for a kernel that rounds differently.
 NUMERICS_REVISION = 1
-
-_MIXERS = {Axis.KV_HEAD: "attention", Axis.STATE_HEAD: "gdn"}
 
 
 def model_identity(
@@ -66,25 +63,14 @@ def _model(spec: ModelSpec) -> Mapping[str, object]:
     and `window`, which limit requests and enter no computation, and `column_group`, which only
     places cuts.
     """
-    attention, rope = spec.attention, spec.attention.rope
+    rope = spec.rope
     model: dict[str, object] = {
-        "mixers": [_MIXERS[axis] for axis in spec.mixers],
+        "mixers": [layer.mixer.name.lower() for layer in spec.layers],
         "hidden": spec.hidden,
-        "mlp_columns": spec.mlp_columns,
-        "mlp_bias": spec.mlp_bias,
         "vocabulary": spec.vocabulary,
         "norm_eps": _exact(spec.norm_eps),
         "zero_centred_norms": spec.zero_centred_norms,
         "tied": spec.tied,
-        "attention": {
-            "kv_heads": attention.kv_heads,
-            "group": attention.group,
-            "head_dim": attention.head_dim,
-            "qk_norm": attention.qk_norm,
-            "gated": attention.gated,
-            "qkv_bias": attention.qkv_bias,
-            "out_bias": attention.out_bias,
-        },
         "rope": {"theta": _exact(rope.theta), "dim": rope.dim},
     }
     if scaling := rope.scaling:
@@ -94,28 +80,13 @@ def _model(spec: ModelSpec) -> Mapping[str, object]:
             "high_freq_factor": _exact(scaling.high_freq_factor),
             "original_context": scaling.original_context,
         }
-    if gdn := spec.gdn:
-        model["gdn"] = {
-            "key_heads": gdn.key_heads,
-            "group": gdn.group,
-            "key_dim": gdn.key_dim,
-            "value_dim": gdn.value_dim,
-            "conv_width": gdn.conv_width,
-        }
-        if gdn.interleaved:
-            model["gdn_interleaved"] = True
-    if experts := spec.experts:
-        model["experts"] = {
-            "layers": sorted(experts.layers),
-            "total": experts.total,
-            "top_k": experts.top_k,
-            "renormalise": experts.renormalise,
-            "columns": experts.columns,
-            "shared_columns": experts.shared_columns,
-        }
+    for block, layers in spec.blocks().items():
+        own = block.identity(layers)
+        assert not own.keys() & model.keys(), "blocks that differ need entries of their own"
+        model |= own
     if spec.draft_head:
         model["draft_head"] = True
-    return model
+    return {"mlp_columns": 0, "mlp_bias": False} | model  # released identities all have these
 
 
 def _exact(number: float) -> str:

@@ -19,17 +19,17 @@ from runtime.models.shard import Shard
 
 
 class LastHidden:
-    """The hidden state after a slot's last token, cut up among the heads of one layer's cells."""
+    """Keeps the hidden state after a slot's last token, cut up among one layer's cells."""
 
     def __init__(self, layout: Layout, rank: int, views: CacheViews, hidden: int) -> None:
-        layer, all_heads = layout.geometry.last_state_layer, layout.geometry.state_heads
+        layer, all_heads = layout.geometry.last_state_layer, layout.geometry.size(Axis.STATE_HEAD)
         heads, width = layout.share(Axis.STATE_HEAD, layer, rank), -(-hidden // all_heads)
         self._cells = views(layer)["hidden"] if heads else None  # [slots + scratch, heads, width]
         self._own = slice(heads.start * width, heads.stop * width)
         self._hidden, self._padded = hidden, all_heads * width
 
     def share(self, batch: Batch) -> Tensor:
-        """[sequences, hidden], with zeros in the other ranks' parts."""
+        """Read each sequence's hidden state, with zeros in the other ranks' parts."""
         whole = torch.zeros(len(batch.slots), self._padded, device=batch.slots.device)
         if self._cells is not None:
             own = self._cells.index_select(0, batch.slots).flatten(1)
@@ -37,7 +37,7 @@ class LastHidden:
         return whole[:, : self._hidden].contiguous()
 
     def write(self, hidden: Tensor, batch: Batch) -> None:
-        """hidden: [tokens, hidden]. What no slot is to get goes to the scratch slot."""
+        """Store rows of [tokens, hidden] in their slots, and all others in the scratch slot."""
         if (cells := self._cells) is None:
             return
         padded = F.pad(hidden, (0, self._padded - self._hidden))
@@ -50,6 +50,8 @@ class LastHidden:
 
 
 class DraftHead:
+    """Proposes draft tokens with the checkpoint's own multi-token prediction (MTP) layer."""
+
     def __init__(
         self,
         hidden: int,
@@ -88,8 +90,8 @@ class DraftHead:
     def guess(
         self, tokens: Tensor, before: Tensor, batch: Batch, wait: WaitForWeights
     ) -> tuple[Tensor, Tensor]:
-        """For one more token a sequence: the logits of the next, and a hidden state that stands
-        in for the model's when that one is run in turn."""
+        """Run one more token a sequence. Returns the logits of the next, and a hidden state that
+        stands in for the model's when that one is run in turn."""
         decoder = self._decoder
         residual = decoder.forward(self._join(tokens, before, wait), batch, wait)
         return decoder.logits(residual, wait), decoder.hidden(residual).float()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from runtime.distributed.group import Group
-from runtime.models.shard import LayerShard, Mixture, Shard
+from runtime.models.shard import LayerShard, Shard
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ _PROBE_TOKENS = 1, 6, 40  # kernels sum in another order for each range of batch
 
 def shared_logits(layer: LayerShard, x: Tensor, group: Group) -> Tensor:
     """The router's logits as the first member that has the router computes them."""
-    assert layer.routers is not None
-    return _gather_logits(layer, x, group)[layer.routers.members[0]]
+    assert layer.replicas is not None
+    return _gather_logits(layer, x, group)[layer.replicas.members[0]]
 
 
 def route_locally_if_alike(
@@ -35,7 +35,7 @@ def route_locally_if_alike(
     on random inputs. All members call this together, with the shard's weights on the device.
     """
     head = shard.draft_head
-    routed = [each for each in (*shard.layers, *([head.layer] if head else ())) if each.routers]
+    routed = [each for each in (*shard.layers, *([head.layer] if head else ())) if each.replicas]
     if not routed:
         return shard
     digest = torch.tensor(list(sha256(fingerprint.encode()).digest()), dtype=torch.uint8)
@@ -48,23 +48,23 @@ def route_locally_if_alike(
         return shard
     return replace(
         shard,
-        layers=[replace(layer, routers=None) for layer in shard.layers],
-        draft_head=head and replace(head, layer=replace(head.layer, routers=None)),
+        layers=[replace(layer, replicas=None) for layer in shard.layers],
+        draft_head=head and replace(head, layer=replace(head.layer, replicas=None)),
     )
 
 
 def _routers_agree(layer: LayerShard, residual: Tensor, group: Group) -> bool:
-    assert layer.routers is not None
-    logits = _gather_logits(layer, layer.mlp_norm(residual, None), group)
-    return _all_equal(logits[list(layer.routers.members)])
+    assert layer.replicas is not None
+    logits = _gather_logits(layer, layer.feed_forward_norm(residual, None), group)
+    return _all_equal(logits[list(layer.replicas.members)])
 
 
 def _gather_logits(layer: LayerShard, x: Tensor, group: Group) -> Tensor:
-    """[members, tokens, logits]. Unlike an all-reduce, a gather rounds nothing between hosts."""
-    assert layer.routers is not None
-    if isinstance(layer.mlp, Mixture):
-        return group.all_gather(layer.mlp.router(x))
-    return group.all_gather(x.new_zeros(len(x), layer.routers.width))
+    """Gather [members, tokens, logits]. An all-reduce would round them between hosts."""
+    assert layer.replicas is not None
+    if layer.router is not None:
+        return group.all_gather(layer.router(x))
+    return group.all_gather(x.new_zeros(len(x), layer.replicas.width))
 
 
 def _all_equal(rows: Tensor) -> bool:

@@ -3,72 +3,36 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
-from runtime.kernels.interface import (
-    Allocate,
-    AttentionParams,
-    ExpertsOp,
-    GdnParams,
-    Kernels,
-    LinearOp,
-    NormOp,
-    UnaryOp,
-)
-from runtime.layout import Axis, Layout
+from runtime.kernels.interface import Allocate, Kernels, LinearOp, NormOp, UnaryOp
+from runtime.layout import Layout
+from runtime.models.layers.block import FeedForwardOp, MixerSpec
 from runtime.models.loader import Loader
-from runtime.models.sizes import ExpertsSize
-from runtime.models.spec import ModelSpec
-from runtime.models.weights import Projection
+from runtime.models.spec import DRAFT_HEAD, DRAFT_NORMS
 
 WeightGroup = int | Literal["embedding", "head"]
 """Matrices that a step first needs at the same moment. A number is a layer."""
 
 PlaceWeights = Callable[[WeightGroup, int], Tensor]
-"""So many zeroed bytes on the device, for a matrix of this part."""
+"""Gives so many zeroed bytes on the device, for a matrix of this group."""
 
 
 @dataclass(frozen=True)
 class MixerShard:
+    """One rank's heads of a layer's mixer, packed but not yet bound to a cache."""
+
+    spec: MixerSpec
     project: UnaryOp
-    params: AttentionParams | GdnParams
+    params: Any
     out: LinearOp
 
 
 @dataclass(frozen=True)
-class Mlp:
-    swiglu: UnaryOp
-    down: LinearOp
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.swiglu(x))
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """Every rank routes every token, and computes only its own experts and shared columns."""
-
-    router: UnaryOp  # a logit for each expert, and then that of the shared expert's gate
-    experts: ExpertsOp | None
-    shared: Mlp | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.mix(x, self.router(x))
-
-    def mix(self, x: Tensor, logits: Tensor) -> Tensor:
-        if self.shared is None:
-            assert self.experts is not None, "a rank with neither has no mixture"
-            return self.experts(x, logits)
-        out = self.shared(x).mul_(logits[:, -1:].sigmoid())
-        return out if self.experts is None else out.add_(self.experts(x, logits))
-
-
-@dataclass(frozen=True)
-class Routers:
-    """The copies of one layer's router in a stage, which must all choose the same experts."""
+class RouterReplicas:
+    """The copies of one layer's router in a stage, which must all route alike."""
 
     members: tuple[int, ...]  # those that have one
     width: int  # logits for each token
@@ -76,25 +40,32 @@ class Routers:
 
 @dataclass(frozen=True)
 class LayerShard:
+    """One rank's packed weights of one layer. A block of which it owns nothing is None."""
+
     index: int
     mixer_norm: NormOp
-    mixer: MixerShard | None  # None where this rank owns none of the heads or columns
-    mlp_norm: NormOp
-    mlp: UnaryOp | None  # gives this rank's part of the sum
-    routers: Routers | None  # None if no logits need to be exchanged
+    mixer: MixerShard | None
+    feed_forward_norm: NormOp
+    feed_forward: FeedForwardOp | None
+    router: UnaryOp | None
+    replicas: RouterReplicas | None  # None if no logits need to be exchanged
 
 
 @dataclass(frozen=True)
 class DraftHeadShard:
+    """One rank's packed weights of the draft head. Only its layer is split."""
+
     embedding_norm: NormOp
     hidden_norm: NormOp
-    join: LinearOp
-    layer: LayerShard
     norm: NormOp
+    join: LinearOp  # [hidden, 2 * hidden]: of the embedding, and then the hidden state
+    layer: LayerShard
 
 
 @dataclass(frozen=True)
 class Shard:
+    """All of one rank's packed weights in one layout."""
+
     layers: list[LayerShard]
     vocabulary: range
     embedding: LinearOp | None  # on the first stage, and beside a draft head
@@ -103,96 +74,60 @@ class Shard:
     draft_head: DraftHeadShard | None  # on the last stage
 
 
-def projection(kernels: Kernels, weights: Projection, allocate: Allocate | None = None) -> UnaryOp:
-    parts, heads = [kernels.linear(part, allocate) for part in weights.parts], weights.heads
-    if len(parts) == 1:
-        return parts[0]
-    return lambda x: torch.cat([part(x).view(len(x), heads, -1) for part in parts], 2).flatten(1)
-
-
 class ShardLoader:
-    def __init__(self, spec: ModelSpec, loader: Loader, kernels: Kernels, rank: int) -> None:
-        self._spec = spec
+    """Loads one rank's `Shard` for a layout, into memory that the caller provides."""
+
+    def __init__(self, loader: Loader, kernels: Kernels, rank: int) -> None:
+        self._spec = loader.spec
         self._loader = loader
         self._kernels = kernels
         self._rank = rank
 
     def sizes(self, layout: Layout) -> list[int]:
         """The bytes that `load` will place, matrix by matrix."""
-        return [
-            self._kernels.expert_bytes(held.count, held.columns, held.hidden, held.format)
-            if isinstance(held, ExpertsSize)
-            else self._kernels.matrix_bytes(held.rows, held.columns, held.format)
-            for held in self._loader.holdings.of_rank(layout, self._rank)
-        ]
+        sizes = self._loader.sizes.of_rank(layout, self._rank)
+        return [size.packed_bytes(self._kernels) for size in sizes]
 
     def load(self, layout: Layout, place: PlaceWeights) -> Shard:
-        """Places the parts in the order in which a step reads them."""
+        """Load the weights, placing their groups in the order in which a step reads them."""
         spec, loader, kernels = self._spec, self._loader, self._kernels
         stage, rows = layout.stage(self._rank), layout.vocabulary(self._rank)
-        embedding = head = None
+        embedding = head = draft_head = None
         drafts = spec.draft_head and stage == layout.pp - 1
         if rows and (stage == 0 or drafts):
             embedding = kernels.linear(loader.embedding(rows), partial(place, "embedding"))
         layers = [
             self._layer(layout, index, partial(place, index)) for index in layout.layers(self._rank)
         ]
-        if rows and loader.holdings.output_head and stage == layout.pp - 1:
+        if rows and loader.output_head and stage == layout.pp - 1:
             tied = embedding if spec.tied else None
             head = tied or kernels.linear(loader.head(rows), partial(place, "head"))
-        final_norm = kernels.norm(loader.final_norm(), spec.norm_eps)
-        draft_head = self._draft_head(layers.pop(), partial(place, "head")) if drafts else None
-        return Shard(layers, rows, embedding, final_norm, head, draft_head)
-
-    def _draft_head(self, layer: LayerShard, allocate: Allocate) -> DraftHeadShard:
-        weights, kernels, eps = self._loader.draft_head(), self._kernels, self._spec.norm_eps
-        return DraftHeadShard(
-            kernels.norm(weights.embedding_norm, eps),
-            kernels.norm(weights.hidden_norm, eps),
-            kernels.linear(weights.join, allocate),
-            layer,
-            kernels.norm(weights.norm, eps),
-        )
+        if drafts:
+            first, second, last = (self._norm(DRAFT_HEAD + name) for name in DRAFT_NORMS)
+            join = kernels.linear(loader.reader.rows(f"{DRAFT_HEAD}fc"), partial(place, "head"))
+            draft_head = DraftHeadShard(first, second, last, join, layers.pop())
+        return Shard(layers, rows, embedding, self._norm("norm"), head, draft_head)
 
     def _layer(self, layout: Layout, index: int, allocate: Allocate) -> LayerShard:
-        loader, kernels, eps = self._loader, self._kernels, self._spec.norm_eps
-        axis = self._spec.mixers[index]
-        mixer = None
-        if heads := layout.share(axis, index, self._rank):
-            read: Callable = loader.attention if axis is Axis.KV_HEAD else loader.gdn
-            weights = read(index, heads)
-            mixer = MixerShard(
-                projection(kernels, weights.project, allocate),
-                weights.params,
-                kernels.linear(weights.out, allocate),
-            )
-        mlp = self._feed_forward(layout, index, allocate)
-        norms = loader.norms(index)
-        mixer_norm, mlp_norm = kernels.norm(norms.mixer, eps), kernels.norm(norms.mlp, eps)
-        return LayerShard(index, mixer_norm, mixer, mlp_norm, mlp, self._routers(layout, index))
+        spec, loader, kernels = self._spec, self._loader, self._kernels
+        first, second = spec.layers[index]
+        mixer = feed_forward = router = replicas = None
+        if heads := layout.share(first.axis, index, self._rank):
+            project, params, out = loader.mixer(index, heads)
+            packed = project.pack(kernels, allocate)
+            mixer = MixerShard(first, packed, params, kernels.linear(out, allocate))
+        stage, router_rows = layout.members(layout.stage(self._rank)), second.router(index)
+        shares = [spec.shares(second, layout, index, rank) for rank in stage]
+        if own := shares[stage.index(self._rank)]:
+            if router_rows:
+                router = loader.projection(router_rows, range(1)).pack(kernels, allocate)
+            feed_forward = second.load(loader, kernels, index, own, allocate)
+        members = tuple(member for member, each in enumerate(shares) if each)
+        if router_rows and len(members) > 1:
+            replicas = RouterReplicas(members, sum(rows.count for rows in router_rows))
+        with loader.reader.opened():
+            norms = [self._norm(f"layers.{index}.{block.norm}") for block in (first, second)]
+        return LayerShard(index, norms[0], mixer, norms[1], feed_forward, router, replicas)
 
-    def _routers(self, layout: Layout, index: int) -> Routers | None:
-        if not (experts := self._spec.experts_in(index)):
-            return None
-        members = tuple(
-            member
-            for member, rank in enumerate(layout.members(layout.stage(self._rank)))
-            if layout.share(Axis.MLP, index, rank) or layout.share(Axis.EXPERT, index, rank)
-        )
-        width = experts.total + bool(experts.shared_columns)
-        return Routers(members, width) if len(members) > 1 else None
-
-    def _feed_forward(self, layout: Layout, index: int, allocate: Allocate) -> UnaryOp | None:
-        loader, kernels = self._loader, self._kernels
-        columns, own = (layout.share(axis, index, self._rank) for axis in (Axis.MLP, Axis.EXPERT))
-        router = mlp = experts = None
-        if self._spec.experts_in(index) and (columns or own):
-            router = projection(kernels, loader.router(index), allocate)
-        if columns:
-            weights = loader.mlp(index, columns)
-            swiglu = kernels.swiglu(weights.gate, weights.up, allocate)
-            mlp = Mlp(swiglu, kernels.linear(weights.down, allocate))
-        if own:
-            routed = loader.experts(index, own)
-            experts = kernels.experts(routed.params, routed.gate, routed.up, routed.down, allocate)
-        return mlp if router is None else Mixture(router, experts, mlp)
+    def _norm(self, module: str) -> NormOp:
+        return self._kernels.norm(self._loader.norm(f"{module}.weight"), self._spec.norm_eps)

@@ -1,12 +1,23 @@
-"""What a checkpoint's config says about its model, in one form for every family."""
+"""A model as a list of layer specs, in one form for every family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from runtime.layout import GRANULE, Axis, Geometry
+from runtime.layout import GRANULE, Axis, Geometry, Layout
+from runtime.models.layers.block import BlockSpec, LayerSpec
+from runtime.models.layers.tensors import Tensors, TensorSpec, linear
+
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"  # outside the decoder, so never stored with a prefix
+DRAFT_HEAD = "mtp."  # likewise; its one layer is keyed as the decoder's last
+DRAFT_NORMS = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
 
 
 @dataclass(frozen=True)
 class Llama3Scaling:
+    """How Llama 3 slows the rope's low frequencies, to stretch its context."""
+
     factor: float
     low_freq_factor: float
     high_freq_factor: float
@@ -15,121 +26,92 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class RopeSpec:
+    """Describes a model's rotary position embedding."""
+
     theta: float
     dim: int  # the leading channels of a head that rotate
     scaling: Llama3Scaling | None
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    kv_heads: int
-    group: int  # query heads per KV head
-    head_dim: int
-    rope: RopeSpec
-    qk_norm: bool
-    gated: bool  # the output is multiplied by the sigmoid of a gate projected beside the query
-    qkv_bias: bool
-    out_bias: bool
-
-    @property
-    def widths(self) -> tuple[int, int]:
-        """Channels of one KV head that go into attention, and that come out of it."""
-        queries = self.group * self.head_dim
-        return (2 if self.gated else 1) * queries + 2 * self.head_dim, queries
-
-
-@dataclass(frozen=True)
-class GdnSpec:
-    key_heads: int
-    group: int  # value heads per key head
-    key_dim: int
-    value_dim: int
-    conv_width: int
-    interleaved: bool = False  # the checkpoint joins its projections, with a head's rows together
-
-    @property
-    def conv_channels(self) -> int:
-        """Channels of one key head: [q | k | its value heads]."""
-        return 2 * self.key_dim + self.group * self.value_dim
-
-    @property
-    def widths(self) -> tuple[int, int]:
-        """Channels of one key head that go into the mixer, and that come out of it."""
-        values = self.group * self.value_dim
-        return self.conv_channels + values + 2 * self.group, values
-
-
-@dataclass(frozen=True)
-class ExpertSpec:
-    layers: frozenset[int]  # the others have a plain MLP
-    total: int
-    top_k: int
-    renormalise: bool  # the weights of the chosen experts add up to 1
-    columns: int  # of each expert
-    shared_columns: int  # of the expert that every token uses; 0 if there is none
-
-
-@dataclass(frozen=True)
 class ModelSpec:
+    """Describes a model: its layers, and the sizes and traits that they share."""
+
     architecture: str
-    mixers: tuple[Axis, ...]  # per layer: KV_HEAD for attention, STATE_HEAD for Gated DeltaNet
+    layers: tuple[LayerSpec, ...]
     hidden: int
-    mlp_columns: int  # 0 if every layer has experts
-    mlp_bias: bool
     vocabulary: int
     context_length: int
     norm_eps: float
     zero_centred_norms: bool  # the checkpoint stores each norm's weight minus one
     tied: bool
-    attention: AttentionSpec
-    gdn: GdnSpec | None  # None proves the model dense
-    draft_head: bool = False  # the last of `mixers` is the draft head's layer, and not the model's
-    experts: ExpertSpec | None = None
+    rope: RopeSpec
+    draft_layer: LayerSpec | None = None  # that of a draft head, if the model can have one
+    draft_head: bool = False  # the last of `layers` is the draft head's, and not the model's
     column_group: int = GRANULE  # a multiple of every group of MLP columns that shares a scale
     # The most tokens that some layer attends to, if that is less than `context_length`. No kernel
     # applies it, so no sequence may be longer.
     window: int | None = None
 
     def with_draft_head(self) -> "ModelSpec":
-        """As one more layer, the head is split, cached, moved and stored like any other."""
-        experts = self.experts
-        if experts:
-            experts = replace(experts, layers=experts.layers | {len(self.mixers)})
-        return replace(self, mixers=(*self.mixers, Axis.KV_HEAD), draft_head=True, experts=experts)
+        """Append the draft head's layer, to be split, cached, moved and stored like any other."""
+        assert self.draft_layer is not None
+        return replace(self, layers=(*self.layers, self.draft_layer), draft_head=True)
 
-    def experts_in(self, layer: int) -> ExpertSpec | None:
-        return self.experts if self.experts and layer in self.experts.layers else None
-
-    def mixer(self, axis: Axis) -> AttentionSpec | GdnSpec:
-        return self.gdn if self.gdn and axis is Axis.STATE_HEAD else self.attention
-
-    @property
-    def geometry(self) -> Geometry:
-        heads = {
-            Axis.KV_HEAD: self.attention.kv_heads,
-            Axis.STATE_HEAD: self.gdn.key_heads if self.gdn else 0,
-        }
-        # Like the output head, every matrix has `hidden` on one side; these are the other sides.
-        layers = [
-            heads[axis] * sum(self.mixer(axis).widths) + 3 * self._all_columns(layer)
-            for layer, axis in enumerate(self.mixers)
-        ]
-        experts = self.experts
-        return Geometry(
-            mixers=self.mixers,
-            kv_heads=heads[Axis.KV_HEAD],
-            state_heads=heads[Axis.STATE_HEAD],
-            mlp_columns=self.mlp_columns,
-            vocabulary=self.vocabulary,
-            head_layers=self.vocabulary * len(layers) / sum(layers),
-            draft_head=self.draft_head,
-            experts=experts.total if experts else 0,
-            expert_layers=experts.layers if experts else frozenset(),
-            shared_columns=experts.shared_columns if experts else 0,
-            column_group=self.column_group,
+    def as_stored(self, has: Callable[[str], bool]) -> "ModelSpec":
+        """Settle the form of each block's tensors, by which keys a checkpoint has."""
+        layers = (
+            LayerSpec(mixer.as_stored(index, has), feed_forward.as_stored(index, has))
+            for index, (mixer, feed_forward) in enumerate(self.layers)
         )
+        return replace(self, layers=tuple(layers))
 
-    def _all_columns(self, layer: int) -> int:
-        if experts := self.experts_in(layer):
-            return experts.total * experts.columns + experts.shared_columns
-        return self.mlp_columns
+    def blocks(self) -> dict[BlockSpec, list[int]]:
+        """Each distinct block with the layers that have it. The draft layer's may have none."""
+        return {
+            block: [index for index, layer in enumerate(self.layers) if block in layer]
+            for each in dict.fromkeys((*self.layers, self.draft_layer or ()))
+            for block in each
+        }
+
+    def tensors(self) -> Tensors:
+        """The tensors that a checkpoint must hold, named without the family's prefix."""
+        hidden, norm = self.hidden, TensorSpec((self.hidden,))
+        tensors = linear(EMBEDDING.removesuffix(".weight"), self.vocabulary, hidden)
+        for index, layer in enumerate(self.layers):
+            for block in layer:
+                tensors |= block.tensors(index, hidden)
+                tensors[f"layers.{index}.{block.norm}.weight"] = norm
+        tensors["norm.weight"] = norm
+        if not self.tied:
+            tensors[HEAD] = tensors[EMBEDDING]
+        if self.draft_head:
+            tensors |= linear(f"{DRAFT_HEAD}fc", hidden, 2 * hidden)
+            tensors |= {f"{DRAFT_HEAD}{name}.weight": norm for name in DRAFT_NORMS}
+        return tensors
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        layers = tuple(
+            tuple(split for block in layer for split in block.splits(self.column_group))
+            for layer in self.layers
+        )
+        rows = sum(split.size * split.rows for layer in layers for split in layer)
+        head_layers = self.vocabulary * len(layers) / rows
+        return Geometry(layers, self.vocabulary, head_layers, self.draft_head)
+
+    def shares(self, block: BlockSpec, layout: Layout, layer: int, rank: int) -> dict[Axis, range]:
+        """What a rank owns of a block, for each axis of which it owns anything."""
+        axes = (split.axis for split in block.splits(self.column_group))
+        return {axis: share for axis in axes if (share := layout.share(axis, layer, rank))}
+
+    def active_parameters(self, layout: Layout, rank: int) -> int:
+        """The parameters of a rank's matrices, but of routed ones only an average token's."""
+        rows = sum(
+            len(layout.share(axis, layer, rank)) * unit_rows * (top_k or size) // size
+            for layer in layout.layers(rank)
+            for axis, size, _, unit_rows, top_k in self.geometry.layers[layer]
+        )
+        first, last = layout.stage(rank) == 0, layout.stage(rank) == layout.pp - 1
+        rows += len(layout.vocabulary(rank)) * ((first or last) if self.tied else first + last)
+        return rows * self.hidden

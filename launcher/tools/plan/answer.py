@@ -38,7 +38,7 @@ def answer(query: PlanQuery) -> dict[str, Any]:
     return {
         "model": {
             "name": job.config.model,
-            "layers": len(job.checkpoint.spec.mixers),
+            "layers": len(job.checkpoint.spec.layers),
             "dtype": job.checkpoint.dtype,
             "quantisation": job.checkpoint.quantisation,
             "weight_bytes": job.checkpoint.weight_bytes,

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from runtime.errors import BootError
-from runtime.executor.boot_checks.matmul_check import MatmulCheck
 from runtime.executor.stage import Stage
 from runtime.executor.work import Chunk, SequenceState
 from runtime.kernels.interface import Batch, Kernels
@@ -19,7 +18,7 @@ from runtime.layout import Axis, Cell, Layout
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
 from runtime.mem_cache.shapes import PoolShape
 from runtime.models.loader import Loader
-from runtime.models.spec import ModelSpec
+from runtime.models.matmul_check import MatmulCheck, Results
 from runtime.phase_flip.mover import Mover
 from runtime.protocol.plan import Phase, Pool, Sampling, Stamp
 
@@ -43,7 +42,7 @@ def _failure(cause: str, remedy: str) -> BootError:
 
 @contextmanager
 def _blaming(part: str, remedy: str) -> Iterator[None]:
-    """A lack of memory is no fault of the part, and has other remedies."""
+    """Turn an exception into a failure of this part. A lack of memory is no fault of it."""
     try:
         yield
     except (BootError, torch.OutOfMemoryError, MemoryError):
@@ -63,21 +62,19 @@ def _compare(part: str, actual: Tensor, expected: Tensor, tolerance: float, reme
 def check_kernels(
     kernels: Kernels,
     target: torch.device,
-    spec: ModelSpec,
     loader: Loader,
     shapes: Mapping[Axis, PoolShape],
     layout: Layout,
     rank: int,
 ) -> None:
-    """Each kernel against the reference, on the rank's first layer of each kind and format."""
+    """Compare each kernel with the reference, on the rank's first block of each kind and format."""
     dtypes = [TORCH_DTYPES[each.dtype] for shape in shapes.values() for each in shape.components]
     tolerance = max(_TOLERANCE[dtype] for dtype in [kernels.activations, *dtypes])
-    tuned = _exercise(kernels, target, kernels.activations, spec, loader, shapes, layout, rank)
-    cpu = torch.device("cpu")
-    plain = _exercise(
-        ReferenceKernels(cpu), cpu, kernels.activations, spec, loader, shapes, layout, rank
+    cpu, remedy = torch.device("cpu"), "--kernel-backend reference"
+    tuned, plain = (
+        _exercise(MatmulCheck(backend, loader, device, kernels.activations), shapes, layout, rank)
+        for backend, device in ((kernels, target), (ReferenceKernels(cpu), cpu))
     )
-    remedy = "--kernel-backend reference"
     with _blaming(f"the {kernels.name} kernels", remedy):
         for (part, actual), (_, expected) in zip(tuned, plain, strict=True):
             name = f"the {kernels.name} kernel for {part}"
@@ -85,64 +82,49 @@ def check_kernels(
 
 
 def _exercise(
-    kernels: Kernels,
-    target: torch.device,
-    rounding: torch.dtype,
-    spec: ModelSpec,
-    loader: Loader,
-    shapes: Mapping[Axis, PoolShape],
-    layout: Layout,
-    rank: int,
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields (part, result). Any two back ends are given the same inputs."""
-    generator = torch.Generator().manual_seed(0)
+    check: MatmulCheck, shapes: Mapping[Axis, PoolShape], layout: Layout, rank: int
+) -> Results:
+    spec, layers, seen = check.loader.spec, layout.layers(rank), set()
+    weight = check.loader.norm(f"layers.{layers[0]}.{spec.layers[layers[0]].mixer.norm}.weight")
+    norm = check.kernels.norm(weight, spec.norm_eps)
+    yield "the norm", norm(check.noise(5, spec.hidden).float(), check.noise(5, spec.hidden))
+    yield from check.exercise(layout, rank)
+    for layer in layers:
+        mixer = spec.layers[layer].mixer
+        heads = layout.share(mixer.axis, layer, rank)
+        if heads and mixer.axis in shapes and mixer not in seen:
+            seen.add(mixer)
+            yield from _mix(check, layer, heads, shapes[mixer.axis])
 
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(rounding).to(target, kernels.activations)
 
-    layers = layout.layers(rank)
-    norm = kernels.norm(loader.norms(layers[0]).mixer, spec.norm_eps)
-    yield "the norm", norm(noise(5, spec.hidden).float(), noise(5, spec.hidden))
-    yield from MatmulCheck(kernels, loader, noise).exercise(layout, rank)
-
-    for axis, shape in shapes.items():
-        layer = next((each for each in layers if layout.share(axis, each, rank)), None)
-        if layer is None:
-            continue
-        heads = layout.share(axis, layer, rank)
-        # Pages for both sequences; or their two slots, and one that takes a capture.
-        count = 2 * -(-_LONG_CONTEXT // (2 * shape.components[0].shape[0]))
-        count = count if axis is Axis.KV_HEAD else 3
-        cache = {
-            each.name: torch.zeros(
-                count, len(heads), *each.shape, dtype=TORCH_DTYPES[each.dtype], device=target
-            )
-            for each in shape.components
-        }
-        if axis is Axis.KV_HEAD:
-            attention = loader.attention(layer, heads)
-            part, mix = "attention", kernels.attention(attention.params, **cache)
-        else:
-            gdn = loader.gdn(layer, heads)
-            # The model's own eps would magnify rounding wherever a readout nearly vanishes.
-            params = replace(gdn.params, eps=0.01)
-            cache.pop("hidden", None)  # a draft head's, which no kernel writes
-            part, mix = "GDN", kernels.gdn(params, **cache)
-        width = len(heads) * spec.mixer(axis).widths[0]
-        pairs = spec.attention.rope.dim // 2
-        for batch in _batches(count // 2, pairs, target):
-            yield part, mix(noise(len(batch.captures), width), batch)
-        for name, component in cache.items():
-            yield f"{part} ({name})", component
-        if axis is Axis.KV_HEAD:
-            scales = {each.scales for each in shape.components}
-            for name, component in cache.items():  # far quicker than a prefill of that length
-                filling = noise(*component.shape)
-                if component.dtype is torch.int8:
-                    filling = (filling * 32).clamp(-127, 127)
-                component.copy_(filling.abs() / 32 if name in scales else filling)
-            batch = _long_decode(count, pairs, target)
-            yield "attention over a long context", mix(noise(1, width), batch)
+def _mix(check: MatmulCheck, layer: int, heads: range, shape: PoolShape) -> Results:
+    """Run a mixer's kernel through a few steps, over a cache of its own."""
+    spec, noise, target = check.loader.spec, check.noise, check.target
+    paged = shape.axis is Axis.KV_HEAD
+    mixer, pairs = spec.layers[layer].mixer, spec.rope.dim // 2
+    # Pages for both sequences; or their two slots, and one that takes a capture.
+    count = 2 * -(-_LONG_CONTEXT // (2 * shape.components[0].shape[0])) if paged else 3
+    cache = {
+        each.name: torch.zeros(
+            count, len(heads), *each.shape, dtype=TORCH_DTYPES[each.dtype], device=target
+        )
+        for each in shape.components
+    }
+    params = mixer.params_for_check(mixer.params(check.loader, layer, heads))
+    mix, width = mixer.bind(check.kernels, params, cache), len(heads) * mixer.input_width
+    for batch in _batches(count // 2, pairs, target):
+        yield mixer.name, mix(noise(len(batch.captures), width), batch)
+    for name, component in cache.items():
+        yield f"{mixer.name} ({name})", component
+    if paged:
+        scales = {each.scales for each in shape.components}
+        for name, component in cache.items():  # far quicker than a prefill of that length
+            filling = noise(*component.shape)
+            if component.dtype is torch.int8:
+                filling = (filling * 32).clamp(-127, 127)
+            component.copy_(filling.abs() / 32 if name in scales else filling)
+        batch = _long_decode(count, pairs, target)
+        yield f"{mixer.name} over a long context", mix(noise(1, width), batch)
 
 
 def _long_decode(pages: int, pairs: int, target: torch.device) -> Batch:

@@ -51,7 +51,7 @@ class TokenScorer:
         self._hidden = spec.hidden
         self._previous = rank - layout.tp if stage > 0 else None
         self._next = rank + layout.tp if stage < layout.pp - 1 else None
-        self._frequencies = inverse_frequencies(spec.attention.rope).to(device.target)
+        self._frequencies = inverse_frequencies(spec.rope).to(device.target)
         self._tokens = UploadBuffer(device, 4 * max_tokens) if stage == 0 else None
         self._pages = self._range(0, len(pools[Axis.KV_HEAD].memory))[None]
         self._hook = AttentionHook(kernels, device.target)
@@ -60,7 +60,7 @@ class TokenScorer:
             spec.hidden,
             cast(Kernels, self._hook),
             transport.group(layout.members(stage)),
-            lambda layer: pools[spec.mixers[layer]].views(layout, layer),
+            lambda layer: pools[layout.geometry.mixers[layer]].views(layout, layer),
         )
 
     def run(self, piece: ScoreTokens) -> Tensor | None:

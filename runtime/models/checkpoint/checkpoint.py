@@ -12,35 +12,23 @@ from typing import Self, cast
 
 from runtime.errors import BootError
 from runtime.kernels.formats import Element, Format
+from runtime.models.checkpoint.config import read_spec
 from runtime.models.checkpoint.headers import Shape, StoredTensor, files_by_tensor
 from runtime.models.checkpoint.scheme import Encoding, QuantScheme, read_scheme, unsupported
 from runtime.models.checkpoint.source import CONFIG, CheckpointSource
 from runtime.models.checkpoint.stored import (
     FLOATS,
     ITEM_BYTES,
-    OFFSETS,
     PACKED,
-    SCALES,
     TensorInventory,
     described_parts,
 )
-from runtime.models.config import read_spec
 from runtime.models.families import FAMILIES
-from runtime.models.spec import ModelSpec
-from runtime.models.tensors import (
-    DRAFT_HEAD,
-    EMBEDDING,
-    HEAD,
-    Shapes,
-    expected_shapes,
-    fused_experts,
-)
+from runtime.models.layers.tensors import Role, Tensors
+from runtime.models.spec import DRAFT_HEAD, EMBEDDING, HEAD, ModelSpec
 
 _DRAFT_JOIN = f"{DRAFT_HEAD}fc.weight"
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
-_ROUTERS = ".mlp.gate.weight", ".shared_expert_gate.weight"
-# Small, and an error in them changes which expert runs or how long a state remembers.
-_KEPT_AS_STORED = (*_ROUTERS, *(f".in_proj_{part}.weight" for part in ("a", "b", "ba")))
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, so that sizes can be cached by it
@@ -52,7 +40,7 @@ class Checkpoint:
 
     path: Path
     spec: ModelSpec
-    # Those we load, keyed as in `expected_shapes`; a weight's key gains `SCALES` and `OFFSETS`.
+    # Those we load, keyed as in `spec.tensors()`; a weight's key gains `SCALES` and `OFFSETS`.
     tensors: Mapping[str, StoredTensor]
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # of quantised weights, by key
     quantisation: str | None = None  # as --quantization names it; "int8" is done at load
@@ -80,19 +68,21 @@ class Checkpoint:
         if draft_head:
             _check_draft_head(spec, inventory.files)
             spec = spec.with_draft_head()
-        spec, shapes, names = _stored_names(spec, inventory.files)
+        spec, expected, names = _stored_names(spec, inventory.files)
         files = inventory.open(names.values())
 
         tensors: dict[str, StoredTensor] = {}
         encodings = {}
-        for key, shape in shapes.items():
+        for key, (shape, role) in expected.items():
             name = names[key]
-            if scheme and _is_matrix(key, shape) and inventory.is_quantised(name):
+            if scheme and role is not Role.VECTOR and inventory.is_quantised(name):
                 encodings[key], parts = _quantised(inventory, scheme, spec, name, shape)
                 tensors |= {key + end: part for end, part in parts.items()}
             else:
                 tensors[key] = inventory.plain(name, shape)
-        return replace(cls._of(source.folder, spec, tensors, encodings, scheme), files=tuple(files))
+        return replace(
+            cls._of(source.folder, spec, expected, tensors, encodings, scheme), files=tuple(files)
+        )
 
     @classmethod
     def describe(cls, config: Path, dtype: str, draft_head: bool = False) -> Self:
@@ -101,39 +91,40 @@ class Checkpoint:
         if draft_head:
             _check_draft_head(spec, [_DRAFT_JOIN])
             spec = spec.with_draft_head()
-        prefix = FAMILIES[spec.architecture].prefixes[0]
+        prefix, expected = FAMILIES[spec.architecture].prefixes[0], spec.tensors()
 
         @cache
         def encoding_of(key: str) -> Encoding | None:
             name = _usual_name(spec, prefix, key)
-            if scheme is None or key.endswith(_ROUTERS):
+            if scheme is None or expected[key].role in (Role.VECTOR, Role.ROUTER):
                 return None
             module = _as_targeted(spec, name)
             return None if scheme.ignores(*module) else scheme.encoding(*module)
 
         tensors: dict[str, StoredTensor] = {}
         encodings = {}
-        for key, shape in expected_shapes(spec).items():
+        for key, (shape, _) in expected.items():
             # A layer's experts are alike, and a model may have 70,000 of their matrices.
-            if _is_matrix(key, shape) and (encoding := encoding_of(_EXPERT.sub("0", key))):
+            if encoding := encoding_of(_EXPERT.sub("0", key)):
                 encodings[key] = encoding
                 parts = described_parts(config, key, shape, encoding, dtype)
                 tensors |= {key + end: part for end, part in parts.items()}
             else:
                 tensors[key] = StoredTensor(config, key, dtype, shape)
-        return cls._of(config.parent, spec, tensors, encodings, scheme)
+        return cls._of(config.parent, spec, expected, tensors, encodings, scheme)
 
     @classmethod
     def _of(
         cls,
         path: Path,
         spec: ModelSpec,
+        expected: Tensors,
         tensors: Mapping[str, StoredTensor],
         encodings: Mapping[str, Encoding],
         scheme: QuantScheme | None,
     ) -> Self:
-        cut = ".mlp.down_proj.weight", ".shared_expert.down_proj.weight"
-        groups = {each.group or 1 for key, each in encodings.items() if key.endswith(cut)}
+        cut = (key for key in encodings if expected[key].role is Role.CUT_BY_COLUMNS)
+        groups = {encodings[key].group or 1 for key in cut}
         spec = replace(spec, column_group=lcm(spec.column_group, *groups))
         return cls(path, spec, tensors, encodings, scheme.method if scheme and encodings else None)
 
@@ -160,12 +151,11 @@ class Checkpoint:
     @cached_property
     def dtype(self) -> str:
         """The dtype of the unquantised matrices, or float32, which holds all, if they differ."""
-        plain = [
-            (key, tensor)
-            for key, tensor in self.tensors.items()
-            if key not in self.encodings and not key.endswith((SCALES, OFFSETS))
-        ]
-        dtypes = {tensor.dtype for key, tensor in plain if _is_matrix(key, tensor.shape)}
+        dtypes = {
+            self.tensors[key].dtype
+            for key, (_, role) in self._expected.items()
+            if role is not Role.VECTOR and key not in self.encodings
+        }
         dtypes = dtypes or {self.tensors["norm.weight"].dtype}
         return FLOATS[dtypes.pop() if len(dtypes) == 1 else "F32"]
 
@@ -179,53 +169,42 @@ class Checkpoint:
             for key, tensor in self.tensors.items()
         )
 
-    @cached_property
-    def fused(self) -> frozenset[int]:
-        """The layers whose experts are stored together."""
-        layers = range(len(self.spec.mixers))
-        return frozenset(layer for layer in layers if fused_experts(layer)[0] in self.tensors)
-
     def key(self, module: str) -> str:
         """Return the key of a module's weight; a key stays itself. A tied head is the embedding."""
         key = module if module in self.tensors else module.removesuffix(".weight") + ".weight"
         return EMBEDDING if key == HEAD and self.spec.tied else key
 
     def shape(self, module: str) -> tuple[int, int]:
-        *rows, columns = self._shapes[self.key(module)]
+        *rows, columns = self._expected[self.key(module)].shape
         return prod(rows), columns
 
     def format(self, module: str, dtype: str, columns: range | None = None) -> Format:
         """Return the format of a module, or of these columns. `dtype` is for unquantised ones."""
         key = self.key(module)
         if encoding := self.encodings.get(key):
-            return encoding.format(columns or range(self._shapes[key][-1]))
+            return encoding.format(columns or range(self._expected[key].shape[-1]))
         return Format("int8" if self._quantised_at_load(key) else cast(Element, dtype))
 
-    def formats(self, dtype: str, experts: bool = False) -> set[Format]:
-        """Return the formats of the routed experts, or else of all other matrices."""
+    def formats(self, dtype: str, routed: bool = False) -> set[Format]:
+        """Return the formats of the matrices that tokens are routed to, or else of all others."""
         return {
             self.format(key, dtype)
-            for key, shape in self._shapes.items()
-            if _is_matrix(key, shape) and (".experts." in key) == experts
+            for key, (_, role) in self._expected.items()
+            if role is not Role.VECTOR and (role is Role.ROUTED) == routed
         }
 
     @cached_property
-    def _shapes(self) -> Shapes:
-        return expected_shapes(self.spec, self.fused)
+    def _expected(self) -> Tensors:
+        return self.spec.tensors()
 
     def _quantised_at_load(self, key: str) -> bool:
         """Whether a weight is quantised to int8 at load. An embedding that is not also the head is
         read a row at a time, so that would gain no speed."""
         return (
             self.quantisation == "int8"
-            and _is_matrix(key, self.tensors[key].shape)
-            and not key.endswith(_KEPT_AS_STORED)
+            and self._expected[key].role not in (Role.VECTOR, Role.SENSITIVE, Role.ROUTER)
             and (key != EMBEDDING or self.spec.tied)
         )
-
-
-def _is_matrix(key: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) > 1 and not key.endswith(".conv1d.weight")
 
 
 def _as_targeted(spec: ModelSpec, name: str) -> tuple[list[str], str]:
@@ -261,7 +240,7 @@ def _quantised(
 
 def _check_draft_head(spec: ModelSpec, stored: Collection[str]) -> None:
     """Refuse a checkpoint without a draft head. Only a head's first layer is ever used."""
-    if spec.gdn is None or not {_DRAFT_JOIN, _DRAFT_JOIN + PACKED} & {*stored}:
+    if spec.draft_layer is None or not {_DRAFT_JOIN, _DRAFT_JOIN + PACKED} & {*stored}:
         raise BootError(
             f"--speculative-algorithm NEXTN needs a hybrid model with its {DRAFT_HEAD}* tensors, "
             "which this checkpoint is not; use NGRAM, or the checkpoint as it was published"
@@ -269,7 +248,7 @@ def _check_draft_head(spec: ModelSpec, stored: Collection[str]) -> None:
 
 
 def _usual_name(spec: ModelSpec, prefix: str, key: str) -> str:
-    last = f"layers.{len(spec.mixers) - 1}."
+    last = f"layers.{len(spec.layers) - 1}."
     if spec.draft_head and key.startswith(last):
         return f"{DRAFT_HEAD}layers.0.{key.removeprefix(last)}"
     return key if key.startswith((HEAD, DRAFT_HEAD)) else prefix + key
@@ -277,7 +256,7 @@ def _usual_name(spec: ModelSpec, prefix: str, key: str) -> str:
 
 def _stored_names(
     spec: ModelSpec, files: Collection[str]
-) -> tuple[ModelSpec, Shapes, dict[str, str]]:
+) -> tuple[ModelSpec, Tensors, dict[str, str]]:
     """Settle whether the model is tied, which tensors it has, and what this checkpoint calls them.
 
     A tied config may come with both matrices. transformers then ties them only if they are
@@ -296,7 +275,6 @@ def _stored_names(
         # compressed-tensors stores fused experts as if they were a module.
         return f"{name}.weight" if f"{name}.weight" in stored else name
 
-    layers = range(len(spec.mixers))
-    fused = {layer for layer in layers if stored_name(fused_experts(layer)[0]) in stored}
-    shapes = expected_shapes(spec, fused)
-    return spec, shapes, {key: stored_name(key) for key in shapes}
+    spec = spec.as_stored(lambda key: stored_name(key) in stored)
+    expected = spec.tensors()
+    return spec, expected, {key: stored_name(key) for key in expected}

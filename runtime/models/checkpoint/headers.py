@@ -17,7 +17,7 @@ from runtime.models.checkpoint.source import (
     MissingFileError,
     read_json,
 )
-from runtime.models.tensors import DRAFT_HEAD
+from runtime.models.spec import DRAFT_HEAD
 
 _PARALLEL_REQUESTS = 8
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from runtime.errors import BootError
 from runtime.models.checkpoint import hub
+from runtime.models.fields import RESTORE
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
 FETCH_AGAIN = "download or copy the checkpoint again"
-RESTORE = "correct it, or restore the file that came with the weights"
 
 _ADAPTER = "adapter_config.json"
 _MODEL_FILES = CONFIG, _ADAPTER, INDEX, MODELOPT_CONFIG

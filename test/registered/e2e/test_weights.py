@@ -1,5 +1,7 @@
 """Weights that are held once, on ranks that are not equal."""
 
+from types import SimpleNamespace
+
 from devtools.rigs.load import ask_together, check_answers, random_prompts
 from devtools.rigs.server import Server
 from launcher.config.parser import parse_config
@@ -27,10 +29,11 @@ def test_swapped_weights_on_unequal_ranks_change_no_answer(hybrid, hybrid_oracle
     ]
 
     job = Job(parse_config(["--model", "m", *flags]), str(hybrid), "")
-    holdings = WeightSizes(job.checkpoint, "bfloat16")
+    sizes = WeightSizes(job.checkpoint, "bfloat16")
+    kernels = SimpleNamespace(matrix_bytes=packed_bytes)
     for rank, info in enumerate(ranks):
         larger = max(
-            sum(packed_bytes(it.rows, it.columns, it.format) for it in holdings.of_rank(each, rank))
+            sum(it.packed_bytes(kernels) for it in sizes.of_rank(each, rank))
             for each in job.layouts.values()
         )
         assert larger <= info["weight_bytes"] <= 1.15 * larger

@@ -112,7 +112,7 @@ class Ranks:
                 for pool, shape in job.shapes.items()
             }
             by_axis = {pool.shape.axis: pool for pool in pools.values()}
-            shards = ShardLoader(spec, Loader(job.checkpoint, torch.bfloat16), kernels, rank)
+            shards = ShardLoader(Loader(job.checkpoint, torch.bfloat16), kernels, rank)
             sizes = {phase: shards.sizes(each) for phase, each in job.layouts.items()}
             arena, stages = Arena(device, sizes, swapped=0.5), {}
             for phase, each in job.layouts.items():

@@ -10,7 +10,8 @@ from runtime.hicache.work import EntryLabel
 from runtime.kernels.reference.attention import quantize
 from runtime.layout import Axis
 from runtime.mem_cache.pool import TORCH_DTYPES
-from runtime.mem_cache.shapes import Component, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import Component
 
 KEY, CELLS = bytes(32), 4
 

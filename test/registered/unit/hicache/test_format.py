@@ -21,7 +21,8 @@ from runtime.hicache.format import (
 )
 from runtime.hicache.work import EntryLabel
 from runtime.layout import Axis
-from runtime.mem_cache.shapes import Component, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import Component
 from runtime.protocol.store import TokenPrefix
 
 IDENTITY, KEY = bytes(range(32)), bytes(range(100, 132))

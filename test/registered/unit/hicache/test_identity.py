@@ -14,35 +14,40 @@ from runtime.mem_cache.shapes import pool_shapes
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.headers import StoredTensor
 from runtime.models.checkpoint.scheme import Encoding, parse_scheme
-from runtime.models.spec import (
-    AttentionSpec,
-    ExpertSpec,
-    GdnSpec,
-    Llama3Scaling,
-    ModelSpec,
-    RopeSpec,
-)
+from runtime.models.layers.attention import AttentionSpec
+from runtime.models.layers.block import LayerSpec
+from runtime.models.layers.experts import ExpertSpec
+from runtime.models.layers.gdn import GdnSpec
+from runtime.models.layers.mlp import MlpSpec
+from runtime.models.spec import Llama3Scaling, ModelSpec, RopeSpec
 from runtime.protocol.store import TokenPrefix
 
 ROPE = RopeSpec(theta=1e4, dim=4, scaling=Llama3Scaling(8.0, 1.0, 4.0, 64))
+ATTENTION, GDN, MLP = AttentionSpec(2, 3, 8, True, True), GdnSpec(2, 1, 4, 6, 4), MlpSpec(16)
+EXPERTS = ExpertSpec(5, 2, True, 8, 24)
+
+
+def layers(mixers, feed_forward):
+    return tuple(LayerSpec(mixer, feed_forward) for mixer in mixers)
+
+
 SPEC = ModelSpec(
     architecture="Toy",
-    mixers=(Axis.STATE_HEAD, Axis.KV_HEAD),
+    layers=layers([GDN, ATTENTION], MLP),
     hidden=8,
-    mlp_columns=16,
-    mlp_bias=False,
     vocabulary=32,
     context_length=128,
     window=64,
     norm_eps=1e-6,
     zero_centred_norms=True,
     tied=True,
-    attention=AttentionSpec(2, 3, 8, ROPE, True, True, False, False),
-    gdn=GdnSpec(2, 1, 4, 6, 4),
+    rope=ROPE,
+    draft_layer=LayerSpec(ATTENTION, MLP),
 )
 WEIGHTS = {"a": np.arange(6, dtype="<f4"), "b": np.arange(6, 12, dtype="<f4")}
 OPTIONS = {"cache_dtype": "bfloat16", "weight_dtype": "bfloat16", "page_size": 2}
-NOT_IN_THE_IDENTITY = {"architecture", "context_length", "column_group", "window"}
+NOT_IN_THE_IDENTITY = {"architecture", "context_length", "column_group", "window", "draft_layer"}
+IN_THE_TENSORS_NAMES = {"module", "axis", "fused"}
 
 
 @pytest.fixture(autouse=True)
@@ -82,8 +87,8 @@ def variants(value, path=""):
                 yield name, replace(value, **{field.name: changed})
     elif isinstance(value, bool):
         yield path[1:], not value
-    elif isinstance(value, frozenset):
-        yield path[1:], value | {0}
+    elif isinstance(value, Axis):
+        yield path[1:], Axis.EXPERT
     elif isinstance(value, tuple | str):
         yield path[1:], value[::-1]
     else:
@@ -119,10 +124,13 @@ def compressed(**weights):
     return with_scheme({"quant_method": "compressed-tensors", "config_groups": {"0": group}})
 
 
-WITH_EXPERTS = replace(SPEC, experts=ExpertSpec(frozenset({0, 1}), 5, 2, True, 8, 24))
+WITH_EXPERTS = replace(SPEC, layers=layers([GDN, ATTENTION], EXPERTS))
+DRAFTING_EXPERTS = replace(
+    SPEC, layers=layers([GDN, ATTENTION, ATTENTION], EXPERTS), draft_head=True
+)
 EARLIER_IDENTITIES = {
     "dense": (
-        with_spec(replace(SPEC, mixers=(Axis.KV_HEAD,) * 2, gdn=None)),
+        with_spec(replace(SPEC, layers=layers([ATTENTION] * 2, MLP))),
         "bc8166655e55618d06d4cbf38c84f10132341a1ed33c2551bd190f15c0d61c80",
     ),
     "experts": (
@@ -130,7 +138,7 @@ EARLIER_IDENTITIES = {
         "0f031b7ad2ac5c4ec593aacb63faee18448870be0e3d2dc3b008e4d34dd78a48",
     ),
     "interleaved GDN": (
-        with_spec(replace(SPEC, gdn=replace(SPEC.gdn, interleaved=True))),
+        with_spec(replace(SPEC, layers=layers([replace(GDN, interleaved=True), ATTENTION], MLP))),
         "1c500830dd0ff5a5942e2148815bdf6a7917f428dfdf16f49391301869e8a642",
     ),
     "draft head": (
@@ -138,10 +146,12 @@ EARLIER_IDENTITIES = {
         "dd52ca077aebad385ac7760e87e2f2bb2e3b075930fa7cc9777c11ef46a42ccc",
     ),
     "draft head with experts and int8 anchors": (
-        lambda plain: identify(
-            replace(plain, spec=WITH_EXPERTS.with_draft_head()), anchor_dtype="int8"
-        ),
+        lambda plain: identify(replace(plain, spec=DRAFTING_EXPERTS), anchor_dtype="int8"),
         "347f4cec064905c2f7718b0bdf825ec2af5d289b28ab83edc78c8c3716d91373",
+    ),
+    "experts and no plain MLP": (
+        with_spec(replace(WITH_EXPERTS, draft_layer=WITH_EXPERTS.layers[1]).with_draft_head()),
+        "29205345be2f9280e9b15a7333e8dc40071574dc3d5a8770bdec14cdcfb877af",
     ),
     "int8 by channel": (
         compressed(num_bits=8, strategy="channel"),
@@ -185,14 +195,21 @@ def test_so_does_the_identity_of_every_variant(variant, tmp_path):
 
 
 def test_each_field_of_the_spec_is_in_the_identity_or_is_known_not_to_matter(tmp_path):
-    full = replace(SPEC, experts=ExpertSpec(frozenset({1}), 4, 2, True, 8, 8))
-    checkpoint = replace(saved(tmp_path), spec=full)
+    def model(gdn=GDN, attention=ATTENTION, mlp=MLP, experts=EXPERTS):
+        both = LayerSpec(gdn, mlp), LayerSpec(attention, experts)
+        return replace(SPEC, layers=both, draft_layer=both[1])
+
+    checkpoint = replace(saved(tmp_path), spec=model())
+    changed = list(variants(model()))
+    blocks = {"gdn": GDN, "attention": ATTENTION, "mlp": MLP, "experts": EXPERTS}
+    for kind, block in blocks.items():
+        changed += [(name, model(**{kind: other})) for name, other in variants(block)]
     ignored = {
         name
-        for name, spec in variants(full)
+        for name, spec in changed
         if identify(replace(checkpoint, spec=spec)) == identify(checkpoint)
     }
-    assert ignored == NOT_IN_THE_IDENTITY
+    assert ignored == NOT_IN_THE_IDENTITY | IN_THE_TENSORS_NAMES
 
 
 def test_dtypes_page_size_and_numerics_are_in_the_identity(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from runtime.distributed.world import World
 from runtime.mem_cache import states
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import pool_shapes
-from runtime.models.config import read_spec
+from runtime.models.checkpoint.config import read_spec
 from runtime.observability.markers import MarkerLog
 from runtime.protocol.messages import SubmitRequest
 from runtime.protocol.plan import PublishAnchor, Sampling

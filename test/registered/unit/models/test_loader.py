@@ -18,7 +18,7 @@ from runtime.layout import Axis, Layout
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.loader import Loader
 from runtime.models.rope import inverse_frequencies
-from runtime.models.shard import ShardLoader, projection
+from runtime.models.shard import ShardLoader
 from runtime.models.sizes import shard_bytes
 
 MODELS = [
@@ -60,7 +60,7 @@ def traced(name):
 
 
 def one_sequence(spec):
-    angles = torch.arange(len(TOKENS))[:, None] * inverse_frequencies(spec.attention.rope)
+    angles = torch.arange(len(TOKENS))[:, None] * inverse_frequencies(spec.rope)
     zero = torch.zeros(1, dtype=torch.int32)
     return Batch(
         starts=torch.tensor([0, len(TOKENS)], dtype=torch.int32),
@@ -74,21 +74,13 @@ def one_sequence(spec):
     )
 
 
-def attention_shard(loader, spec, layer, heads, x):
-    weights = loader.attention(layer, heads)
-    keys, values = torch.zeros(2, 1, len(heads), len(TOKENS), spec.attention.head_dim)
-    mix = KERNELS.attention(weights.params, keys, values)
-    projected = projection(KERNELS, weights.project)(x)
-    return KERNELS.linear(weights.out)(mix(projected, one_sequence(spec)))
-
-
-def gdn_shard(loader, spec, layer, heads, x):
-    weights, gdn = loader.gdn(layer, heads), spec.gdn
-    recurrent = torch.zeros(1, len(heads), gdn.group, gdn.key_dim, gdn.value_dim)
-    conv = torch.zeros(1, len(heads), gdn.conv_width - 1, gdn.conv_channels)
-    mix = KERNELS.gdn(weights.params, recurrent, conv)
-    projected = projection(KERNELS, weights.project)(x)
-    return KERNELS.linear(weights.out)(mix(projected, one_sequence(spec)))
+def mixer_shard(loader, layer, heads, x):
+    mixer, weights = loader.spec.layers[layer].mixer, loader.mixer(layer, heads)
+    [components] = mixer.cache(len(TOKENS), "float32", "float32").values()
+    cache = {each.name: torch.zeros(1, len(heads), *each.shape) for each in components}
+    mix = mixer.bind(KERNELS, weights.params, cache)
+    projected = weights.project.pack(KERNELS)(x)
+    return KERNELS.linear(weights.out)(mix(projected, one_sequence(loader.spec)))
 
 
 def load_shards(checkpoint, layout):
@@ -100,7 +92,7 @@ def load_shards(checkpoint, layout):
         return torch.zeros(size, dtype=torch.uint8)
 
     for rank in range(layout.ranks):
-        shard_loader = ShardLoader(checkpoint.spec, loader, KERNELS, rank)
+        shard_loader = ShardLoader(loader, KERNELS, rank)
         taken.clear()
         shards.append(shard_loader.load(layout, place))
         assert sorted(taken) == sorted(shard_loader.sizes(layout))
@@ -109,13 +101,10 @@ def load_shards(checkpoint, layout):
 
 
 def mlp_sum(layers, x):
-    return sum(layer.mlp(x) for layer in layers if layer.mlp)
+    return sum(it.feed_forward(x, it.router and it.router(x)) for it in layers if it.feed_forward)
 
 
-SHARDS = {
-    Axis.KV_HEAD: ("self_attn", attention_shard),
-    Axis.STATE_HEAD: ("linear_attn", gdn_shard),
-}
+MODULES = {Axis.KV_HEAD: "self_attn", Axis.STATE_HEAD: "linear_attn"}
 
 
 def assert_close(ours, theirs):
@@ -131,11 +120,10 @@ def test_the_shards_of_a_module_sum_to_its_output(name, ranks):
     loader, spec = Loader(checkpoint, torch.bfloat16), checkpoint.spec
     layout = Layout.even(spec.geometry, pp=1, tp=ranks)
     shards = load_shards(checkpoint, layout)
-    for layer, axis in enumerate(spec.mixers):
-        module, shard = SHARDS[axis]
-        x, expected = traced(name)[f"layers.{layer}.{module}"]
+    for layer, axis in enumerate(spec.geometry.mixers):
+        x, expected = traced(name)[f"layers.{layer}.{MODULES[axis]}"]
         shares = [layout.share(axis, layer, rank) for rank in range(ranks)]
-        assert_close(sum(shard(loader, spec, layer, it, x) for it in shares if it), expected)
+        assert_close(sum(mixer_shard(loader, layer, it, x) for it in shares if it), expected)
         x, expected = traced(name)[f"layers.{layer}.mlp"]
         assert_close(mlp_sum([each.layers[layer] for each in shards], x), expected)
 
@@ -144,7 +132,7 @@ def test_a_draft_head_has_its_experts_in_the_other_form():
     """The model maker copies the last layer into the head."""
     name = "tiny-hybrid-moe-published"
     checkpoint = Checkpoint.open(str(cached_model(name)), draft_head=True)
-    assert checkpoint.fused == set(range(6))
+    assert [layer.feed_forward.fused for layer in checkpoint.spec.layers] == [True] * 6 + [False]
     layout = Layout.balanced(checkpoint.spec.geometry, 2, 2, weights=(1, 1, 3, 1))
     layers = [each.draft_head.layer for each in load_shards(checkpoint, layout)[2:]]
     x, expected = traced(name)["layers.5.mlp"]
@@ -154,12 +142,12 @@ def test_a_draft_head_has_its_experts_in_the_other_form():
 def test_a_projection_of_two_formats_keeps_each_and_gives_the_rows_in_order():
     plain = Checkpoint.open(str(cached_model("tiny-qwen3-next")))
     mixed, whole = (
-        Loader(each, torch.bfloat16).gdn(0, range(1, 4)).project
+        Loader(each, torch.bfloat16).mixer(0, range(1, 4)).project
         for each in (plain.quantised("int8"), plain)
     )
     assert [part.format.element for part in mixed.parts] == ["int8", "bfloat16"]
     x = traced("tiny-qwen3-next")["layers.0.linear_attn"][0]
-    ours, exact = (projection(KERNELS, each)(x).view(len(x), 3, -1) for each in (mixed, whole))
+    ours, exact = (each.pack(KERNELS)(x).view(len(x), 3, -1) for each in (mixed, whole))
     torch.testing.assert_close(ours, exact, rtol=0, atol=0.05)
     assert_close(ours[..., -4:], exact[..., -4:])
     load_shards(plain.quantised("int8"), Layout.even(plain.spec.geometry, pp=1, tp=3))
@@ -174,7 +162,7 @@ def test_a_layers_experts_open_their_file_once(monkeypatch):
         "runtime.models.checkpoint.reader.safe_open",
         lambda path, **options: opened.append(path) or safe_open(path, **options),
     )
-    loader.experts(0, range(7))
+    loader.spec.layers[0].feed_forward.read(loader, 0, range(7))
     assert len(opened) == 1
 
 
@@ -182,13 +170,8 @@ def test_a_layers_experts_open_their_file_once(monkeypatch):
 def test_norms_are_plain_factors(name):
     checkpoint = Checkpoint.open(str(cached_model(name)))
     loader = Loader(checkpoint, torch.bfloat16)
-    weights = {
-        "layers.2.input_layernorm": loader.norms(2).mixer,
-        "layers.2.post_attention_layernorm": loader.norms(2).mlp,
-        "norm": loader.final_norm(),
-    }
-    for module, weight in weights.items():
-        x, expected = traced(name)[module]
+    for module in "layers.2.input_layernorm", "layers.2.post_attention_layernorm", "norm":
+        weight, (x, expected) = loader.norm(f"{module}.weight"), traced(name)[module]
         assert_close(KERNELS.norm(weight, checkpoint.spec.norm_eps)(x, None), expected)
 
 
@@ -225,11 +208,11 @@ def test_tensors_have_the_promised_dtype_and_memory_of_their_own(tmp_path, name,
     checkpoint = Checkpoint.open(str(tmp_path))
     loader = Loader(checkpoint, dtype)
     loaded = [
-        loader.attention(3, range(1)),
-        loader.gdn(0, range(2, 4)) if checkpoint.spec.gdn else None,
-        loader.mlp(0, range(16)),
-        loader.norms(0),
-        loader.final_norm(),
+        loader.mixer(3, range(1)),
+        loader.mixer(0, range(2, 4)),
+        checkpoint.spec.layers[0].feed_forward.read(loader, 0, range(16)),
+        loader.norm("layers.0.input_layernorm.weight"),
+        loader.norm("norm.weight"),
         loader.embedding(range(16, 32)),
         loader.head(range(16, 32)),
     ]

@@ -46,7 +46,7 @@ def test_a_hybrid_notices_a_zeroed_state_in_any_one_layer(name):
         resumed = resumed_logprobs(oracle.model, output, layer)
         return float((resumed - torch.tensor(logprobs[1:])).abs().max())
 
-    mixers = Checkpoint.open(str(cached_model(name))).spec.mixers
+    mixers = Checkpoint.open(str(cached_model(name))).spec.geometry.mixers
     moves = {layer: moved(layer) for layer, mixer in enumerate(mixers) if mixer is Axis.STATE_HEAD}
     assert moved(None) < TOLERANCE / 10
     assert min(moves.values()) > 50 * TOLERANCE, moves

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from runtime.layout import Layout
-from runtime.models.config import parse_spec
-from runtime.models.tensors import HEAD, expected_shapes, shard_parameters
+from runtime.models.checkpoint.config import parse_spec
+from runtime.models.spec import HEAD
 
 CONFIGS = Path(__file__).parents[4] / "devtools" / "configs"
 
@@ -48,12 +48,12 @@ def test_names_and_shapes_are_those_of_transformers(config, prefix):
         for name, tensor in model.state_dict().items()
         if not name.startswith("model.visual.")
     }
-    ours = expected_shapes(spec, fused=range(len(spec.mixers)))
+    ours = {key: each.shape for key, each in spec.as_stored(lambda _: True).tensors().items()}
     assert {key if key == HEAD else prefix + key: shape for key, shape in ours.items()} == theirs
 
 
 def parameters(spec):
-    return sum(map(prod, expected_shapes(spec).values()))
+    return sum(prod(each.shape) for each in spec.tensors().values())
 
 
 def test_the_totals_are_those_of_the_published_files():
@@ -66,11 +66,11 @@ def test_the_totals_are_those_of_the_published_files():
     spec, vision = parse_spec(config_of("qwen3.5-35b-a3b")), 446_571_248
     drafting = spec.with_draft_head()
     assert parameters(drafting) + vision == 35_951_822_704
-    assert len(expected_shapes(drafting)) - len(expected_shapes(spec)) == 785
+    assert len(drafting.tensors()) - len(spec.tensors()) == 785
 
 
 def test_a_token_meets_only_the_activated_parameters():
     spec = parse_spec(config_of("qwen3-30b-a3b"))
     unchosen = 48 * (128 - 8) * 3 * 768 * 2048
-    activated = shard_parameters(spec, Layout.even(spec.geometry, 1, 1), 0)
+    activated = spec.active_parameters(Layout.even(spec.geometry, 1, 1), 0)
     assert activated == pytest.approx(parameters(spec) - unchosen, rel=0.005)

@@ -155,7 +155,7 @@ def test_ignored_layers_stay_as_stored_and_shards_end_with_a_group(made):
     job = job_of(made("int4").quantised)
     assert job.checkpoint.format("layers.1.mlp.up_proj", "bfloat16") == Format("bfloat16")
     assert job.checkpoint.format(DOWN, "bfloat16") == Format("int4", 32)
-    assert job.checkpoint.spec.geometry.column_group == 32
+    assert job.checkpoint.spec.geometry.layers[0][1].granule == 32
 
 
 def test_a_gate_and_up_of_unlike_formats_are_refused(made):

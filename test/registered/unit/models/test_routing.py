@@ -13,6 +13,7 @@ from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Layout
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.decoder import Decoder
+from runtime.models.layers.experts import ExpertSpec
 from runtime.models.loader import Loader
 from runtime.models.routing import route_locally_if_alike
 from runtime.models.shard import ShardLoader
@@ -30,7 +31,7 @@ def test_only_unlike_ranks_exchange_logits_and_all_add_up_alike(name, difference
     residual = torch.randn(5, spec.hidden, generator=torch.Generator().manual_seed(1))
 
     def load(rank, ranks):
-        shard = ShardLoader(spec, Loader(checkpoint, torch.float32), kernels, rank).load(
+        shard = ShardLoader(Loader(checkpoint, torch.float32), kernels, rank).load(
             Layout.even(spec.geometry, 1, ranks),
             lambda _, size: torch.zeros(size, dtype=torch.uint8),
         )
@@ -43,7 +44,7 @@ def test_only_unlike_ranks_exchange_logits_and_all_add_up_alike(name, difference
     def body(world):
         shard, group, odd = load(world.rank, 3), world.group(range(3)), world.rank == 2
         if odd and difference == "last bit":
-            layers = [replace(layer, mlp=nudged(layer.mlp)) for layer in shard.layers]
+            layers = [nudged(layer) for layer in shard.layers]
             shard = replace(shard, layers=layers)
         fingerprint = "another" if odd and difference == "fingerprint" else "one"
         shard = route_locally_if_alike(shard, group, spec.hidden, CPU, fingerprint)
@@ -54,6 +55,7 @@ def test_only_unlike_ranks_exchange_logits_and_all_add_up_alike(name, difference
         )
         alone = forward(load(0, 1), world.group(range(world.rank, world.rank + 1)))
         torch.testing.assert_close(forward(shard, counting), alone, rtol=0, atol=1e-4)
-        assert len(gathers) == (len(spec.experts.layers) if difference else 0)
+        routed = sum(isinstance(layer.feed_forward, ExpertSpec) for layer in spec.layers)
+        assert len(gathers) == (routed if difference else 0)
 
     run_hosts((0, 0, 1), "float32", body)

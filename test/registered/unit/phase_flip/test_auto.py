@@ -7,7 +7,8 @@ import pytest
 
 from devtools.simulator.servers import make_settings
 from devtools.simulator.timed import TOKEN, TimedServer
-from runtime.mem_cache.shapes import Component, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import Component
 from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.scheduler.settings import SparseSettings
 

@@ -16,8 +16,9 @@ from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
-from runtime.mem_cache.shapes import Component, PoolShape, pool_shapes
+from runtime.mem_cache.shapes import PoolShape, pool_shapes
 from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.layers.tensors import Component
 from runtime.phase_flip.mover import Mover
 from runtime.phase_flip.routes import crossing_cells
 

@@ -16,7 +16,8 @@ from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Matrix
 from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import BytePool
-from runtime.mem_cache.shapes import Component, PoolShape
+from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import Component
 
 REFERENCE = ReferenceKernels()
 

@@ -25,7 +25,7 @@ from runtime.kernels.formats import Format
 from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
 from runtime.kernels.triton import TritonKernels
 from runtime.layout import Axis
-from runtime.mem_cache.shapes import Component
+from runtime.models.layers.tensors import Component
 
 META = torch.device("meta")
 HIDDEN, MLP, GROUP, DIM, ROTARY, PAGE = 5120, 17408, 6, 256, 64, 16

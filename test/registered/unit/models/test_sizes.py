@@ -14,23 +14,25 @@ from runtime.kernels.formats import Format
 from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Layout
 from runtime.models.checkpoint.checkpoint import Checkpoint
+from runtime.models.checkpoint.config import read_spec
 from runtime.models.checkpoint.scheme import Encoding
-from runtime.models.config import read_spec
+from runtime.models.layers.experts import ExpertSpec
 from runtime.models.loader import Loader
 from runtime.models.shard import ShardLoader
 from runtime.models.sizes import WeightSizes
-from runtime.models.tensors import HEAD, expected_shapes, expert_modules
+from runtime.models.spec import HEAD
 
 INT4, INT8 = Encoding("int4", 1, 16), Encoding("int8", 1, None)
 MODEL = "tiny-qwen3-moe"  # two experts, in layers 1 and 3
+EXPERTS = ExpertSpec(total=2, top_k=1, renormalise=False, columns=48)
 
 
-def holdings_with(*experts):
+def sizes_with(*experts):
     """Each expert as the encodings of its gate, up and down."""
     encodings = {
         f"{module}.weight": encoding
         for expert, each in enumerate(experts)
-        for module, encoding in zip(expert_modules(1, expert), each, strict=True)
+        for module, encoding in zip(EXPERTS.modules(1, expert), each, strict=True)
         if encoding
     }
     checkpoint = Checkpoint.open(str(cached_model(MODEL)))
@@ -38,9 +40,9 @@ def holdings_with(*experts):
 
 
 def test_each_layers_experts_have_a_format_of_their_own():
-    holdings = holdings_with([INT4] * 3, [INT4] * 3)
-    assert holdings.expert_format(1, range(2)) == Format("int4", 16)
-    assert holdings.expert_format(3, range(2)) == Format("bfloat16")
+    sizes = sizes_with([INT4] * 3, [INT4] * 3)
+    assert EXPERTS.format(sizes, 1, range(2)) == Format("int4", 16)
+    assert EXPERTS.format(sizes, 3, range(2)) == Format("bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_each_layers_experts_have_a_format_of_their_own():
 )
 def test_experts_of_one_layer_in_different_formats_are_refused_by_name(experts, named):
     with pytest.raises(BootError, match=f"int4 in groups of 16 but .*{named}.*; use"):
-        holdings_with(*experts).expert_format(1, range(1, 2))
+        EXPERTS.format(sizes_with(*experts), 1, range(1, 2))
 
 
 def test_experts_are_held_in_the_finest_group_that_any_of_their_matrices_needs(tmp_path):
@@ -63,7 +65,7 @@ def test_experts_are_held_in_the_finest_group_that_any_of_their_matrices_needs(t
     config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     tensors, exact, generator = {}, {}, torch.Generator().manual_seed(0)
-    for key, shape in expected_shapes(read_spec(tmp_path / "config.json")).items():
+    for key, (shape, _) in read_spec(tmp_path / "config.json").tensors().items():
         name, values = (
             key if key == HEAD else f"model.{key}",
             torch.randn(shape, generator=generator),
@@ -75,9 +77,9 @@ def test_experts_are_held_in_the_finest_group_that_any_of_their_matrices_needs(t
         tensors[name] = values
     save_file(tensors, tmp_path / "model.safetensors")
 
-    weights = Loader(Checkpoint.open(str(tmp_path)), torch.float32).experts(1, range(1, 2))
-    matrices = weights.gate, weights.up, weights.down
-    for module, matrix in zip(expert_modules(1, 1), matrices, strict=True):
+    loader = Loader(Checkpoint.open(str(tmp_path)), torch.float32)
+    _, *matrices = EXPERTS.read(loader, 1, range(1, 2))
+    for module, matrix in zip(EXPERTS.modules(1, 1), matrices, strict=True):
         assert matrix.format == Format("fp8", 16)
         assert torch.equal(matrix.dequantize(), exact[f"{module}.weight"])
 
@@ -100,7 +102,7 @@ def test_a_headless_model_neither_counts_nor_loads_its_output_head(model):
     whole, placed = Checkpoint.open(str(cached_model(model))), []
     layout, kernels = Layout.even(whole.spec.geometry, 2, 1), ReferenceKernels()
     full, headless = (
-        ShardLoader(each.spec, Loader(each, torch.float32), kernels, rank=1)
+        ShardLoader(Loader(each, torch.float32), kernels, rank=1)
         for each in (whole, whole.headless())
     )
 

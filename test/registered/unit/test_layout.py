@@ -1,11 +1,9 @@
 """How layers go to stages. What each rank owns within one is tested with the mover."""
 
-from dataclasses import replace
-
 import pytest
 
 from devtools.models.geometry import toy_geometry
-from runtime.layout import Axis, Layout
+from runtime.layout import Axis, Geometry, Layout, Split
 from runtime.models.checkpoint.checkpoint import Checkpoint
 
 
@@ -51,29 +49,30 @@ def test_equal_weights_deal_exactly_as_none_do():
         assert weighted.cells(Axis.KV_HEAD, rank) == plain.cells(Axis.KV_HEAD, rank)
 
 
-MIXTURE = replace(
-    toy_geometry((Axis.KV_HEAD,) * 12, 4, 0, 640, 64),
-    experts=7,
-    expert_layers=frozenset(range(1, 12, 2)),
-    shared_columns=128,
-    column_group=128,
-)
+HEADS = Split(Axis.KV_HEAD, 4)
+DENSE = HEADS, Split(Axis.MLP, 640, granule=128)
+SPARSE = HEADS, Split(Axis.SHARED_EXPERT, 128, granule=128), Split(Axis.EXPERT, 7)
+MIXTURE = Geometry((DENSE, SPARSE) * 6, vocabulary=64)
 
 
 @pytest.mark.parametrize(("tp", "weights"), [(1, ()), (3, ()), (12, ()), (3, (5, 1, 0.01))])
 def test_each_expert_has_one_owner_and_no_group_of_columns_is_cut(tp, weights):
     layout = Layout(MIXTURE, (12,), tp, weights)
     for layer in range(12):
-        for axis, sizes in (Axis.EXPERT, (0, 7)), (Axis.MLP, (640, 128)):
+        axes = {Axis.EXPERT: (0, 7), Axis.MLP: (640, 0), Axis.SHARED_EXPERT: (0, 128)}
+        for axis, sizes in axes.items():
             shares = [layout.share(axis, layer, rank) for rank in range(tp)]
             assert [at for share in shares for at in share] == list(range(sizes[layer % 2]))
-        assert not any(share.start % 128 for share in shares)
+            assert axis is Axis.EXPERT or not any(share.start % 128 for share in shares)
 
 
 @pytest.mark.parametrize(("weights", "experts"), [((), [21, 21]), ((2, 1), [28, 14])])
 def test_spare_experts_rotate_though_only_every_other_layer_has_any(weights, experts):
     layout = Layout(MIXTURE, (12,), 2, weights)
-    for axis, expected in (Axis.EXPERT, experts), (Axis.MLP, [n * 128 // 7 for n in experts]):
+    for axis, expected in (
+        (Axis.EXPERT, experts),
+        (Axis.SHARED_EXPERT, [n * 128 // 7 for n in experts]),
+    ):
         owned = [
             sum(len(layout.share(axis, at, rank)) for at in range(1, 12, 2)) for rank in (0, 1)
         ]
@@ -85,5 +84,5 @@ def test_the_head_is_weighed_against_the_checkpoints_layers(hybrid):
     spec = checkpoint.spec
     head = spec.vocabulary * spec.hidden
     parameters = checkpoint.weight_bytes / {"float32": 4, "bfloat16": 2}[checkpoint.dtype]
-    layer = (parameters - 2 * head) / len(spec.mixers)
+    layer = (parameters - 2 * head) / len(spec.layers)
     assert spec.geometry.head_layers == pytest.approx(head / layer, rel=0.03)

@@ -14,4 +14,4 @@ def test_the_reference_is_the_same_in_blocks_of_queries(cap, hybrid, monkeypatch
     job = Job(parse_config(["--model", "m"]), str(hybrid), "")
     shapes = {job.shapes["kv"].axis: job.shapes["kv"]}
     loader, cpu = Loader(job.checkpoint, torch.float32), torch.device("cpu")
-    check_kernels(CpuKernels(1), cpu, job.checkpoint.spec, loader, shapes, job.layouts["tp"], 0)
+    check_kernels(CpuKernels(1), cpu, loader, shapes, job.layouts["tp"], 0)

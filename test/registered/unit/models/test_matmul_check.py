@@ -19,11 +19,11 @@ def check(kernels, quantisation=None):
     checkpoint = Checkpoint.open(str(cached_model("tiny-qwen3-next"))).quantised(quantisation)
     layout = Layout(checkpoint.spec.geometry, (1, 5), tp=2)
     loader = Loader(checkpoint, torch.bfloat16)
-    check_kernels(kernels, torch.device("cpu"), checkpoint.spec, loader, {}, layout, rank=3)
+    check_kernels(kernels, torch.device("cpu"), loader, {}, layout, rank=3)
 
 
 @pytest.mark.parametrize("quantisation", [None, "int8"])
-def test_sound_products_pass(quantisation):
+def test_sound_matmuls_pass(quantisation):
     check(ReferenceKernels(), quantisation)
 
 

@@ -8,10 +8,14 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedd
 
 from runtime.errors import BootError
 from runtime.layout import Axis
-from runtime.models.config import parse_spec, read_spec
+from runtime.models.checkpoint.config import parse_spec, read_spec
 from runtime.models.families import FAMILIES
+from runtime.models.layers.attention import AttentionSpec
+from runtime.models.layers.experts import ExpertSpec
+from runtime.models.layers.gdn import GdnSpec
+from runtime.models.layers.mlp import MlpSpec
 from runtime.models.rope import inverse_frequencies
-from runtime.models.spec import ExpertSpec, GdnSpec, Llama3Scaling, RopeSpec
+from runtime.models.spec import Llama3Scaling, RopeSpec
 
 # As the first Llama checkpoints were saved: no KV heads, head size, rope or bias fields.
 LLAMA = {
@@ -107,11 +111,13 @@ def test_a_config_means_the_same_once_transformers_has_filled_it_in(config):
 
 def test_a_hybrid_is_read_field_by_field():
     spec = parse_spec(published(HYBRID))
-    assert spec.mixers == (Axis.STATE_HEAD, Axis.STATE_HEAD, Axis.STATE_HEAD, Axis.KV_HEAD) * 2
-    assert spec.gdn == GdnSpec(key_heads=16, group=3, key_dim=128, value_dim=64, conv_width=4)
-    assert spec.attention.rope == RopeSpec(theta=1e7, dim=64, scaling=None)
-    assert (spec.attention.kv_heads, spec.attention.group, spec.attention.head_dim) == (2, 4, 256)
-    assert (spec.hidden, spec.mlp_columns, spec.vocabulary) == (1024, 2048, 1000)
+    gdn = GdnSpec(heads=16, group=3, key_dim=128, value_dim=64, conv_width=4)
+    attention = AttentionSpec(heads=2, group=4, head_dim=256, qk_norm=True, gated=True)
+    assert spec.geometry.mixers == (*[Axis.STATE_HEAD] * 3, Axis.KV_HEAD) * 2
+    assert [layer.mixer for layer in spec.layers] == [gdn, gdn, gdn, attention] * 2
+    assert {layer.feed_forward for layer in spec.layers} == {MlpSpec(2048)}
+    assert spec.rope == RopeSpec(theta=1e7, dim=64, scaling=None)
+    assert (spec.hidden, spec.vocabulary) == (1024, 1000)
     assert (spec.context_length, spec.norm_eps) == (131072, 1e-5)
 
 
@@ -126,17 +132,17 @@ def test_a_hybrid_is_read_field_by_field():
     ],
 )
 def test_experts_are_read_field_by_field(config, layers, renormalise, shared):
-    expected = ExpertSpec(frozenset(layers), 16, 4, renormalise, 96, shared)
-    assert parse_spec(config).experts == expected
+    assert parse_spec(config).blocks()[ExpertSpec(16, 4, renormalise, 96, shared)] == sorted(layers)
 
 
 def test_an_expert_family_without_experts_has_plain_mlps():
     spec = parse_spec(QWEN3_MOE | {"num_experts": 0})
-    assert (spec.experts, spec.mlp_columns) == (None, 2048)
+    assert {layer.feed_forward for layer in spec.layers} == {MlpSpec(2048)}
 
 
 def test_a_hybrid_family_with_only_attention_layers_is_dense():
-    assert parse_spec(HYBRID | {"layer_types": ["full_attention"] * 8}).gdn is None
+    spec = parse_spec(HYBRID | {"layer_types": ["full_attention"] * 8})
+    assert set(spec.geometry.mixers) == {Axis.KV_HEAD} and spec.draft_layer is None
 
 
 @pytest.mark.parametrize(
@@ -149,7 +155,7 @@ def test_a_hybrid_family_with_only_attention_layers_is_dense():
 )
 def test_every_spelling_of_llama3_rope_is_read(fields):
     expected = RopeSpec(5e5, 128, Llama3Scaling(32.0, 1.0, 4.0, 8192))
-    assert parse_spec(LLAMA | fields).attention.rope == expected
+    assert parse_spec(LLAMA | fields).rope == expected
 
 
 @pytest.mark.parametrize(
@@ -172,7 +178,7 @@ def test_every_spelling_of_llama3_rope_is_read(fields):
     ],
 )
 def test_rope_frequencies_equal_transformers_bit_for_bit(config, rotary):
-    ours = inverse_frequencies(parse_spec(config).attention.rope)
+    ours = inverse_frequencies(parse_spec(config).rope)
     torch.testing.assert_close(ours, rotary(transformers_config(config)).inv_freq, rtol=0, atol=0)
 
 
@@ -185,7 +191,7 @@ def test_a_published_model_is_tied_by_either_flag():
 @pytest.mark.parametrize("config", [LLAMA, QWEN2, QWEN3, HYBRID])
 def test_a_field_outside_the_familys_table_is_never_defaulted(config):
     unused = {"torch_dtype", "use_sliding_window", "sliding_window", "max_window_layers"}
-    optional = FAMILIES[config["architectures"][0]].absent
+    optional = FAMILIES[config["architectures"][0]].defaults
     for name in config.keys() - unused - optional.keys():
         named = "rope_theta" if name == "rope_parameters" else name
         with pytest.raises(BootError, match=f"^{named} is missing; "):
@@ -196,7 +202,10 @@ def test_a_field_outside_the_familys_table_is_never_defaulted(config):
     ("config", "named"),
     [
         (LLAMA | {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        (LLAMA | {"architectures": "LlamaForCausalLM"}, "architectures must be a list"),
+        (
+            LLAMA | {"architectures": "LlamaForCausalLM"},
+            "architectures cannot be 'LlamaForCausalLM' .Expected `array`",
+        ),
         (LLAMA | {"model_type": "granite"}, "model_type 'granite' contradicts"),
         (published(HYBRID | {"is_causal": False}), "is_causal"),
         (QWEN3 | {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
@@ -226,6 +235,9 @@ def test_a_field_outside_the_familys_table_is_never_defaulted(config):
         (QWEN2 | {"num_key_value_heads": 3}, "num_key_value_heads"),
         (LLAMA | {"hidden_size": "1024"}, "hidden_size"),
         (LLAMA | {"num_hidden_layers": True}, "num_hidden_layers"),
+        (LLAMA | {"rms_norm_eps": float("inf")}, "rms_norm_eps"),
+        (LLAMA | {"layer_types": [1] * 8}, "layer_types"),
+        (published(HYBRID) | {"text_config": []}, "text_config"),
         (LLAMA | {"vocab_size": 0}, "vocab_size"),
         (LLAMA | {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         (LLAMA | {"tie_word_embeddings": "false"}, "tie_word_embeddings"),

@@ -1,0 +1,74 @@
+"""The dense feed-forward block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from runtime.layout import Axis, Split
+from runtime.models.layers.block import FeedForwardOp, FeedForwardSpec, Shares
+from runtime.models.layers.tensors import Role, Tensors, WeightSize, linear
+
+if TYPE_CHECKING:
+    from runtime.kernels.interface import Allocate, Kernels, Matrix
+    from runtime.models.loader import Loader
+    from runtime.models.matmul_check import MatmulCheck, Results
+    from runtime.models.sizes import WeightSizes
+
+
+@dataclass(frozen=True)
+class MlpSpec(FeedForwardSpec):
+    """Describes a SwiGLU MLP, split by its intermediate columns."""
+
+    columns: int
+    bias: bool = False
+    module: str = "mlp"
+    axis: Axis = Axis.MLP
+
+    def modules(self, layer: int) -> list[str]:
+        return [f"layers.{layer}.{self.module}.{part}_proj" for part in ("gate", "up", "down")]
+
+    def tensors(self, layer: int, hidden: int) -> Tensors:
+        gate, up, down = self.modules(layer)
+        return {
+            **linear(gate, self.columns, hidden, self.bias),
+            **linear(up, self.columns, hidden, self.bias),
+            **linear(down, hidden, self.columns, self.bias, Role.CUT_BY_COLUMNS),
+        }
+
+    def splits(self, column_group: int) -> tuple[Split, ...]:
+        return (Split(self.axis, self.columns, column_group, rows=3),)
+
+    def sizes(self, sizes: WeightSizes, layer: int, axis: Axis, share: range) -> list[WeightSize]:
+        self.check_formats(sizes, layer)
+        gate, _, down = self.modules(layer)
+        return [sizes.rows(gate, 2 * len(share)), sizes.output(down, share)]
+
+    def check_formats(self, sizes: WeightSizes, layer: int) -> None:
+        gate, up, _ = self.modules(layer)
+        if sizes.format(gate) != sizes.format(up):
+            raise sizes.mismatch(gate, up, "an MLP's gate and up")
+
+    def load(
+        self, loader: Loader, kernels: Kernels, layer: int, shares: Shares, allocate: Allocate
+    ) -> FeedForwardOp:
+        gate, up, down = self.read(loader, layer, shares[self.axis])
+        swiglu, out = kernels.swiglu(gate, up, allocate), kernels.linear(down, allocate)
+        return lambda x, _: out(swiglu(x))
+
+    def check(self, check: MatmulCheck, layer: int, axis: Axis, share: range) -> Results:
+        gate, up, down = self.read(check.loader, layer, share)
+        yield from check.run("the gated activation", gate, check.kernels.swiglu(gate, up))
+        yield from check.linear(down)
+
+    def identity(self, layers: list[int]) -> dict[str, object]:
+        return {"mlp_columns": self.columns, "mlp_bias": self.bias}
+
+    def read(self, loader: Loader, layer: int, columns: range) -> tuple[Matrix, Matrix, Matrix]:
+        reader, (gate, up, down) = loader.reader, self.modules(layer)
+        with reader.opened():
+            return (
+                reader.rows(gate, columns),
+                reader.rows(up, columns),
+                reader.columns(down, columns),
+            )

@@ -1,0 +1,61 @@
+"""The matmuls of the boot's self-check: those of each kind of block and format on a rank."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from runtime.kernels.interface import Kernels, Matrix, UnaryOp
+from runtime.layout import Layout
+from runtime.models.loader import Loader
+
+Results = Iterator[tuple[str, Tensor]]
+"""(what was run, its result)"""
+
+_TOKENS = 1, 19
+
+
+class MatmulCheck:
+    """Runs a rank's matmuls on random inputs, so that two back ends can be compared."""
+
+    FEW_ROWS = 83  # of a matrix that is only checked for its format; they end in a partial tile
+
+    def __init__(
+        self, kernels: Kernels, loader: Loader, target: torch.device, rounding: torch.dtype
+    ) -> None:
+        self.kernels, self.loader, self.target = kernels, loader, target
+        self._rounding, self._generator = rounding, torch.Generator().manual_seed(0)
+
+    def noise(self, *shape: int) -> Tensor:
+        """Draw random activations, which are the same for any back end."""
+        values = torch.randn(shape, generator=self._generator).to(self._rounding)
+        return values.to(self.target, self.kernels.activations)
+
+    def exercise(self, layout: Layout, rank: int) -> Results:
+        loader, seen = self.loader, set()
+        for layer in layout.layers(rank):
+            for block in loader.spec.layers[layer]:
+                for axis, share in loader.spec.shares(block, layout, layer, rank).items():
+                    sizes = block.sizes(loader.sizes, layer, axis, share)
+                    if (case := (block, axis, *(each.format for each in sizes))) not in seen:
+                        seen.add(case)
+                        yield from block.check(self, layer, axis, share)
+        if rows := layout.vocabulary(rank)[: self.FEW_ROWS]:
+            yield from self.linear(loader.embedding(rows))
+            yield from self.linear(loader.head(rows))
+
+    def run(self, name: str, matrix: Matrix, operation: UnaryOp) -> Results:
+        """Run an operation whose first matrix this is, on a lone token and on several."""
+        for tokens in _TOKENS:
+            yield name + _of(matrix), operation(self.noise(tokens, matrix.shape[1]))
+
+    def linear(self, matrix: Matrix) -> Results:
+        """Run a matrix as a linear layer and as an embedding."""
+        linear = self.kernels.linear(matrix)
+        yield from self.run("matrix products", matrix, linear)
+        indices = torch.tensor([3, -1, matrix.shape[0] - 1], dtype=torch.int32)
+        yield f"the embedding{_of(matrix)}", linear.rows(indices.to(self.target))
+
+
+def _of(matrix: Matrix) -> str:
+    return f" of {matrix.format.element} weights" if matrix.format.quantised else ""
