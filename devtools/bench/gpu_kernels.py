@@ -129,8 +129,8 @@ class Bench:
         levels = (40 * pool).clamp(-127, 127).to(torch.int8)
         scales = torch.full(pool.shape[:-1], 1 / 40, device=self._device)
         caches = {
-            "": attention.Cache(pool[:, :, 0], pool[:, :, 1], sizes.group, True),
-            " (int8)": attention.Cache(
+            "": attention.KvCache(pool[:, :, 0], pool[:, :, 1], sizes.group, True),
+            " (int8)": attention.KvCache(
                 levels[:, :, 0], levels[:, :, 1], sizes.group, True, *scales.unbind(2)
             ),
         }
@@ -148,7 +148,7 @@ class Bench:
         heads, group, dim = self._sizes.gdn_heads, self._sizes.gdn_group, self._sizes.gdn_dim
         slots, tokens, channels = len(batch.slots), len(batch.captures), (2 + group) * dim
         rates = torch.full((heads, group), 0.05)
-        layer = gdn.Layer(
+        layer = gdn.GdnArgs(
             GdnParams(torch.randn(heads, 4, channels), rates, rates, torch.ones(dim), 1e-6),
             self._random(slots, heads, group, dim, dim, dtype=torch.float32),
             self._random(slots, heads, 3, channels, dtype=torch.float32),

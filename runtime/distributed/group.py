@@ -8,8 +8,6 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_FRAME_BYTES = 2048
-
 
 class Group(Protocol):
     """The collectives of a tensor-parallel group. Every member makes the same calls in the same
@@ -43,7 +41,7 @@ class SoloGroup:
 
 def all_gather_object(group: Group, value: T, kind: Any) -> list[T]:
     """Return every member's version of a small value of the type `kind`."""
-    frame = bytearray(msgspec.json.encode(value).ljust(_FRAME_BYTES))
-    assert len(frame) == _FRAME_BYTES
-    frames = group.all_gather(torch.frombuffer(frame, dtype=torch.uint8))
+    frame = msgspec.json.encode(value)
+    longest = int(group.all_gather(torch.tensor(len(frame), device="cpu")).max())
+    frames = group.all_gather(torch.frombuffer(bytearray(frame.ljust(longest)), dtype=torch.uint8))
     return [msgspec.json.decode(each.numpy().tobytes(), type=kind) for each in frames]

@@ -13,6 +13,8 @@ _BITS = {"bfloat16": 16, "float16": 16, "float32": 32, "int8": 8, "int4": 4, "fp
 
 @dataclass(frozen=True)
 class Format:
+    """How a matrix is held in memory: its element type, and how its scales are grouped."""
+
     element: Element
     group: int | None = None  # consecutive columns that share a scale; None is the whole row
     offsets: bool = False  # every scale has a zero point
@@ -26,12 +28,12 @@ class Format:
         return self.bits < 16
 
     def groups(self, columns: int) -> int:
-        """The scales of one row."""
+        """Count the scales of one row."""
         if not self.quantised:
             return 0
         return 1 if self.group is None else -(-columns // self.group)
 
     def nbytes(self, rows: int, columns: int) -> int:
-        """Values, scales and offsets, without the padding that a back end may add."""
+        """Count the bytes of values, scales and offsets, without a back end's padding."""
         floats = self.groups(columns) * (2 if self.offsets else 1)
         return rows * (columns * self.bits // 8 + 4 * floats)

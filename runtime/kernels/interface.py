@@ -5,7 +5,7 @@ are contiguous [tokens, channels] in `Kernels.activations`; the residual stream 
 operation is built for an empty shard or called on an empty batch.
 
 A token's result never depends on a later token or on another sequence, even one that is not
-finite: a weight of zero does not cancel Inf or NaN, so no product may rely on it as a mask.
+finite: a weight of zero does not cancel Inf or NaN, so no matmul may rely on it as a mask.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from runtime.kernels.formats import GROUP_MULTIPLE, Element, Format
 Allocate = Callable[[int], Tensor]
 """So many zeroed bytes on the device, aligned for any use."""
 
-MAX_TENTATIVE = 16
+MAX_TENTATIVE = 16  # tokens of a sequence that verifies a draft; see `Batch.tentative`
 
 ELEMENTS: dict[torch.dtype, Element] = {
     torch.bfloat16: "bfloat16",
@@ -44,8 +44,11 @@ CACHE_OVERFLOW: dict[torch.dtype, float] = {
 
 @dataclass(frozen=True)
 class Matrix:
-    """A quantised weight stands for (value - offset) * scale. Every row has scales of its own, so
-    rows may be cut and reordered freely. Activations are never quantised."""
+    """A linear layer's weight, with its bias and any quantisation scales and offsets.
+
+    A quantised weight stands for (value - offset) * scale. Every row has scales of its own, so rows
+    may be cut and reordered freely. Activations are never quantised.
+    """
 
     # [out, in]: bfloat16, float16 or float32; with scales, int8 or float8_e4m3fn. 4-bit values are
     # uint8 [out, in / 2], stored as value + 8 with the even column in the low half.
@@ -61,7 +64,7 @@ class Matrix:
 
     @property
     def format(self) -> Format:
-        """Refuses parts that do not fit together, as kernels trust what this says."""
+        """The matrix's format. Raises if its parts do not fit together, as kernels trust this."""
         if self.weight.dtype not in ELEMENTS:
             raise ValueError(f"weights are {', '.join(ELEMENTS.values())}, not {self.weight.dtype}")
         plain = Format(ELEMENTS[self.weight.dtype])
@@ -91,7 +94,7 @@ class Matrix:
         return Matrix(self.weight[rows], *(None if x is None else x[rows] for x in parts))
 
     def dequantize(self) -> Tensor:
-        """What the weight stands for: float32 [out, in]."""
+        """Return the weight as float32 [out, in]."""
         if self.weight.dtype is torch.uint8:
             values = torch.stack([self.weight & 15, self.weight >> 4], -1).flatten(1).float() - 8
         else:
@@ -105,7 +108,7 @@ class Matrix:
 
 
 def common_format(*matrices: Matrix) -> Format:
-    """Of matrices that are stored as one. Refuses those that differ in it, or in shape."""
+    """Return the format of matrices that are stored as one. Their shapes must agree too."""
     shapes = [list(matrix.shape) for matrix in matrices]
     if shapes[0] != shapes[-1]:
         raise ValueError(f"gate is {shapes[0]} but up is {shapes[1]}")
@@ -117,13 +120,15 @@ def common_format(*matrices: Matrix) -> Format:
 
 @dataclass(frozen=True)
 class ExpertParams:
+    """The routing settings of a mixture-of-experts layer, and this rank's experts in it."""
+
     total: int
     own: range  # the experts that this rank holds
     top_k: int
     renormalise: bool  # the shares of the chosen experts add up to 1
 
     def sizes(self, gate: Matrix, up: Matrix, down: Matrix) -> tuple[int, int]:
-        """An expert's columns and the hidden size. Refuses matrices that are not these experts'."""
+        """Check the matrices' shapes, and return an expert's columns and the hidden size."""
         own, columns, hidden = len(self.own), down.shape[1], gate.shape[1]
         if not (0 <= self.own.start < self.own.stop <= self.total and 0 < self.top_k <= self.total):
             raise ValueError(f"{self} names experts that do not exist, or none")
@@ -137,6 +142,8 @@ class ExpertParams:
 
 @dataclass(frozen=True)
 class AttentionParams:
+    """What an attention kernel needs to know of its layer, apart from the KV cache."""
+
     group: int  # query heads per KV head
     gated: bool
     q_norm: Tensor | None  # [head_dim] float32; both norms or neither
@@ -146,7 +153,7 @@ class AttentionParams:
 
 @dataclass(frozen=True)
 class GdnParams:
-    """All float32."""
+    """The small float32 weights of one Gated DeltaNet layer, for this rank's heads."""
 
     conv: Tensor  # [key_heads, width, channels]; the last tap meets the current token
     decay_rate: Tensor  # [key_heads, group]: exp(A_log)
@@ -157,15 +164,15 @@ class GdnParams:
 
 @dataclass(frozen=True)
 class Batch:
-    """A ragged batch. Indices are int32, and every tensor is contiguous.
+    """The sequences of one forward pass, and where their caches lie, as contiguous tensors.
 
     Sequence s brings tokens starts[s]:starts[s + 1], which take the cache rows from past[s] on.
-    Masks follow cache rows; rope positions arrive apart from them, as `cos` and `sin`.
+    Masks follow cache rows; rope positions come apart, as `cos` and `sin`. Indices are int32.
     """
 
     starts: Tensor  # [sequences + 1]
     past: Tensor  # [sequences]; 0 starts from a zero state, whatever the slot holds
-    pages: Tensor  # [sequences, most pages]; entries past a sequence's end mean nothing
+    pages: Tensor  # [sequences, max pages]; entries past a sequence's end mean nothing
     slots: Tensor  # [sequences]
     captures: Tensor  # [tokens]: a slot that gets a copy of the state after this token, or -1
     cos: Tensor  # [tokens, rotary dim / 2] float32
@@ -177,17 +184,23 @@ class Batch:
 
 
 class UnaryOp(Protocol):
+    """A kernel bound to its weights, from activations to activations."""
+
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
 class LinearOp(UnaryOp, Protocol):
+    """A linear layer bound to its weight, which can also serve as an embedding."""
+
     def rows(self, indices: Tensor, /) -> Tensor:
-        """Rows of the weight as float32, zeros for an int32 index outside it: an embedding."""
+        """Look up rows of the weight as float32. An int32 index outside it gives zeros."""
 
 
 class ExpertsOp(Protocol):
+    """A mixture-of-experts kernel bound to this rank's experts."""
+
     def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
-        """The weighted sum over those of each token's experts that this rank owns.
+        """Return the weighted sum over those of each token's experts that this rank owns.
 
         logits: [tokens, total or more]; further columns are ignored. A token takes the `top_k`
         greatest, ties to the lower index, with their shares of a float32 softmax over all.
@@ -195,17 +208,22 @@ class ExpertsOp(Protocol):
 
 
 class NormOp(Protocol):
+    """A fused residual add and RMS norm, bound to its weight."""
+
     def __call__(self, residual: Tensor, update: Tensor | None, /) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
 
 
 class MixerOp(Protocol):
+    """An attention or Gated DeltaNet kernel, bound to one layer's cache."""
+
     def __call__(self, projected: Tensor, batch: Batch, /) -> Tensor:
         """Mix tokens along each sequence, and extend its cache. May overwrite `projected`."""
 
 
 class Kernels(Protocol):
-    """Cache arguments are strided views of a pool: only their first two strides are arbitrary."""
+    """A kernel back end, which builds a model's operations from its weights and caches. Cache
+    arguments are strided views of a pool: only their first two strides are arbitrary."""
 
     name: str
     activations: torch.dtype
@@ -218,7 +236,7 @@ class Kernels(Protocol):
         """silu(gate(x)) * up(x). Both share a format, and are stored as one matrix."""
 
     def matrix_bytes(self, rows: int, columns: int, format: Format) -> int:
-        """What those two allocate for so many rows in all."""
+        """Return the bytes that `linear` or `swiglu` allocates for so many rows in all."""
 
     def experts(
         self,
@@ -237,7 +255,7 @@ class Kernels(Protocol):
         """
 
     def expert_bytes(self, experts: int, columns: int, hidden: int, format: Format) -> int:
-        """What `experts` allocates."""
+        """Return the bytes that `experts` allocates."""
 
     def norm(self, weight: Tensor, eps: float) -> NormOp: ...
 
@@ -273,20 +291,20 @@ class Kernels(Protocol):
         """
 
     def rotations(self, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-        """A batch's `cos` and `sin`, of the float32 products of int32 positions and frequencies."""
+        """Return rope's `cos` and `sin`, of int32 positions times frequencies in float32."""
 
     def add_noise(self, scores: Tensor, keys: Tensor, weights: Tensor, first: int) -> None:
-        """Add Gumbel noise, times float32 `weights` [draws], to scores like those of `local_argmax`.
-        It is a pure function of the token and of int32 `keys` [2, draws], which may be strided."""
+        """Add Gumbel noise, times float32 `weights` [draws], to the scores for `local_argmax`. It
+        is a pure function of the token and of int32 `keys` [2, draws], which may be strided."""
 
     def local_argmax(self, logits: Tensor, scores: Tensor, first: int) -> Tensor:
-        """From one rank's float32 [draws, tokens], which begin at the token `first`, a candidate
-        for each draw: the best score, its first token, that token's logit, and the log-sum-exp
-        of the logits. `scores` may be `logits`. A NaN among the logits makes the last one NaN."""
+        """Find each draw's best candidate in this rank's float32 [draws, tokens], which begin at
+        the token `first`: the best score, its first token, that token's logit, and the logits'
+        log-sum-exp, which is NaN if any logit is. `scores` may be `logits`."""
 
     def merge_argmax(self, candidates: Tensor) -> Tensor:
-        """[members, draws, 4] -> [draws, 2]: the token of the first best candidate, and its
-        logprob. That is +inf if the best score is infinite though the logits are sound."""
+        """Merge all ranks' candidates, [members, draws, 4], into [draws, 2]: the first best token
+        and its logprob. That is +inf if the best score is infinite though the logits are finite."""
 
     def gather_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
         """out[i] = source[rows[i]], allocating nothing. 2-D uint8; `rows` is int64."""

@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 # first compiles the CPU kernels for all, the other worker takes those that need none.
 LONGEST_FIRST = (
     "e2e/test_layouts.py",
-    "unit/triton/",
+    "unit/kernels/triton/",
     "unit/devtools/test_simulator.py",
     "e2e/test_cluster.py",
     "e2e/test_recovery.py",

@@ -8,11 +8,10 @@ import logging
 from datetime import timedelta
 from typing import Any
 
-import msgspec
 import torch
 from torch.distributed import HashStore, ProcessGroupGloo, Store
 
-from runtime.distributed.group import Group
+from runtime.distributed.group import Group, all_gather_object
 from runtime.distributed.ports import listening_descriptors, stop_listening
 from runtime.errors import BootError
 
@@ -97,11 +96,9 @@ class _GatheredStore(Store):
         self._values: dict[str, bytes] = {}
 
     def set(self, key: str, value: str | bytes) -> None:
-        entry = msgspec.msgpack.encode({key: value.encode() if isinstance(value, str) else value})
-        lengths = self._group.all_gather(torch.tensor(len(entry), device="cpu")).tolist()
-        padded = torch.frombuffer(bytearray(entry.ljust(max(lengths))), dtype=torch.uint8)
-        for row, length in zip(self._group.all_gather(padded), lengths, strict=True):
-            self._values |= msgspec.msgpack.decode(row.numpy().data[:length], type=dict[str, bytes])
+        own = {key: value.encode() if isinstance(value, str) else value}
+        for entry in all_gather_object(self._group, own, dict[str, bytes]):
+            self._values |= entry
 
     def get(self, key: str) -> bytes:
         return self._values[key]

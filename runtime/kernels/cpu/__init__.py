@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runtime.devices import tape
 from runtime.kernels.cpu import attention, gdn, linear, norm, rope, sampling, thread_pool, tiles
-from runtime.kernels.cpu.experts import PackedExperts, expert_bytes
+from runtime.kernels.cpu.experts import PackedExperts
 from runtime.kernels.cpu.jit import Kernel
 from runtime.kernels.cpu.packing import packed_bytes
 from runtime.kernels.cpu.rows import copy_rows
@@ -45,7 +45,8 @@ def precompile(formats: Iterable[Format], expert_formats: Collection[Format]) ->
 
 
 class CpuKernels:
-    """Its operations share threads and scratch memory, so call them from one thread at a time."""
+    """The back end of numba SIMD kernels for CPUs. Its operations share threads and scratch memory,
+    so call them from one thread at a time."""
 
     name = "cpu"
     activations = torch.float32
@@ -75,7 +76,8 @@ class CpuKernels:
         return PackedExperts(self._workers, allocate or self._memory.take, params, gate, up, down)
 
     def expert_bytes(self, experts: int, columns: int, hidden: int, format: Format) -> int:
-        return expert_bytes(experts, columns, hidden, format)
+        gate_and_up = packed_bytes(2 * columns, hidden, format)
+        return experts * (gate_and_up + packed_bytes(hidden, columns, format))
 
     def norm(self, weight: Tensor, eps: float) -> NormOp:
         return norm.AddAndNorm(self._workers, weight, eps)

@@ -1,4 +1,4 @@
-"""A mixture of experts: tokens are sorted by expert, and each expert is then a matrix product.
+"""A mixture of experts: tokens are sorted by expert, and each expert is then a matmul.
 
 A *pair* is a token and one of its experts that this rank owns. Pairs are numbered in the order of
 their experts, and a *chunk* is a run of one expert's pairs. No two threads add to the same
@@ -12,21 +12,22 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import matmul, simd
-from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
+from runtime.kernels.cpu.jit import CRecord, Kernel, compiled, read_record
 from runtime.kernels.cpu.matmul import CHUNK_ROWS, RUNS_PER_THREAD
-from runtime.kernels.cpu.packing import Packed, Packer, packed_bytes
+from runtime.kernels.cpu.packing import MatrixPacker, PackedFields
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES
 from runtime.kernels.cpu.tensors import count_rows
 from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim, round_up
 from runtime.kernels.cpu.tiles import BLOCK
-from runtime.kernels.formats import Format
 from runtime.kernels.interface import Allocate, ExpertParams, Matrix
 
 _MAX_TOKENS = 1024  # that are sorted at once, which bounds the temporaries
 
 
-class _Plan(NamedTuple):
+class _Routing(NamedTuple):
+    """The router's settings and the tables that sort tokens by expert, for compiled code."""
+
     total: int
     first: int  # of this rank's experts
     own: int
@@ -42,20 +43,18 @@ class _Plan(NamedTuple):
     chunks: int  # their count, and then each one's expert, first pair and number of pairs
 
 
-class _Stage(NamedTuple):
+class _Matrices(NamedTuple):
+    """Where the experts' gate-and-up matrices, or their down matrices, lie, for compiled code."""
+
     packed: int
     weights: int  # of the first expert
     stride: int  # bytes from one expert to the next
     gathered: int  # where in the scratch a chunk's tokens go; 0 if the source is by pair
 
 
-def expert_bytes(experts: int, columns: int, hidden: int, format: Format) -> int:
-    return experts * (
-        packed_bytes(2 * columns, hidden, format) + packed_bytes(hidden, columns, format)
-    )
-
-
 class PackedExperts:
+    """A rank's experts of one layer on the CPU, packed for its matmul kernel."""
+
     def __init__(
         self,
         workers: ThreadPool,
@@ -72,7 +71,8 @@ class PackedExperts:
             height = matrices[0].shape[0] // own
             return [each.take(slice(index * height, (index + 1) * height)) for each in matrices]
 
-        self._packers = first, second = Packer(*of_expert(0, gate, up)), Packer(*of_expert(0, down))
+        first, second = MatrixPacker(*of_expert(0, gate, up)), MatrixPacker(*of_expert(0, down))
+        self._packers = first, second
         stride = first.nbytes + second.nbytes
         self._weights = allocate(own * stride)
         for index, memory in enumerate(self._weights.split(stride)):
@@ -82,10 +82,10 @@ class PackedExperts:
         floats = max(matmul.scratch_floats(packer.fields) for packer in self._packers)
         gathered = workers.reserve(matmul=floats, gathered=CHUNK_ROWS * self._hidden)["gathered"]
         workers.reserve(logits=round_up(params.total, LANES))
-        self._packed = Record(first.fields), Record(second.fields)
+        self._packed = CRecord(first.fields), CRecord(second.fields)
         start = self._weights.data_ptr()
-        self._up = Record(_Stage(self._packed[0].address, start, stride, gathered))
-        self._down = Record(_Stage(self._packed[1].address, start + first.nbytes, stride, 0))
+        self._up = CRecord(_Matrices(self._packed[0].address, start, stride, gathered))
+        self._down = CRecord(_Matrices(self._packed[1].address, start + first.nbytes, stride, 0))
         self._route, self._multiply = _route.address, _multiply.address
         self._combine = _combine.address
 
@@ -106,7 +106,7 @@ class PackedExperts:
         tables = torch.empty(sum(sizes), dtype=torch.int64).split(sizes)
         inner, results = x.new_empty(pairs, self._columns), x.new_empty(pairs, self._hidden)
         constants = p.total, p.own.start, own, p.top_k, p.renormalise, self._hidden, logits.shape[1]
-        record = Record(_Plan(*constants, *(each.data_ptr() for each in (shares, *tables))))
+        record = CRecord(_Routing(*constants, *(each.data_ptr() for each in (shares, *tables))))
         run, plan = self._workers.run, record.address
         run(self._route, plan, logits.data_ptr(), 0, tokens, 0)
         run(self._multiply, plan, x.data_ptr(), inner.data_ptr(), 0, self._up.address)
@@ -116,11 +116,11 @@ class PackedExperts:
 
 @Kernel
 def _route(job: int, scratch: int) -> int:
-    """A counting sort, on one thread: it is thousands of times less work than the products."""
+    """Route and counting-sort on one thread: it is far less work than the matmuls."""
     if claim(job):
         return 0
     call = read_record(KernelArgs, job)
-    p = read_record(_Plan, call.constants)
+    p = read_record(_Routing, call.constants)
     pairs, ends = simd.pointer(p.pairs, "int64"), simd.pointer(p.ends, "int64")
     for token in range(call.rows):
         logits, at = simd.floats(call.source) + token * p.logit_stride, token * p.top_k
@@ -152,8 +152,8 @@ def _route(job: int, scratch: int) -> int:
 
 
 @compiled
-def _choose(p: _Plan, logits: Pointer, chosen: Pointer, shares: Pointer, spare: Pointer) -> None:
-    """The experts are distinct whatever the logits. A NaN among those makes every share NaN."""
+def _choose(p: _Routing, logits: Pointer, chosen: Pointer, shares: Pointer, spare: Pointer) -> None:
+    """Pick a token's top-k experts, distinct whatever the logits. A NaN makes every share NaN."""
     for expert in range(p.total):
         at = min(expert, p.top_k)
         while at > 0 and logits[expert] > logits[chosen[at - 1]]:
@@ -178,8 +178,8 @@ def _choose(p: _Plan, logits: Pointer, chosen: Pointer, shares: Pointer, spare: 
 @Kernel
 def _multiply(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    p, stage = read_record(_Plan, call.constants), read_record(_Stage, call.extra)
-    m = read_record(Packed, stage.packed)
+    p, stage = read_record(_Routing, call.constants), read_record(_Matrices, call.extra)
+    m = read_record(PackedFields, stage.packed)
     chunks, tokens = simd.pointer(p.chunks, "int64"), simd.pointer(p.tokens, "int64")
     wanted = -(-RUNS_PER_THREAD * call.threads // max(1, chunks[0]))
     runs = 1 if call.threads == 1 else min(m.panels // BLOCK, wanted)
@@ -202,7 +202,7 @@ def _multiply(job: int, scratch: int) -> int:
 @Kernel
 def _combine(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    p = read_record(_Plan, call.constants)
+    p = read_record(_Routing, call.constants)
     token = claim(job)
     while token < call.rows:
         pairs = simd.pointer(p.pairs, "int64") + token * p.top_k

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Kernel, Record, compiled, keep_apart, read_record
+from runtime.kernels.cpu.jit import CRecord, Kernel, compiled, noinline, read_record
 from runtime.kernels.cpu.norm import rms_norm, scale, sum_of_squares
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL
@@ -32,7 +32,9 @@ _L2_EPS = 1e-6
 _MISFIT = "the batch's tokens, slots or captures do not fit this state pool"
 
 
-class _Layer(NamedTuple):
+class _GdnFields(NamedTuple):
+    """The sizes and addresses of one Gated DeltaNet layer, for compiled code."""
+
     slots: int
     heads: int
     group: int
@@ -60,7 +62,9 @@ class _Layer(NamedTuple):
     strip: int  # [key_dim, _STRIP]
 
 
-class _Chunk(NamedTuple):
+class _TokenChunk(NamedTuple):
+    """A run of one sequence's tokens for one key head, which the kernel takes in one go."""
+
     head: int
     slot: int
     tokens: int
@@ -72,6 +76,8 @@ class _Chunk(NamedTuple):
 
 
 class GatedDeltaNet:
+    """One Gated DeltaNet layer over its pool of recurrent states, on the CPU."""
+
     def __init__(
         self,
         workers: ThreadPool,
@@ -104,7 +110,7 @@ class GatedDeltaNet:
             params.eps,
             *scratch.values(),
         )
-        self._layer = Record(_Layer._make(fields))
+        self._layer = CRecord(_GdnFields._make(fields))
         self._kept_alive = recurrent, conv, weights
         self._workers, self._batches, self._kernel = workers, batches, _gdn.address
         self._in_width, self._out_width = heads * head_width, heads * group * value_dim
@@ -121,7 +127,7 @@ class GatedDeltaNet:
 @Kernel
 def _gdn(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    c, batch = read_record(_Layer, call.constants), read_record(BatchFields, call.extra)
+    c, batch = read_record(_GdnFields, call.constants), read_record(BatchFields, call.extra)
     if not _fits(c, batch, call.rows):
         return 1
     starts, past = simd.pointer(batch.starts, "int32"), simd.pointer(batch.past, "int32")
@@ -134,7 +140,7 @@ def _gdn(job: int, scratch: int) -> int:
         next_state = _state(c, slots[following // c.heads], following % c.heads, 0)
         for token in range(starts[sequence], starts[sequence + 1], _CHUNK):
             index = token * c.heads + head
-            chunk = _Chunk(
+            chunk = _TokenChunk(
                 head,
                 slots[sequence],
                 min(_CHUNK, starts[sequence + 1] - token),
@@ -156,7 +162,7 @@ def _gdn(job: int, scratch: int) -> int:
 
 
 @compiled
-def _fits(c: _Layer, batch: BatchFields, tokens: int) -> bool:
+def _fits(c: _GdnFields, batch: BatchFields, tokens: int) -> bool:
     starts, slots = simd.pointer(batch.starts, "int32"), simd.pointer(batch.slots, "int32")
     fits = starts[0] == 0 and starts[batch.sequences] == tokens
     for sequence in range(batch.sequences):
@@ -167,13 +173,13 @@ def _fits(c: _Layer, batch: BatchFields, tokens: int) -> bool:
 
 
 @compiled
-def _state(c: _Layer, slot: int, head: int, g: int) -> Pointer:
+def _state(c: _GdnFields, slot: int, head: int, g: int) -> Pointer:
     offset = slot * c.recurrent_slot_stride + head * c.recurrent_head_stride
     return simd.floats(c.recurrent) + offset + g * c.key_dim * c.value_dim
 
 
 @compiled
-def _convolve(c: _Layer, scratch: int, chunk: _Chunk) -> None:
+def _convolve(c: _GdnFields, scratch: int, chunk: _TokenChunk) -> None:
     window, kept = simd.floats(scratch + c.window), c.history * c.channels
     saved = simd.floats(c.conv) + chunk.head * c.conv_head_stride
     taps = simd.floats(c.taps) + chunk.head * (kept + c.channels)
@@ -207,7 +213,7 @@ def _scale_to(x: Pointer, count: int, length: float) -> None:
 
 
 @compiled
-def _gates(c: _Layer, scratch: int, chunk: _Chunk, g: int) -> None:
+def _gates(c: _GdnFields, scratch: int, chunk: _TokenChunk, g: int) -> None:
     rate = simd.floats(c.decay_rate)[chunk.head * c.group + g]
     bias = simd.floats(c.dt_bias)[chunk.head * c.group + g]
     for t in range(chunk.tokens):
@@ -220,10 +226,10 @@ def _gates(c: _Layer, scratch: int, chunk: _Chunk, g: int) -> None:
 
 @compiled
 def _delta_rule(
-    c: _Layer, scratch: int, chunk: _Chunk, g: int, column: int, ahead: Pointer
+    c: _GdnFields, scratch: int, chunk: _TokenChunk, g: int, column: int, ahead: Pointer
 ) -> None:
     """Runs one strip. Its first two passes each prefetch half a strip's worth from `ahead`."""
-    keep_apart()
+    noinline()
     strip, q = simd.floats(scratch + c.strip), simd.floats(scratch + c.mixed)
     state, left = _state(c, chunk.slot, chunk.head, g) + column, c.value_dim - column
     zeros = simd.splat(0.0, _STRIP)
@@ -256,7 +262,7 @@ def _delta_rule(
 
 
 @compiled
-def _save(c: _Layer, strip: Pointer, state: Pointer, columns: int) -> None:
+def _save(c: _GdnFields, strip: Pointer, state: Pointer, columns: int) -> None:
     for row in range(c.key_dim):
         simd.store_first(
             state + row * c.value_dim, simd.load(strip + row * _STRIP, _STRIP), columns
@@ -264,7 +270,7 @@ def _save(c: _Layer, strip: Pointer, state: Pointer, columns: int) -> None:
 
 
 @compiled
-def _gated_norm(c: _Layer, chunk: _Chunk, g: int) -> None:
+def _gated_norm(c: _GdnFields, chunk: _TokenChunk, g: int) -> None:
     for t in range(chunk.tokens):
         out = chunk.out + (t * c.heads * c.group + g) * c.value_dim
         gates = chunk.inputs + t * c.heads * c.head_width + c.channels + g * c.value_dim

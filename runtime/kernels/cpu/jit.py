@@ -26,23 +26,20 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def compiled(function: _Function) -> _Function:
-    """A part of a kernel. It is merged into its callers, unless it calls `keep_apart`."""
+    """Compile a helper of kernels. It is inlined into its callers, unless it calls `noinline`."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(_Function, numba.njit(**options, **_OPTIONS)(function))
 
 
 @primitive
-def keep_apart(b: ir.IRBuilder) -> None:
-    """Leave the calling part a function of its own.
-
-    Merged into a large caller, a loop that needs every register has its sums spilled.
-    """
+def noinline(b: ir.IRBuilder) -> None:
+    """Keep the calling helper from being inlined, where a loop's sums would be spilled."""
     b.function.attributes.discard("alwaysinline")
     b.function.attributes.add("noinline")
 
 
 class Kernel:
-    """Decorates a function for a `ThreadPool` to run, which is compiled when it is first needed."""
+    """Decorates a CPU kernel for a `ThreadPool` to run, and compiles it when first needed."""
 
     defined: ClassVar[list["Kernel"]] = []  # grows only at import
 
@@ -57,18 +54,18 @@ class Kernel:
 
 
 def compile_kernel(function: Callable[[int, int], int], variant: str = "") -> Any:
-    """A C function of two integers. `variant` tells closures of one function apart."""
+    """Compile a C function of two integers. `variant` tells closures of one function apart."""
     signature = types.int64(types.int64, types.int64)
     return _cached(function, variant, numba.cfunc, signature)
 
 
 def compile_call(function: Callable[..., int]) -> Any:
-    """A C function that a tape can replay."""
+    """Compile a C function that a tape can replay."""
     return _cached(function, "", numba.cfunc, CALL_SIGNATURE)
 
 
 def compile_entry(function: Callable[..., int]) -> Callable[..., int]:
-    """A function of integers for Python to call. It releases the GIL."""
+    """Compile a function of integers for Python to call. It releases the GIL."""
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
     return _cached(function, "", numba.njit, signature, nogil=True)
 
@@ -93,8 +90,8 @@ def _build_id() -> str:
 _BUILD_ID = _build_id()  # at import, so that it describes the sources that are loaded
 
 
-class Record:
-    """A named tuple of ints and floats, laid out in memory for `read_record`."""
+class CRecord:
+    """A named tuple of ints and floats as a C struct, which kernels load with `read_record`."""
 
     def __init__(self, fields: Any) -> None:
         codes = "".join("d" if kind is float else "q" for kind in fields.__annotations__.values())
@@ -106,7 +103,7 @@ class Record:
 
 @intrinsic
 def read_record(_typing: Any, named_tuple: Any, address: Any) -> Any:
-    """read_record(NamedTupleClass, address), in compiled code."""
+    """Load a `CRecord` in compiled code: read_record(NamedTupleClass, address)."""
     cls = named_tuple.instance_class
     fields = [types.float64 if f is float else types.int64 for f in cls.__annotations__.values()]
     result = types.BaseTuple.from_types(fields, cls)
@@ -119,7 +116,7 @@ def read_record(_typing: Any, named_tuple: Any, address: Any) -> Any:
 
 @intrinsic
 def write_record(_typing: Any, address: Any, fields: Any) -> Any:
-    """write_record(address, named_tuple), in compiled code. Its fields must be 64 bits wide."""
+    """Store a named tuple at an address, in compiled code. Its fields must be 64 bits wide."""
 
     def lower(context: Any, b: Any, _call: Any, values: Any) -> Any:
         b.store(values[1], b.inttoptr(values[0], values[1].type.as_pointer()))

@@ -1,26 +1,26 @@
-"""A matrix as an operation: its product with activations, and its rows as an embedding."""
+"""A matrix as an operation: its matmul with activations, and its rows as an embedding."""
 
 import torch
 from torch import Tensor
 
 from runtime.devices.tape import recording
 from runtime.kernels.cpu import matmul, simd, tiles
-from runtime.kernels.cpu.jit import Kernel, Record, read_record
+from runtime.kernels.cpu.jit import CRecord, Kernel, read_record
 from runtime.kernels.cpu.matmul import CHUNK_ROWS, RUNS_PER_THREAD
-from runtime.kernels.cpu.packing import Packed, Packer
+from runtime.kernels.cpu.packing import MatrixPacker, PackedFields
 from runtime.kernels.cpu.tensors import address_of, count_rows
 from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 from runtime.kernels.interface import Allocate, Matrix
 
 
 class PackedLinear:
-    """One matrix, or the gate and up matrices of a SwiGLU."""
+    """A linear layer, or a SwiGLU's gate and up, packed for the CPU's matmul kernel."""
 
     def __init__(self, workers: ThreadPool, allocate: Allocate, *matrices: Matrix) -> None:
-        self._packer = packer = Packer(*matrices)
+        self._packer = packer = MatrixPacker(*matrices)
         self._weights = allocate(packer.nbytes)
         packer.pack(self._weights, *matrices)
-        self._packed = Record(packer.fields)
+        self._packed = CRecord(packer.fields)
         self._columns, self._depth = matrices[0].shape
         self._multiply, self._look_up = _multiply.address, _look_up.address
         workers.reserve(matmul=matmul.scratch_floats(packer.fields))
@@ -47,7 +47,7 @@ class PackedLinear:
 @Kernel
 def _multiply(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    m = read_record(Packed, call.constants)
+    m = read_record(PackedFields, call.constants)
     chunks = -(-call.rows // CHUNK_ROWS)
     runs = 1 if call.threads == 1 else min(m.panels // tiles.BLOCK, RUNS_PER_THREAD * call.threads)
     item = claim(job)
@@ -64,7 +64,7 @@ def _multiply(job: int, scratch: int) -> int:
 @Kernel
 def _look_up(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    m = read_record(Packed, call.constants)
+    m = read_record(PackedFields, call.constants)
     row = claim(job)
     while row < call.rows:
         column = simd.pointer(call.source, "int32")[row]

@@ -1,31 +1,33 @@
-"""One thread's part of a matrix product, for any format, with bias and SwiGLU folded in."""
+"""One thread's part of a matmul, for any format, with bias and SwiGLU folded in."""
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import compiled, keep_apart, write_record
-from runtime.kernels.cpu.packing import Packed
+from runtime.kernels.cpu.jit import compiled, noinline, write_record
+from runtime.kernels.cpu.packing import PackedFields
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.simd.system import call_kernel
 from runtime.kernels.cpu.target import CACHE_LINE, LANES, PANEL, TILE_ROWS, WIDE
-from runtime.kernels.cpu.tiles import BLOCK, Operands, span_of
+from runtime.kernels.cpu.tiles import BLOCK, TileOperands, span_of
 
 CHUNK_ROWS = 192  # rows that share one pass over the weights
 RUNS_PER_THREAD = 4
-_TILES_TO_WIDEN = 4  # so many are faster on one float32 copy of a panel, and give the same bits
+_TILES_TO_CAST = 4  # so many are faster on one float32 copy of a panel, and give the same bits
 # How many bytes a lone tile prefetches ahead, when it reads one panel, half a block or a block.
 _LEAD_OF_ONE, _LEAD_OF_HALF, _LEAD_OF_BLOCK = 6144, 1536, 512
-# A thread's scratch: a tile's operands, its sums, a widened panel, and the inputs' group totals.
+# A thread's scratch: a tile's operands, its sums, a float32 panel, and the inputs' group totals.
 _SUMS = 2 * CACHE_LINE
-_WIDENED = _SUMS + 4 * TILE_ROWS * WIDE
+_FLOAT_PANEL = _SUMS + 4 * TILE_ROWS * WIDE
 _SUMS_STEPS = TILE_ROWS * BLOCK  # of a float32 panel, that fit where the sums go
 
 
-def scratch_floats(m: Packed) -> int:
-    panel = PANEL * m.depth if m.multiply_widened else 0
-    return _WIDENED // 4 + panel + (CHUNK_ROWS * (m.depth // m.group) if m.factors > PANEL else 0)
+def scratch_floats(m: PackedFields) -> int:
+    panel = PANEL * m.depth if m.multiply_float32 else 0
+    return (
+        _FLOAT_PANEL // 4 + panel + (CHUNK_ROWS * (m.depth // m.group) if m.factors > PANEL else 0)
+    )
 
 
 @compiled
-def _factors_of(m: Packed, weights: int, panel: int) -> int:
+def _factors_of(m: PackedFields, weights: int, panel: int) -> int:
     """The address of a panel's first scales."""
     values = m.panels * m.depth * m.step_bytes
     return weights + values + 4 * panel * (m.depth // m.group) * m.factors
@@ -33,12 +35,12 @@ def _factors_of(m: Packed, weights: int, panel: int) -> int:
 
 @compiled
 def multiply(
-    m: Packed, weights: int, x: int, out: int, rows: int, run: int, runs: int, scratch: int
+    m: PackedFields, weights: int, x: int, out: int, rows: int, run: int, runs: int, scratch: int
 ) -> None:
-    """One of `runs` even shares of the columns, for at most CHUNK_ROWS rows."""
-    keep_apart()
+    """Compute one of `runs` even shares of the columns, for at most CHUNK_ROWS rows."""
+    noinline()
     sums = simd.floats(scratch + _SUMS)
-    totals = simd.floats(scratch + _WIDENED) + (PANEL * m.depth if m.multiply_widened else 0)
+    totals = simd.floats(scratch + _FLOAT_PANEL) + (PANEL * m.depth if m.multiply_float32 else 0)
     groups, shifted = m.depth // m.group, m.factors > PANEL
     if shifted:
         _add_up(simd.floats(x), rows * groups, m.group, totals)
@@ -54,13 +56,13 @@ def multiply(
     while panel < stop:
         w, factors = weights + panel * panel_bytes, _factors_of(m, weights, panel)
         kernel, ahead, row = m.multiply, w + lead, 0
-        if m.multiply_widened and tiles >= _TILES_TO_WIDEN:
-            _widen(m, w, m.depth, scratch + _WIDENED, scratch)
-            kernel, w = m.multiply_widened, scratch + _WIDENED
+        if m.multiply_float32 and tiles >= _TILES_TO_CAST:
+            _cast(m, w, m.depth, scratch + _FLOAT_PANEL, scratch)
+            kernel, w = m.multiply_float32, scratch + _FLOAT_PANEL
         for tile in range(tiles):
             height, source = (rows + tile) // tiles, x + 4 * row * m.depth
             fixed = m.depth, m.group, factors, m.factors, scratch + _SUMS
-            write_record(scratch, Operands(source, w, *fixed, ahead, pace, turn))
+            write_record(scratch, TileOperands(source, w, *fixed, ahead, pace, turn))
             call_kernel(kernel, scratch, height)
             ahead += pace * m.depth
             if shifted:
@@ -71,15 +73,15 @@ def multiply(
 
 
 @compiled
-def read_column(m: Packed, weights: int, column: int, out: int, scratch: int) -> None:
-    """The float32 weights of one output column."""
+def read_column(m: PackedFields, weights: int, column: int, out: int, scratch: int) -> None:
+    """Dequantize the weights of one output column to float32."""
     panel, lane = column // PANEL, column % PANEL
     w = weights + panel * m.depth * m.step_bytes
     values, steps = simd.floats(out), simd.floats(scratch + _SUMS)
     for k in range(m.depth):
         if k % _SUMS_STEPS == 0:
             count = min(_SUMS_STEPS, m.depth - k)
-            _widen(m, w + k * m.step_bytes, count, scratch + _SUMS, scratch)
+            _cast(m, w + k * m.step_bytes, count, scratch + _SUMS, scratch)
         values[k] = steps[k % _SUMS_STEPS * PANEL + lane]
     if m.factors:
         scale = simd.floats(_factors_of(m, weights, panel)) + lane
@@ -92,9 +94,9 @@ def read_column(m: Packed, weights: int, column: int, out: int, scratch: int) ->
 
 
 @compiled
-def _widen(m: Packed, source: int, steps: int, target: int, scratch: int) -> None:
-    write_record(scratch, Operands(0, source, 0, 0, 0, 0, target, 0, 0, 0))
-    call_kernel(m.widen, scratch, steps)
+def _cast(m: PackedFields, source: int, steps: int, target: int, scratch: int) -> None:
+    write_record(scratch, TileOperands(0, source, 0, 0, 0, 0, target, 0, 0, 0))
+    call_kernel(m.cast, scratch, steps)
 
 
 @compiled
@@ -110,7 +112,7 @@ def _add_up(x: Pointer, count: int, length: int, totals: Pointer) -> None:
 def _shift(
     sums: Pointer, rows: int, span: int, factors: Pointer, totals: Pointer, groups: int
 ) -> None:
-    """Offsets stay out of the tiles: each takes offset * scale * its group's inputs off the sum."""
+    """Apply zero points, which tiles skip: subtract offset * scale * each group's input sum."""
     for panel in range(span):
         for row in range(rows):
             excess = simd.splat(0.0, PANEL)
@@ -123,7 +125,7 @@ def _shift(
 
 
 @compiled
-def _finish(m: Packed, sums: Pointer, rows: int, first: int, span: int, out: Pointer) -> None:
+def _finish(m: PackedFields, sums: Pointer, rows: int, first: int, span: int, out: Pointer) -> None:
     for panel in range(first, first + span):
         bias = simd.floats(m.bias) + panel * PANEL
         for row in range(rows):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
+from runtime.kernels.cpu.jit import CRecord, Kernel, compiled, read_record
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import PANEL
 from runtime.kernels.cpu.tensors import address_of, count_rows
@@ -16,17 +16,21 @@ from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 _ITEM_ROWS = 8
 
 
-class _Constants(NamedTuple):
+class _NormFields(NamedTuple):
+    """The weight's address, the width and the epsilon of one norm, for compiled code."""
+
     weight: int
     width: int
     eps: float
 
 
 class AddAndNorm:
+    """A fused residual add and RMS norm, on the CPU."""
+
     def __init__(self, workers: ThreadPool, weight: Tensor, eps: float) -> None:
         self._workers, self._kernel = workers, _add_and_norm.address
         self._weight, self._width = weight.float().contiguous(), weight.numel()
-        self._constants = Record(_Constants(self._weight.data_ptr(), self._width, eps))
+        self._constants = CRecord(_NormFields(self._weight.data_ptr(), self._width, eps))
 
     def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
         rows = count_rows(residual, self._width)
@@ -41,7 +45,7 @@ class AddAndNorm:
 @Kernel
 def _add_and_norm(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    c = read_record(_Constants, call.constants)
+    c = read_record(_NormFields, call.constants)
     first = claim(job) * _ITEM_ROWS
     while first < call.rows:
         for row in range(first, min(first + _ITEM_ROWS, call.rows)):
@@ -75,7 +79,7 @@ def scale(x: Pointer, count: int, factor: float) -> None:
 
 @compiled
 def rms_norm(out: Pointer, x: Pointer, weight: Pointer, count: int, eps: float) -> None:
-    """`out` may be `x`."""
+    """Write the RMS norm of `x` to `out`, which may be `x`."""
     factor = 1.0 / math.sqrt(sum_of_squares(x, count) / count + eps)
     for i in range(0, count, PANEL):
         left = count - i

@@ -16,15 +16,15 @@ from runtime.kernels.cpu.thread_pool import round_up
 from runtime.kernels.formats import Format
 from runtime.kernels.interface import Matrix, common_format
 
-_MAX_WIDENED = 256 << 10  # bytes of a float32 panel that stays in a core's own cache
+_MAX_CAST_BYTES = 256 << 10  # bytes of a float32 panel that stays in a core's own cache
 
 
-class Packed(NamedTuple):
-    """What compiled code knows of a matrix, apart from where it is."""
+class PackedFields(NamedTuple):
+    """A packed matrix's shape and inner loops, for compiled code. Its address is passed apart."""
 
     multiply: int  # `tiles.functions`
-    widen: int
-    multiply_widened: int
+    cast: int
+    multiply_float32: int
     bias: int  # [panels, PANEL] float32
     panels: int
     depth: int
@@ -39,8 +39,9 @@ def packed_bytes(rows: int, depth: int, format: Format) -> int:
     return format.nbytes(round_up(rows, WIDE), depth)
 
 
-class Packer:
-    """For one matrix or the gate and up of a SwiGLU, and any others of their shape and format."""
+class MatrixPacker:
+    """Lays out a matrix, or a SwiGLU's gate and up, in the panels that the CPU's matmul reads. It
+    also serves any others of the same shape and format."""
 
     def __init__(self, *matrices: Matrix) -> None:
         self.format = format = common_format(*matrices)
@@ -50,12 +51,12 @@ class Packer:
 
         self._bias = torch.zeros(panels, 2, LANES, dtype=torch.float32)
         biases = [torch.zeros(columns) if m.bias is None else m.bias for m in matrices]
-        _deal(self._bias.transpose(0, 1), biases)
-        multiply, widen, multiply_widened = tiles.functions(format)
-        self.fields = Packed(
+        _spread(self._bias.transpose(0, 1), biases)
+        multiply, cast, multiply_float32 = tiles.functions(format)
+        self.fields = PackedFields(
             multiply,
-            widen,
-            multiply_widened if 4 * PANEL * depth <= _MAX_WIDENED else 0,
+            cast,
+            multiply_float32 if 4 * PANEL * depth <= _MAX_CAST_BYTES else 0,
             self._bias.data_ptr(),
             panels,
             depth,
@@ -67,7 +68,7 @@ class Packer:
         )
 
     def pack(self, memory: Tensor, *matrices: Matrix) -> None:
-        """Into `nbytes` zeroed bytes."""
+        """Pack the matrices into `memory`, which is `nbytes` of zeros."""
         m = self.fields
         size = m.panels * m.depth * m.step_bytes
         self._pack_values(memory[:size], [matrix.weight for matrix in matrices])
@@ -77,31 +78,33 @@ class Packer:
     def _pack_values(self, memory: Tensor, weights: list[Tensor]) -> None:
         shape = self.fields.panels, self.fields.depth
         if self.format.element == "bfloat16":
-            _deal(memory.view(torch.bfloat16).view(*shape, LANES, 2).permute(3, 0, 2, 1), weights)
+            _spread(memory.view(torch.bfloat16).view(*shape, LANES, 2).permute(3, 0, 2, 1), weights)
         elif self.format.element == "int4":
             # Each half as its source has it, with two steps to a byte.
             halves = memory.new_zeros(2, shape[0], shape[1] // 2, LANES)
-            _deal(halves.transpose(2, 3), weights)
+            _spread(halves.transpose(2, 3), weights)
             low, high = halves.bitwise_xor_(0x88)
             even, odd = memory.view(shape[0], -1, 2, LANES).unbind(2)
             torch.bitwise_or(low & 15, high << 4, out=even)
             torch.bitwise_or(low >> 4, high & 0xF0, out=odd)
         else:
-            _deal(memory.view(weights[0].dtype).view(*shape, 2, LANES).permute(2, 0, 3, 1), weights)
+            _spread(
+                memory.view(weights[0].dtype).view(*shape, 2, LANES).permute(2, 0, 3, 1), weights
+            )
 
     def _pack_factors(self, floats: Tensor, matrices: tuple[Matrix, ...]) -> None:
         m = self.fields
         parts = floats.view(m.panels, m.depth // m.group, -1, 2, LANES).permute(2, 3, 0, 4, 1)
         gains = torch.tensor(simd.GAINS[self.format.element]).view(2, 1, 1, 1)
-        _deal(parts[0], [_scales(matrix) for matrix in matrices])
+        _spread(parts[0], [_scales(matrix) for matrix in matrices])
         parts[0].div_(gains)
         if self.format.offsets:
-            _deal(parts[1], [each.offsets for each in matrices if each.offsets is not None])
+            _spread(parts[1], [each.offsets for each in matrices if each.offsets is not None])
             parts[1].mul_(gains)
 
 
 def _scales(matrix: Matrix) -> Tensor:
-    """The tiles would read an fp8 NaN as a number, so its group's scale stands in for it."""
+    """Return the scales, NaN for a group with an fp8 NaN, which tiles would read as a number."""
     assert matrix.scales is not None
     if matrix.weight.dtype is not torch.float8_e4m3fn:
         return matrix.scales
@@ -109,8 +112,8 @@ def _scales(matrix: Matrix) -> Tensor:
     return matrix.scales.masked_fill(sizes.amax(2) == 0x7F, torch.nan)
 
 
-def _deal(halves: Tensor, sources: list[Tensor]) -> None:
-    """halves: [2, panels, LANES, ...]. One source fills both halves, and two take one each."""
+def _spread(halves: Tensor, sources: list[Tensor]) -> None:
+    """Fill halves [2, panels, LANES, ...]: one source fills both, and two take one each."""
     step = PANEL // len(sources)
     for index, half in enumerate(halves):
         source = sources[index] if len(sources) == 2 else sources[0][index * LANES :]

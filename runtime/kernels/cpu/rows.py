@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Kernel, Record, read_record
+from runtime.kernels.cpu.jit import CRecord, Kernel, read_record
 from runtime.kernels.cpu.tensors import address_of
 from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 
 _ITEM_BYTES = 1 << 16
 
 
-class _Copy(NamedTuple):
+class _CopyFields(NamedTuple):
+    """The direction, sizes and strides of one gather or scatter of rows, for compiled code."""
+
     scatter: int
     limit: int  # rows on the indexed side
     width: int
@@ -32,7 +34,7 @@ def copy_rows(
             )
     indices = address_of(rows, torch.int64, count)
     limit = indexed.shape[0]
-    record = Record(_Copy(scatter, limit, width, source.stride(0), out.stride(0)))
+    record = CRecord(_CopyFields(scatter, limit, width, source.stride(0), out.stride(0)))
     job = record.address, source.data_ptr(), out.data_ptr(), count, indices
     workers.run(
         _copy_rows.address, *job, error_message=f"a row index lies outside the {limit} rows"
@@ -42,7 +44,7 @@ def copy_rows(
 @Kernel
 def _copy_rows(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    c = read_record(_Copy, call.constants)
+    c = read_record(_CopyFields, call.constants)
     source, target = simd.pointer(call.source, "uint8"), simd.pointer(call.target, "uint8")
     indices = simd.pointer(call.extra, "int64")
     for row in range(call.rows):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
+from runtime.kernels.cpu.jit import CRecord, Kernel, compiled, read_record
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import PANEL
 from runtime.kernels.cpu.tensors import address_of, count_rows
@@ -17,7 +17,9 @@ from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 _SCORE, _TOKEN, _LOGIT, _MASS, _FIELDS = range(5)  # of a candidate
 
 
-class _Part(NamedTuple):
+class _VocabShard(NamedTuple):
+    """The run of token ids whose logits this rank has, for compiled code."""
+
     first: int
     width: int
 
@@ -26,14 +28,14 @@ def add_noise(
     workers: ThreadPool, scores: Tensor, keys: Tensor, weights: Tensor, first: int
 ) -> None:
     width, keys, weights = scores.shape[1], keys.contiguous(), weights.contiguous()
-    rows, part = count_rows(scores, width), _part(first, width)
+    rows, part = count_rows(scores, width), _vocab_shard(first, width)
     source, extra = address_of(keys, torch.int32, 2, rows), address_of(weights, torch.float32, rows)
     workers.run(_add_noise.address, part.address, source, scores.data_ptr(), rows, extra)
 
 
 def local_argmax(workers: ThreadPool, logits: Tensor, scores: Tensor, first: int) -> Tensor:
     width = logits.shape[1]
-    rows, part = count_rows(logits, width), _part(first, width)
+    rows, part = count_rows(logits, width), _vocab_shard(first, width)
     ranked, out = address_of(scores, torch.float32, rows, width), logits.new_empty(rows, _FIELDS)
     workers.run(
         _local_argmax.address, part.address, logits.data_ptr(), out.data_ptr(), rows, ranked
@@ -50,14 +52,14 @@ def merge_argmax(workers: ThreadPool, candidates: Tensor) -> Tensor:
 
 
 @cache
-def _part(first: int, width: int) -> Record:
-    return Record(_Part(first, width))
+def _vocab_shard(first: int, width: int) -> CRecord:
+    return CRecord(_VocabShard(first, width))
 
 
 @Kernel
 def _add_noise(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    first, width = read_record(_Part, call.constants)
+    first, width = read_record(_VocabShard, call.constants)
     keys, row = simd.pointer(call.source, "int32"), claim(job)
     while row < call.rows:
         scores, weight = simd.floats(call.target) + row * width, simd.floats(call.extra)[row]
@@ -72,7 +74,7 @@ def _add_noise(job: int, scratch: int) -> int:
 @Kernel
 def _local_argmax(job: int, scratch: int) -> int:
     call = read_record(KernelArgs, job)
-    first, width = read_record(_Part, call.constants)
+    first, width = read_record(_VocabShard, call.constants)
     row = claim(job)
     while row < call.rows:
         logits = simd.floats(call.source) + row * width
@@ -90,7 +92,7 @@ def _local_argmax(job: int, scratch: int) -> int:
 
 @compiled
 def _highest(x: Pointer, count: int) -> float:
-    """Passes over NaN, which shows in the mass instead."""
+    """Return the maximum. It passes over NaN, which shows in the log-sum-exp instead."""
     peaks, whole = simd.splat(-math.inf, PANEL), count - count % PANEL
     for i in range(0, whole, PANEL):
         peaks = simd.maximum(simd.load(x + i, PANEL), peaks)

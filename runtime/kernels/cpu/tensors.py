@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.kernels.cpu.jit import Record
+from runtime.kernels.cpu.jit import CRecord
 from runtime.kernels.interface import Batch
 
 
 def count_rows(x: Tensor, width: int) -> int:
-    """The rows of an activation, which must be contiguous float32 and `width` wide."""
+    """Count the rows of an activation, which must be contiguous float32 and `width` wide."""
     rows, columns = x.shape
     if columns != width or x.dtype is not torch.float32 or not x.is_contiguous():
         raise ValueError(f"expected contiguous float32 [rows, {width}], got {_describe(x)}")
@@ -24,7 +24,7 @@ def address_of(x: Tensor, dtype: torch.dtype, *shape: int) -> int:
 
 
 def pool_strides(view: Tensor, dtype: torch.dtype, *shape: int) -> tuple[int, int]:
-    """The two free strides of a view of a pool, in elements."""
+    """Check a view of a pool, and return its two free strides, in elements."""
     if view.shape != shape or view.dtype is not dtype or not view[:1, :1].is_contiguous():
         raise ValueError(
             f"expected {dtype} {list(shape)}, contiguous after two axes, got {_describe(view)}"
@@ -37,6 +37,8 @@ def _describe(x: Tensor) -> str:
 
 
 class BatchFields(NamedTuple):
+    """The sizes and tensor addresses of a `Batch`, for compiled code."""
+
     sequences: int
     max_pages: int
     rotary_half: int
@@ -51,10 +53,10 @@ class BatchFields(NamedTuple):
 
 
 class BatchBinder:
-    """Every layer of a step gets the same batch, so it is checked and laid out once."""
+    """Turns a `Batch` into `BatchFields` once for each step, since all layers get the same."""
 
     def __init__(self) -> None:
-        self._bound: tuple[Batch, int, Record] | None = None
+        self._bound: tuple[Batch, int, CRecord] | None = None
 
     def address(self, batch: Batch, tokens: int) -> int:
         bound = self._bound
@@ -63,10 +65,10 @@ class BatchBinder:
         return bound[2].address
 
 
-def _bind(batch: Batch, tokens: int) -> Record:
+def _bind(batch: Batch, tokens: int) -> CRecord:
     sequences, max_pages = batch.pages.shape
     half, tentative = batch.cos.shape[-1], batch.tentative
-    return Record(
+    return CRecord(
         BatchFields(
             sequences,
             max_pages,

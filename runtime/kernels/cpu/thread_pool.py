@@ -31,7 +31,8 @@ from runtime.kernels.cpu.target import CACHE_LINE
 
 
 class KernelArgs(NamedTuple):
-    """The first words of a thread pool's control block. What an operation does not need is 0."""
+    """The arguments of one kernel call, at the start of a thread pool's control block. What an
+    operation does not need is 0."""
 
     constants: int  # address of the operation's record
     source: int
@@ -46,43 +47,42 @@ _THREADS, _KERNEL, _SCRATCH, _SCRATCH_BYTES = 5, 6, 8, 9
 _GENERATION = 16  # odd while a job is open
 _NEXT_ITEM = 24
 _JOINED = 32
-_SEATS = 40
-_ASLEEP, _PIPE_OUT, _PIPE_IN, _TOKEN, _SEAT_WORDS = 0, 1, 2, 3, 8
+_WORKERS = 40
+_ASLEEP, _PIPE_OUT, _PIPE_IN, _TOKEN, _WORKER_WORDS = 0, 1, 2, 3, 8
 
 _STOPPED = -2
 _POLLS = 2000  # about a millisecond: longer than the gaps within a step
 
 
 class ThreadPool:
-    """Takes calls from one thread at a time."""
+    """The threads on which one CPU rank runs its kernels. Call it from one thread at a time."""
 
     def __init__(self, threads: int) -> None:
         if threads < 1:
             raise ValueError(f"a rank needs at least one thread, not {threads}")
         self._threads = threads
-        self._control = torch.zeros(_SEATS + threads * _SEAT_WORDS, dtype=torch.int64)
+        self._control = torch.zeros(_WORKERS + threads * _WORKER_WORDS, dtype=torch.int64)
         self._control[_THREADS] = threads
         self._scratch = torch.empty(threads, 0, dtype=torch.uint8)
         self._job = self._control.data_ptr()
         self._launch, serve = entries()
 
-        workers, pipes = [], []
-        for seat in range(1, threads):
+        running, pipes = [], []
+        for worker in range(1, threads):
             pipes.append(os.pipe())
-            words = self._control[_SEATS + seat * _SEAT_WORDS :]
+            words = self._control[_WORKERS + worker * _WORKER_WORDS :]
             words[_PIPE_OUT], words[_PIPE_IN] = pipes[-1]
-            workers.append(threading.Thread(target=serve, args=(self._job, seat), daemon=True))
-            workers[-1].start()
-        weakref.finalize(self, _dismiss, self._control, workers, pipes)
+            running.append(threading.Thread(target=serve, args=(self._job, worker), daemon=True))
+            running[-1].start()
+        weakref.finalize(self, _stop_workers, self._control, running, pipes)
 
     def run(self, kernel: int, *job: int, error_message: str = "") -> None:
-        """`job` is a `KernelArgs` without its threads. A kernel that refuses it raises the complaint."""
+        """Run a kernel on `KernelArgs` less `threads`. If it rejects them, raise IndexError."""
         if self._launch.ctypes(self._job, kernel, *job):
             raise IndexError(error_message)
         if (tape := recording()) is not None:
-            tape.note_call(
-                self._launch.address, self._job, kernel, *job, error_message=error_message
-            )
+            call = self._launch.address, self._job, kernel, *job
+            tape.note_call(*call, error_message=error_message)
 
     def reserve(self, **float_counts: int) -> dict[str, int]:
         """Make room for these float32 arrays in each thread's scratch; returns byte offsets.
@@ -106,7 +106,7 @@ def round_up(count: int, multiple: int) -> int:
 
 @compiled
 def claim(job: int) -> int:
-    """The next item of work: 0, 1, 2 and so on, each given to one thread."""
+    """Take the next item of work: 0, 1, 2 and so on, each given to one thread."""
     return atomic_add(pointer(job, "int64") + _NEXT_ITEM, 1)
 
 
@@ -123,8 +123,8 @@ def _launch(
     control[3], control[4] = rows, extra
     control[_KERNEL], control[_NEXT_ITEM] = kernel, 0
     atomic_add(control + _GENERATION, 1)
-    for seat in range(1, control[_THREADS]):
-        words = control + _SEATS + seat * _SEAT_WORDS
+    for worker in range(1, control[_THREADS]):
+        words = control + _WORKERS + worker * _WORKER_WORDS
         if atomic_load(words + _ASLEEP) and atomic_swap(words + _ASLEEP, 0):
             write_byte(words[_PIPE_IN], words + _TOKEN)
     status = call_kernel(kernel, job, control[_SCRATCH])
@@ -134,9 +134,9 @@ def _launch(
     return status
 
 
-def _serve(job: int, seat: int) -> int:
+def _serve(job: int, worker: int) -> int:
     control = pointer(job, "int64")
-    words = control + _SEATS + seat * _SEAT_WORDS
+    words = control + _WORKERS + worker * _WORKER_WORDS
     seen = polls = 0
     generation = atomic_load(control + _GENERATION)
     while generation != _STOPPED:
@@ -146,7 +146,7 @@ def _serve(job: int, seat: int) -> int:
                 # Join first and look again: the job is then either closed or waits for us.
                 atomic_add(control + _JOINED, 1)
                 if atomic_load(control + _GENERATION) == generation:
-                    scratch = control[_SCRATCH] + seat * control[_SCRATCH_BYTES]
+                    scratch = control[_SCRATCH] + worker * control[_SCRATCH_BYTES]
                     call_kernel(control[_KERNEL], job, scratch)
                 atomic_add(control + _JOINED, -1)
         elif polls < _POLLS:
@@ -161,12 +161,12 @@ def _serve(job: int, seat: int) -> int:
     return 0
 
 
-def _dismiss(
-    control: Tensor, workers: list[threading.Thread], pipes: list[tuple[int, int]]
+def _stop_workers(
+    control: Tensor, running: list[threading.Thread], pipes: list[tuple[int, int]]
 ) -> None:
     control.numpy()[_GENERATION] = _STOPPED
-    for worker, (pipe_out, pipe_in) in zip(workers, pipes, strict=True):
+    for thread, (pipe_out, pipe_in) in zip(running, pipes, strict=True):
         os.write(pipe_in, b"\0")
-        worker.join()
+        thread.join()
         os.close(pipe_in)
         os.close(pipe_out)

@@ -1,6 +1,6 @@
-"""The inner loops of a matrix product: the only code that is compiled for each element.
+"""The inner loops of a matmul: the only code that is compiled for each element.
 
-Values are widened in registers. A quantised tile sums a group of steps as it is stored, and
+Values are cast in registers. A quantised tile sums a group of steps as it is stored, and
 scales the sums, so a row's arithmetic is the same in a tile of any height.
 """
 
@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.jit import compile_kernel, compiled, keep_apart, read_record
+from runtime.kernels.cpu.jit import compile_kernel, compiled, noinline, read_record
 from runtime.kernels.cpu.simd import Pointer, Tile
 from runtime.kernels.cpu.target import PANEL, TILE_ROWS, WIDE
 from runtime.kernels.formats import Format
@@ -17,7 +17,9 @@ BLOCK = WIDE // PANEL  # panels that a single row reads at once; a matrix is pad
 _HALF_WIDE = WIDE // 2
 
 
-class Operands(NamedTuple):
+class TileOperands(NamedTuple):
+    """The arguments of the matmul's inner loop for one register tile."""
+
     x: int  # [rows, depth] float32
     weights: int  # the first panel
     depth: int
@@ -32,23 +34,23 @@ class Operands(NamedTuple):
 
 @compiled
 def span_of(rows: int) -> int:
-    """The panels that a tile of this height covers."""
+    """Count the panels that a tile of this height covers."""
     return BLOCK if rows == 1 else BLOCK // 2 if rows == 2 else 1
 
 
 def functions(format: Format) -> tuple[int, int, int]:
-    """Three addresses: to multiply by a stored panel, to widen one, and to multiply by that.
-    The last is 0 for 16-bit floats, which widen in a tile at next to no cost."""
-    widened = _multiplier("float32").address if format.quantised else 0
-    return _multiplier(format.element).address, _widener(format.element).address, widened
+    """Return three functions' addresses: to multiply by a stored panel, to cast one to float32, and
+    to multiply by that. The last is 0 for 16-bit floats, which a tile casts almost free."""
+    of_float32 = _multiplier("float32").address if format.quantised else 0
+    return _multiplier(format.element).address, _caster(format.element).address, of_float32
 
 
 @cache
 def _multiplier(element: str) -> Any:
-    plain = element in ("bfloat16", "float16")  # float32 also serves widened quantised panels
+    plain = element in ("bfloat16", "float16")  # float32 also serves quantised panels, once cast
 
     def multiply_tile(operands: int, rows: int) -> int:
-        weights = simd.pointer(read_record(Operands, operands).weights, element)
+        weights = simd.pointer(read_record(TileOperands, operands).weights, element)
         if rows == 1:
             _multiply(simd.zero_tile(1, WIDE), operands, weights, plain)
         elif rows == 2:
@@ -71,23 +73,23 @@ def _multiplier(element: str) -> Any:
 
 
 @cache
-def _widener(element: str) -> Any:
-    def widen_steps(operands: int, steps: int) -> int:
-        """From `weights` to a float32 panel at `sums`, unscaled."""
-        o = read_record(Operands, operands)
+def _caster(element: str) -> Any:
+    def cast_steps(operands: int, steps: int) -> int:
+        """Cast `weights` to a float32 panel at `sums`, unscaled."""
+        o = read_record(TileOperands, operands)
         w, target = simd.pointer(o.weights, element), simd.floats(o.sums)
         for k in range(steps):
             simd.store(target + k * PANEL, simd.load_step(w + k * simd.step_size(w)))
         return 0
 
-    return compile_kernel(widen_steps, element)
+    return compile_kernel(cast_steps, element)
 
 
 @compiled
 def _multiply(zeros: Tile, operands: int, w: Pointer, plain: bool) -> None:
-    """`plain` spares 16-bit weights the set-up of groups, which shows in a shallow matrix."""
-    keep_apart()
-    o = read_record(Operands, operands)
+    """Compute one tile. `plain` spares 16-bit weights the set-up of groups, for speed."""
+    noinline()
+    o = read_record(TileOperands, operands)
     scales, sums = simd.floats(o.scales), simd.floats(o.sums)
     if plain:
         simd.store_tile(sums, WIDE, _add_steps(zeros, o, w, 0, o.depth))
@@ -105,7 +107,7 @@ def _multiply(zeros: Tile, operands: int, w: Pointer, plain: bool) -> None:
 
 
 @compiled
-def _add_steps(tile: Tile, o: Operands, w: Pointer, k: int, stop: int) -> Tile:
+def _add_steps(tile: Tile, o: TileOperands, w: Pointer, k: int, stop: int) -> Tile:
     x, span, size = simd.floats(o.x), simd.tile_width(tile) // PANEL, simd.step_size(w)
     stride = o.depth * size
     while k + 1 < stop:

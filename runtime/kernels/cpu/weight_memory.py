@@ -14,7 +14,7 @@ _REGION = 256 << 20
 
 
 class WeightMemory:
-    """Zeroed bytes on huge pages. Matrices share regions, as many are smaller than one page.
+    """Allocates zeroed memory for weights on huge pages, many small matrices to a region.
 
     A region costs only what is written, and is unmapped when its last tensor goes.
     """

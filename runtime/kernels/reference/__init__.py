@@ -28,6 +28,8 @@ T = TypeVar("T", Matrix, AttentionParams, GdnParams)
 
 @dataclass(frozen=True)
 class _Linear:
+    """A `LinearOp` that dequantizes its whole matrix at every call."""
+
     matrix: Matrix
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -39,9 +41,11 @@ class _Linear:
 
 
 class ReferenceKernels:
+    """The back end in plain float32 torch, against which the tuned ones are tested."""
+
     name = "reference"
     activations = torch.float32
-    rotations = staticmethod(sampling.rotations)
+    rotations = staticmethod(attention.rotations)
     add_noise = staticmethod(sampling.add_noise)
     local_argmax = staticmethod(sampling.local_argmax)
     merge_argmax = staticmethod(sampling.merge_argmax)
@@ -92,14 +96,8 @@ class ReferenceKernels:
         key_scales: Tensor | None = None,
         value_scales: Tensor | None = None,
     ) -> MixerOp:
-        return partial(
-            attention.attend,
-            self._place(params),
-            keys,
-            values,
-            key_scales=key_scales,
-            value_scales=value_scales,
-        )
+        cache = keys, values, key_scales, value_scales
+        return partial(attention.attend, self._place(params), *cache)
 
     def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> MixerOp:
         return partial(gdn.scan, self._place(params), recurrent, conv)

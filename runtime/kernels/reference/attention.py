@@ -10,14 +10,19 @@ from runtime.kernels.reference.ragged import sequences
 _MAX_SCORES = 1 << 24  # at a time; a whole chunk's over a long context would take gigabytes
 
 
+def rotations(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+    angles = positions[:, None] * frequencies
+    return angles.cos(), angles.sin()
+
+
 def attend(
     params: AttentionParams,
     keys: Tensor,
     values: Tensor,
+    key_scales: Tensor | None,
+    value_scales: Tensor | None,
     projected: Tensor,
     batch: Batch,
-    key_scales: Tensor | None = None,
-    value_scales: Tensor | None = None,
 ) -> Tensor:
     _, heads, page_size, dim = keys.shape
     parts = projected.view(len(projected), heads, -1, dim)
@@ -50,7 +55,7 @@ def attend(
 
 
 def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Float32 [..., dim] as int8, and a scale for each row, which is NaN for a row of NaN."""
+    """Quantize float32 [..., dim] to int8 and a scale for each row, which is NaN for a NaN row."""
     scales = rows.abs().amax(-1) / 127
     levels = (rows / scales[..., None]).nan_to_num(0, 0, 0).round().clamp(-127, 127)
     return levels.to(torch.int8), scales
@@ -69,7 +74,7 @@ def _read(pool: Tensor, scales: Tensor | None, page: Tensor, offset: Tensor) -> 
 
 
 def _rotate(x: Tensor, batch: Batch) -> Tensor:
-    """x: [tokens, heads, group, dim]. Channel i pairs with channel i + rotary dim / 2."""
+    """Apply rope to [tokens, heads, group, dim], pairing channels i and i + rotary dim / 2."""
     cos, sin = batch.cos[:, None, None], batch.sin[:, None, None]
     half = cos.shape[-1]
     low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]

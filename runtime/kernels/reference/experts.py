@@ -1,4 +1,4 @@
-"""A mixture of experts, as one small product for each choice of each token."""
+"""A mixture of experts, as one small matmul for each choice of each token."""
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +6,11 @@ from torch import Tensor
 
 from runtime.kernels.interface import ExpertParams, Matrix
 
-_MAX_GATHERED = 1 << 24  # weights that are widened at once
+_MAX_GATHERED = 1 << 24  # weights that are dequantized at once
 
 
 def route(params: ExpertParams, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The int64 experts that each token chooses and their float32 shares, both [tokens, top_k]."""
+    """Return the int64 experts of each token and their float32 shares, both [tokens, top_k]."""
     logits = logits[:, : params.total].float()
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : params.top_k]
     shares = logits.softmax(1).gather(1, chosen)
@@ -25,7 +25,7 @@ def mix(
     local = chosen - params.own.start
     inside = local.clamp(0, own - 1)
 
-    def product(matrix: Matrix, experts: Tensor, inputs: Tensor) -> Tensor:
+    def matmul(matrix: Matrix, experts: Tensor, inputs: Tensor) -> Tensor:
         """experts [tokens, top_k] and inputs [tokens, top_k or 1, in] -> [tokens, top_k, out]"""
         height = matrix.shape[0] // own
         rows = experts[..., None] * height + torch.arange(height, device=x.device)
@@ -35,7 +35,7 @@ def mix(
     block = max(1, _MAX_GATHERED * own // (params.top_k * gate.shape[0] * gate.shape[1]))
     parts = []
     for experts, inputs in zip(inside.split(block), x[:, None].split(block), strict=True):
-        inner = F.silu(product(gate, experts, inputs)) * product(up, experts, inputs)
-        parts.append(product(down, experts, inner))
+        inner = F.silu(matmul(gate, experts, inputs)) * matmul(up, experts, inputs)
+        parts.append(matmul(down, experts, inner))
     weighted = torch.cat(parts) * shares[..., None]
     return torch.where((inside == local)[..., None], weighted, 0.0).sum(1)

@@ -7,7 +7,7 @@ from runtime.kernels.interface import Batch
 
 
 def sequences(batch: Batch) -> Iterator[tuple[int, slice, int]]:
-    """Each one's number, its tokens and its past."""
+    """Yield each sequence's index, the slice of its tokens, and its cached length."""
     spans = zip(pairwise(batch.starts.tolist()), batch.past.tolist(), strict=True)
     for sequence, ((start, stop), past) in enumerate(spans):
         yield sequence, slice(start, stop), past

@@ -1,12 +1,7 @@
-"""The small operations before and after the layers. The Triton back end uses them too."""
+"""Sampling from logits that are split among ranks. The Triton back end uses these too."""
 
 import torch
 from torch import Tensor
-
-
-def rotations(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-    angles = positions[:, None] * frequencies
-    return angles.cos(), angles.sin()
 
 
 def add_noise(scores: Tensor, keys: Tensor, weights: Tensor, first: int) -> None:
@@ -15,8 +10,8 @@ def add_noise(scores: Tensor, keys: Tensor, weights: Tensor, first: int) -> None
 
 
 def gumbel_noise(keys: Tensor, ids: Tensor) -> Tensor:
-    """keys [2, draws, 1] and ids [n], int32 -> [draws, n]. Two keyed rounds of a multiply and
-    xor-shift hash, which wraps at 32 bits."""
+    """Hash int32 keys [2, draws, 1] and ids [n] into noise [draws, n], by two keyed rounds of
+    multiply and xor-shift that wrap at 32 bits."""
     bits = ids
     for key in keys:
         bits = bits ^ key

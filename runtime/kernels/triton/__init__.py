@@ -1,8 +1,8 @@
-"""Triton kernels for NVIDIA GPUs. Unquantised dense products and sampling are left to torch.
+"""Triton kernels for NVIDIA GPUs. Unquantised dense matmuls and sampling are left to torch.
 
 No operation reads a device tensor on the host, so a step can be captured in a CUDA graph. Sizes
 that change from step to step are never specialised on, so a model compiles each kernel once,
-or a product once for each of its tilings. Kernels run on the current stream of the current device.
+or a matmul once for each of its tilings. Kernels run on the current stream of the current device.
 """
 
 import torch
@@ -24,18 +24,22 @@ from runtime.kernels.interface import (
     UnaryOp,
 )
 from runtime.kernels.reference import sampling
+from runtime.kernels.reference.attention import rotations
 from runtime.kernels.triton.attention import PagedAttention
+from runtime.kernels.triton.attention.cache import KvCache
 from runtime.kernels.triton.experts import GroupedExperts
 from runtime.kernels.triton.gdn import GatedDeltaNet
-from runtime.kernels.triton.linear import SwiGlu, stacked_linear
+from runtime.kernels.triton.linear import gated_activation, stacked_linear
 from runtime.kernels.triton.norm import AddAndNorm
 from runtime.kernels.triton.rows import copy_rows
 from runtime.kernels.triton.weights import stored_bytes
 
 
 class TritonKernels:
+    """The back end of Triton kernels, for NVIDIA GPUs."""
+
     name = "triton"
-    rotations = staticmethod(sampling.rotations)
+    rotations = staticmethod(rotations)
     add_noise = staticmethod(sampling.add_noise)
     local_argmax = staticmethod(sampling.local_argmax)
     merge_argmax = staticmethod(sampling.merge_argmax)
@@ -58,7 +62,8 @@ class TritonKernels:
         return stacked_linear([matrix], allocate or self._allocate, self.activations)
 
     def swiglu(self, gate: Matrix, up: Matrix, allocate: Allocate | None = None) -> UnaryOp:
-        return SwiGlu(stacked_linear([gate, up], allocate or self._allocate, self.activations))
+        gate_and_up = stacked_linear([gate, up], allocate or self._allocate, self.activations)
+        return lambda x: gated_activation(gate_and_up(x))
 
     def matrix_bytes(self, rows: int, columns: int, format: Format) -> int:
         return stored_bytes(rows, columns, format, self.activations)
@@ -88,7 +93,8 @@ class TritonKernels:
         key_scales: Tensor | None = None,
         value_scales: Tensor | None = None,
     ) -> MixerOp:
-        return PagedAttention(params, keys, values, key_scales, value_scales)
+        cache = KvCache(keys, values, params.group, params.gated, key_scales, value_scales)
+        return PagedAttention(params, cache, keys.device)
 
     def gdn(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> MixerOp:
         return GatedDeltaNet(params, recurrent, conv)

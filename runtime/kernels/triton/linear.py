@@ -1,4 +1,4 @@
-"""Matrix products, through torch unless quantised, and the gated activation between two of them."""
+"""Matmuls, through torch unless quantised, and the gated activation between two of them."""
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +9,14 @@ from torch import Tensor
 from runtime.kernels.interface import Allocate, LinearOp, Matrix
 from runtime.kernels.triton.quantised import QuantisedLinear
 from runtime.kernels.triton.tiles import cdiv, padded, upload
-from runtime.kernels.triton.weights import Weights
+from runtime.kernels.triton.weights import DeviceWeights
 
 _TILE = 2048
 
 
 def stacked_linear(matrices: list[Matrix], allocate: Allocate, dtype: torch.dtype) -> LinearOp:
-    """Several matrices stacked by rows, so that one product serves them all."""
-    weights = Weights(matrices, allocate(Weights.size(matrices, dtype)), dtype)
+    """Stack several matrices by rows, so that one matmul serves them all."""
+    weights = DeviceWeights(matrices, allocate(DeviceWeights.size(matrices, dtype)), dtype)
     bias = None
     if any(matrix.bias is not None for matrix in matrices):
         biases = [torch.zeros(len(m.weight)) if m.bias is None else m.bias for m in matrices]
@@ -27,6 +27,8 @@ def stacked_linear(matrices: list[Matrix], allocate: Allocate, dtype: torch.dtyp
 
 
 class DenseLinear:
+    """An unquantised linear layer, run by torch."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight = weight
         self._bias = None if bias is None else bias.to(weight.dtype)
@@ -38,14 +40,6 @@ class DenseLinear:
         inside = indices.clamp(0, len(self._weight) - 1)
         found = self._weight.index_select(0, inside).float()
         return found.masked_fill_((inside != indices)[:, None], 0.0)
-
-
-class SwiGlu:
-    def __init__(self, gate_and_up: LinearOp) -> None:
-        self._gate_and_up = gate_and_up
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return gated_activation(self._gate_and_up(x))
 
 
 def gated_activation(both: Tensor) -> Tensor:

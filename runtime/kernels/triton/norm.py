@@ -11,6 +11,8 @@ _TILE = 4096
 
 
 class AddAndNorm:
+    """A fused residual add and RMS norm, in Triton."""
+
     def __init__(
         self, weight: Tensor, eps: float, device: torch.device, dtype: torch.dtype
     ) -> None:

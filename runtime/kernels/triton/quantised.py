@@ -1,4 +1,4 @@
-"""Products with a quantised matrix, and its rows as an embedding."""
+"""Matmuls with a quantised matrix, and its rows as an embedding."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from runtime.kernels.triton.sums import add_up
 from runtime.kernels.triton.tiles import cdiv
-from runtime.kernels.triton.weights import Weights, multiply, tiling, widen
+from runtime.kernels.triton.weights import DeviceWeights, dequantize, multiply, tiling
 
 _PROGRAMS = 512  # a few for each multiprocessor of a large card
 _SHORTEST_SPLIT = 512  # columns
@@ -15,7 +15,9 @@ _LOOKED_UP = 8, 128  # tokens and columns of one program
 
 
 class QuantisedLinear:
-    def __init__(self, weights: Weights, bias: Tensor | None) -> None:
+    """A linear layer whose Triton matmul dequantizes its weights in registers."""
+
+    def __init__(self, weights: DeviceWeights, bias: Tensor | None) -> None:
         self._weights = weights
         self._bias = bias
 
@@ -24,8 +26,8 @@ class QuantisedLinear:
         row_tiles = cdiv(weights.rows, tile.rows)
         # A few tokens through a low matrix would leave most of the card idle, so its columns are
         # split too. The count depends on the tiling alone, or a batch size could compile anew.
-        most = min(_PROGRAMS // row_tiles, weights.columns // _SHORTEST_SPLIT)
-        splits = max(1, most) if tile.split else 1
+        max_splits = min(_PROGRAMS // row_tiles, weights.columns // _SHORTEST_SPLIT)
+        splits = max(1, max_splits) if tile.split else 1
         dtype = x.dtype if splits == 1 else torch.float32
         out = x.new_empty(len(x), splits, weights.rows, dtype=dtype)
         _quantised_matmul[cdiv(len(x), tile.tokens), row_tiles, splits](
@@ -128,7 +130,7 @@ def _look_up(
     index = tl.load(indices + token, token < tokens, 0).to(tl.int64)
     inside = (index >= 0) & (index < rows)
     row, first = tl.where(inside, index, 0), tl.program_id(1) * DEPTH
-    found = widen(
+    found = dequantize(
         values,
         scales,
         offsets,

@@ -32,7 +32,7 @@ def longest_short(batch: Batch) -> int:
 
 
 def tentative_flags(batch: Batch) -> tuple[Tensor, int]:
-    """The flags and how many there are. Passing None for them would compile a kernel again."""
+    """Return the batch's flags and their count. Passing None would compile a kernel again."""
     return (batch.past, 0) if batch.tentative is None else (batch.tentative, len(batch.past))
 
 

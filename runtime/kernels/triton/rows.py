@@ -12,7 +12,7 @@ _WORDS = 512
 
 
 def copy_rows(source: Tensor, rows: Tensor, out: Tensor, *, scatter: bool) -> None:
-    """`rows` indexes the source of a gather and the output of a scatter."""
+    """Gather the `rows` of the source, or scatter to the `rows` of the output."""
     if len(rows) == 0:
         return
     source, out = source.view(torch.int64), out.view(torch.int64)

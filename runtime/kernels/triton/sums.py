@@ -11,8 +11,8 @@ _TILE = 1024
 
 
 def add_up(parts: Tensor, shares: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """[tokens, count, columns] -> [tokens, columns], weighted by float32 [tokens, count] if given.
-    A part whose share is zero is not read."""
+    """Sum [tokens, count, columns] over `count`, weighted by float32 [tokens, count] if given. A
+    part whose share is zero is not read."""
     tokens, count, columns = parts.shape
     out = parts.new_empty(tokens, columns, dtype=dtype)
     width = min(padded(columns), _TILE)

@@ -14,5 +14,5 @@ def padded(size: int) -> int:
 
 
 def upload(parameter: Tensor, device: torch.device) -> Tensor:
-    """Always a fresh copy: a slice's address could break the alignment that kernels compile in."""
+    """Copy to the device, always: a slice could break the alignment that kernels compile in."""
     return parameter.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)

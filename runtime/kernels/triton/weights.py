@@ -1,4 +1,4 @@
-"""Matrices as they lie on the device, and the product that widens them in registers.
+"""Matrices as they lie on the device, and the matmul that dequantizes them in registers.
 
 Quantised values stay as they came. Everything else is held in the activations' type.
 """
@@ -17,10 +17,12 @@ from runtime.kernels.interface import Matrix, common_format
 from runtime.kernels.triton.tiles import cdiv
 
 _ALIGNMENT = 16  # of the widest load
-_FP8_FACTOR = 256  # `widen` reads an fp8 value as this much smaller
+_FP8_FACTOR = 256  # `dequantize` reads an fp8 value as this much smaller
 
 
 class Tiling(NamedTuple):
+    """The tile sizes and warps of one Triton matmul launch."""
+
     tokens: int
     rows: int
     depth: int  # columns at a time
@@ -29,7 +31,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(tokens: int, dtype: torch.dtype) -> Tiling:
-    """For so many tokens through one matrix. Each fits the registers and sm_86's shared memory."""
+    """Choose the tiling for so many tokens. Each fits the registers and sm_86's shared memory."""
     if dtype == torch.float32:
         return Tiling(16, 64, 32, 4, split=tokens <= 32)
     if tokens <= 32:
@@ -53,8 +55,9 @@ def _aligned(size: int) -> int:
     return cdiv(size, _ALIGNMENT) * _ALIGNMENT
 
 
-class Weights:
-    """Matrices stacked by rows. Scales and offsets are [groups, rows], so a tile's are adjacent."""
+class DeviceWeights:
+    """Matrices stacked by rows in device memory, as the Triton matmuls read them. Scales and
+    offsets are [groups, rows], so a tile's are adjacent."""
 
     @staticmethod
     def size(matrices: Sequence[Matrix], dtype: torch.dtype) -> int:
@@ -99,7 +102,7 @@ class Weights:
 
 
 def _scaling(matrix: Matrix) -> tuple[Tensor | None, Tensor | None]:
-    """The scales and offsets for the values that `widen` reads."""
+    """The scales and offsets for the values that `dequantize` reads."""
     scales, offsets = matrix.scales, matrix.offsets
     if scales is None or matrix.format.element != "fp8":
         return scales, offsets
@@ -111,7 +114,7 @@ def _scaling(matrix: Matrix) -> tuple[Tensor | None, Tensor | None]:
 
 
 @triton.jit
-def widen(
+def dequantize(
     values: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
@@ -126,7 +129,7 @@ def widen(
     UNIT: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, DEPTH] of the matrix, from column `first` on. Past its end they mean nothing."""
+    """Load [ROWS, DEPTH] of the matrix from column `first` on. Past its end they mean nothing."""
     PACKED: tl.constexpr = 2 if ELEMENT == "int4" else 1
     pitch = columns // UNIT * (UNIT // PACKED)
     cell = first // DEPTH * (DEPTH // PACKED) + tl.arange(0, DEPTH // PACKED)[None, :]
@@ -173,14 +176,14 @@ def multiply(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [TOKENS, ROWS]: these tokens times these rows, over a run of the columns."""
+    """Multiply these tokens by these rows over a run of columns, into float32 [TOKENS, ROWS]."""
     total = tl.full([ROWS, TOKENS], 0.0, tl.float32)
     for step in range(first, end):
         column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
         inputs = tl.load(
             x + token[None, :] * columns + column, live[None, :] & (column < columns), 0.0
         )
-        tile = widen(
+        tile = dequantize(
             values,
             scales,
             offsets,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(Path(__file__).parents[1] / "unit" / "triton")
+    patch.syspath_prepend(Path(__file__).parents[1] / "unit" / "kernels" / "triton")
     import catalogue
 
 # Float32 has one tiling, so the whole matrix of formats would add compiles and little else.

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.attention.decode import attend_span, tally_floats
+from runtime.kernels.cpu.attention.decode import attend_span, merge_floats
 from runtime.kernels.cpu.attention.pages import (
     DTYPES,
-    Layer,
-    Pool,
+    AttnFields,
+    PoolFields,
     mark_overflow,
     norm_and_rotate,
     write_row,
 )
 from runtime.kernels.cpu.attention.prefill import attend_tokens
 from runtime.kernels.cpu.attention.sweep import QUERIES, RUN, RUN_WORDS, SPAN, TILE_SCORES
-from runtime.kernels.cpu.jit import Kernel, Record, compiled, read_record
+from runtime.kernels.cpu.jit import CRecord, Kernel, compiled, read_record
 from runtime.kernels.cpu.norm import scale
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL, WIDE
@@ -38,6 +38,8 @@ _MISFIT = "the batch's tokens, pages or rotary width do not fit this KV cache"
 
 
 class PagedAttention:
+    """One layer's attention over its paged KV cache, on the CPU."""
+
     def __init__(
         self,
         workers: ThreadPool,
@@ -71,8 +73,8 @@ class PagedAttention:
             key_block=block_keys * stride,
             value_block=block_keys * stride,
         )
-        self._layer = Record(
-            Layer(
+        self._layer = CRecord(
+            AttnFields(
                 keys=pools[0].address,
                 values=pools[1].address,
                 pages=pages,
@@ -88,7 +90,7 @@ class PagedAttention:
                 block_keys=block_keys,
                 item_tokens=item_tokens,
                 runs_ahead=runs_ahead,
-                tally_floats=tally_floats(group),
+                merge_floats=merge_floats(group),
                 **scratch,
             )
         )
@@ -96,20 +98,20 @@ class PagedAttention:
         self._workers, self._batches = workers, batches
         self._write, self._attend = _write.address, _attend.address
         self._in_width, self._out_width = heads * head_width, heads * group * dim
-        self._tally_width = heads * tally_floats(group)
+        self._merge_width = heads * merge_floats(group)
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
         tokens = count_rows(projected, self._in_width)
         fields, layer = self._batches.address(batch, tokens), self._layer.address
         width = self._out_width
-        out = projected.new_empty(tokens * (width + self._tally_width) + 1)  # see `_tally`
+        out = projected.new_empty(tokens * (width + self._merge_width) + 1)  # see `_merge_state`
         job = layer, projected.data_ptr(), out.data_ptr(), tokens, fields
         self._workers.run(self._write, *job, error_message=_MISFIT)
         self._workers.run(self._attend, *job)
         return out.as_strided((tokens, width), (width, 1))
 
 
-def _pool(view: Tensor, scales: Tensor | None, like: Tensor) -> Record:
+def _pool(view: Tensor, scales: Tensor | None, like: Tensor) -> CRecord:
     shape = like.shape
     if view.dtype not in DTYPES:
         raise ValueError(f"a KV cache holds one of {DTYPES}, not {view.dtype}")
@@ -122,14 +124,14 @@ def _pool(view: Tensor, scales: Tensor | None, like: Tensor) -> Record:
         scale_page, scale_head = pool_strides(scales, torch.float32, *shape[:3])
         scale_fields = scales.data_ptr(), 4 * scale_page, 4 * scale_head
     rows = shape[2], shape[3], element, CACHE_OVERFLOW[view.dtype]
-    return Record(Pool(view.data_ptr(), page, head, row, *rows, *scale_fields))
+    return CRecord(PoolFields(view.data_ptr(), page, head, row, *rows, *scale_fields))
 
 
 @Kernel
 def _write(job: int, scratch: int) -> int:
-    """Leaves the queries in place, normed, rotated and scaled for the softmax."""
+    """Write keys and values to the cache. Queries are normed, rotated and scaled in place."""
     call = read_record(KernelArgs, job)
-    c, batch = read_record(Layer, call.constants), read_record(BatchFields, call.extra)
+    c, batch = read_record(AttnFields, call.constants), read_record(BatchFields, call.extra)
     if not _fits(c, batch, call.rows):
         return 1
     starts, sequence = simd.pointer(batch.starts, "int32"), 0
@@ -141,28 +143,28 @@ def _write(job: int, scratch: int) -> int:
             pages = simd.pointer(batch.pages, "int32") + sequence * batch.max_pages
             row = simd.pointer(batch.past, "int32")[sequence] + token - starts[sequence]
             for head in range(c.heads):
-                simd.pointer(_tally(c, call, token * c.heads + head), "int64")[0] = 0
+                simd.pointer(_merge_state(c, call, token * c.heads + head), "int64")[0] = 0
                 q = simd.floats(call.source) + (token * c.heads + head) * c.head_width
                 k = q + (c.head_width - 2 * c.dim)
                 for g in range(c.group + 1):
                     x, norm = (q + g * c.dim, c.q_norm) if g < c.group else (k, c.k_norm)
                     norm_and_rotate(c, batch, token, x, norm)
                 scale(q, c.group * c.dim, 1.0 / math.sqrt(c.dim))
-                mark_overflow(read_record(Pool, c.keys), k)
+                mark_overflow(read_record(PoolFields, c.keys), k)
                 for pool, x in (c.keys, k), (c.values, k + c.dim):
-                    write_row(read_record(Pool, pool), pages, head, row, x)
+                    write_row(read_record(PoolFields, pool), pages, head, row, x)
         first = claim(job) * _WRITE_TOKENS
     return 0
 
 
 @compiled
-def _fits(c: Layer, batch: BatchFields, tokens: int) -> bool:
+def _fits(c: AttnFields, batch: BatchFields, tokens: int) -> bool:
     starts, past = simd.pointer(batch.starts, "int32"), simd.pointer(batch.past, "int32")
     if starts[0] != 0 or starts[batch.sequences] != tokens or 2 * batch.rotary_half > c.dim:
         return False
     for sequence in range(batch.sequences):
         count = starts[sequence + 1] - starts[sequence]
-        used = -(-(past[sequence] + count) // read_record(Pool, c.keys).page_size)
+        used = -(-(past[sequence] + count) // read_record(PoolFields, c.keys).page_size)
         if count < 0 or past[sequence] < 0 or used > batch.max_pages:
             return False
         pages = simd.pointer(batch.pages, "int32") + sequence * batch.max_pages
@@ -174,9 +176,9 @@ def _fits(c: Layer, batch: BatchFields, tokens: int) -> bool:
 
 @Kernel
 def _attend(job: int, scratch: int) -> int:
-    """An item of work is one KV head of a sequence: a span of its keys, or some of its tokens."""
+    """Attend. An item of work is one KV head of a sequence: a span of keys, or some tokens."""
     call = read_record(KernelArgs, job)
-    c, batch = read_record(Layer, call.constants), read_record(BatchFields, call.extra)
+    c, batch = read_record(AttnFields, call.constants), read_record(BatchFields, call.extra)
     starts = simd.pointer(batch.starts, "int32")
     item, passed = claim(job), 0
     for sequence in range(batch.sequences):
@@ -193,8 +195,8 @@ def _attend(job: int, scratch: int) -> int:
             q = simd.floats(call.source) + index * c.head_width
             out = simd.floats(call.target) + index * c.group * c.dim
             if few:
-                tokens, tally = count, _tally(c, call, index)
-                done = attend_span(c, scratch, pages, head, past, count, part, q, out, tally)
+                tokens, merged = count, _merge_state(c, call, index)
+                done = attend_span(c, scratch, pages, head, past, count, part, q, out, merged)
             else:
                 tokens, done = min(c.item_tokens, count - first), True
                 attend_tokens(c, scratch, pages, head, past + first, tokens, q, out)
@@ -206,14 +208,14 @@ def _attend(job: int, scratch: int) -> int:
 
 
 @compiled
-def _tally(c: Layer, call: KernelArgs, index: int) -> int:
-    """The address of a token's and head's tally. They follow the output, at a whole int64."""
+def _merge_state(c: AttnFields, call: KernelArgs, index: int) -> int:
+    """Locate a token's and head's merge state. These follow the output, at a whole int64."""
     outputs = call.rows * c.heads * c.group * c.dim
-    return call.target + 4 * (outputs + outputs % 2 + index * c.tally_floats)
+    return call.target + 4 * (outputs + outputs % 2 + index * c.merge_floats)
 
 
 @compiled
-def _gate(c: Layer, tokens: int, width: int, gates: Pointer, out: Pointer) -> None:
+def _gate(c: AttnFields, tokens: int, width: int, gates: Pointer, out: Pointer) -> None:
     for _ in range(tokens):
         for i in range(0, width, LANES):
             left = width - i

@@ -8,10 +8,10 @@ are merged in their order, whichever thread has them.
 import math
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.attention.pages import BFLOAT16, Layer, Pool
+from runtime.kernels.cpu.attention.pages import BFLOAT16, AttnFields, PoolFields
 from runtime.kernels.cpu.attention.sweep import QUERIES, RUN, SPAN, TILE_SCORES, list_runs, sweep
 from runtime.kernels.cpu.attention.vectors import evens_first, interleave
-from runtime.kernels.cpu.jit import compiled, keep_apart, read_record
+from runtime.kernels.cpu.jit import compiled, noinline, read_record
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.simd.system import atomic_add, atomic_load, yield_core
 from runtime.kernels.cpu.target import PANEL
@@ -20,15 +20,15 @@ _LOWEST = -3.4e38  # a finite peak, for a span that a query sees nothing of
 _TURN_FLOATS = 2
 
 
-def tally_floats(group: int) -> int:
-    """For each token and KV head, shared by the threads: an int64 that counts merged spans, and
-    each query's peak and total so far."""
+def merge_floats(group: int) -> int:
+    """Size the state through which threads merge the spans of one token and KV head: an int64 that
+    counts merged spans, and each query's softmax peak and total so far."""
     return _TURN_FLOATS + 2 * group
 
 
 @compiled
 def attend_span(
-    c: Layer,
+    c: AttnFields,
     scratch: int,
     pages: Pointer,
     head: int,
@@ -37,16 +37,16 @@ def attend_span(
     span: int,
     q: Pointer,
     out: Pointer,
-    tally: int,
+    merged: int,
 ) -> bool:
-    """`q`, `out` and `tally` point at this head's part of the first token, whose cache row is
-    `past`. Returns whether this was the last span, which completes `out`."""
-    keep_apart()
+    """Attend to one span of keys, and say whether it was the last, which completes `out`. `q`,
+    `out` and `merged` point at this head's part of the first token, whose cache row is `past`."""
+    noinline()
     queries, outputs = simd.floats(scratch + c.queries), simd.floats(scratch + c.outputs)
     peaks, totals = simd.floats(scratch + c.peaks), simd.floats(scratch + c.totals)
     count, end, start = tokens * c.group, past + tokens, span * SPAN
     stop, tiles = min(start + SPAN, end), -(-count // QUERIES)
-    keys, values = read_record(Pool, c.keys), read_record(Pool, c.values)
+    keys, values = read_record(PoolFields, c.keys), read_record(PoolFields, c.values)
     shuffled = keys.element == BFLOAT16 and c.dim % PANEL == 0
 
     # All that is read, in its order: keys, values, and for prefetches the next span's first keys.
@@ -71,16 +71,16 @@ def attend_span(
             scores, first = simd.floats(scratch + c.scores) + tile * TILE_SCORES, tile * QUERIES
             for key in range(max(start, past + 1), stop):
                 row, earlier = scores + (key - start) * QUERIES, (key - past) * c.group - first
-                simd.store(row, simd.hide_first(simd.load(row, QUERIES), earlier))
+                simd.store(row, simd.mask_first(simd.load(row, QUERIES), earlier))
             _softmax(scores, stop - start, peaks + first, totals + first)
 
     # Items are claimed in order, so the span before this one is already in some thread's hands.
-    turn = simd.pointer(tally, "int64")
+    turn = simd.pointer(merged, "int64")
     while atomic_load(turn) != span:
         yield_core()
     for i in range(count):
         token, g = i // c.group * c.heads, i % c.group
-        so_far = simd.floats(tally) + token * c.tally_floats + _TURN_FLOATS + 2 * g
+        so_far = simd.floats(merged) + token * c.merge_floats + _TURN_FLOATS + 2 * g
         old_peak, old_total = (so_far[0], so_far[1]) if span else (peaks[i], totals[i])
         peak = max(old_peak, peaks[i])
         old = simd.exp(simd.splat(old_peak - peak, 1)) if span else simd.splat(0.0, 1)
@@ -101,8 +101,8 @@ def attend_span(
 
 
 @compiled
-def _place(c: Layer, query: int) -> int:
-    """Of its first panel, among the queries or the outputs."""
+def _place(c: AttnFields, query: int) -> int:
+    """Return the offset of a query's first panel, among the queries or the outputs."""
     return (query - query % QUERIES) * c.block_stride + query % QUERIES * PANEL
 
 

@@ -7,7 +7,7 @@ import torch
 
 from runtime.kernels.cpu import simd
 from runtime.kernels.cpu.attention.vectors import TOP_LEVEL, store_levels
-from runtime.kernels.cpu.jit import compiled, keep_apart
+from runtime.kernels.cpu.jit import compiled, noinline
 from runtime.kernels.cpu.norm import rms_norm, scale, sum_of_squares
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL, WIDE
@@ -18,8 +18,8 @@ DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.int8
 BFLOAT16, FLOAT16, FLOAT32, INT8 = range(len(DTYPES))
 
 
-class Pool(NamedTuple):
-    """Keys or values. Strides are in bytes."""
+class PoolFields(NamedTuple):
+    """Where one layer's keys or values lie, for compiled code. Strides are in bytes."""
 
     address: int
     page_stride: int
@@ -34,8 +34,10 @@ class Pool(NamedTuple):
     scale_head_stride: int
 
 
-class Layer(NamedTuple):
-    keys: int  # address of a Pool
+class AttnFields(NamedTuple):
+    """The sizes and addresses of one attention layer, for compiled code."""
+
+    keys: int  # address of a PoolFields
     values: int
     pages: int
     heads: int
@@ -50,7 +52,7 @@ class Layer(NamedTuple):
     block_keys: int
     item_tokens: int
     runs_ahead: int  # the distance of prefetches
-    tally_floats: int
+    merge_floats: int
     # Byte offsets into scratch.
     queries: int
     outputs: int
@@ -63,7 +65,7 @@ class Layer(NamedTuple):
 
 
 @compiled
-def norm_and_rotate(c: Layer, batch: BatchFields, token: int, x: Pointer, norm: int) -> None:
+def norm_and_rotate(c: AttnFields, batch: BatchFields, token: int, x: Pointer, norm: int) -> None:
     if norm:
         rms_norm(x, x, simd.floats(norm), c.dim, c.eps)
     half = batch.rotary_half
@@ -77,32 +79,32 @@ def norm_and_rotate(c: Layer, batch: BatchFields, token: int, x: Pointer, norm: 
 
 
 @compiled
-def row_address(pool: Pool, pages: Pointer, head: int, row: int) -> int:
+def row_address(pool: PoolFields, pages: Pointer, head: int, row: int) -> int:
     page = pool.address + pages[row // pool.page_size] * pool.page_stride
     return page + head * pool.head_stride + row % pool.page_size * pool.row_stride
 
 
 @compiled
-def scales_of(pool: Pool, pages: Pointer, head: int, row: int) -> Pointer:
+def scales_of(pool: PoolFields, pages: Pointer, head: int, row: int) -> Pointer:
     page = pool.scales + pages[row // pool.page_size] * pool.scale_page_stride
     return simd.floats(page + head * pool.scale_head_stride) + row % pool.page_size
 
 
 @compiled
-def mark_overflow(pool: Pool, key: Pointer) -> None:
+def mark_overflow(pool: PoolFields, key: Pointer) -> None:
     """Make the key NaN if the pool cannot hold it or the value after it, and such a value zeros."""
     if sum_of_squares(key, 2 * pool.dim) < pool.overflow * pool.overflow / 2:
         return  # nearly always, and far cheaper than the exact test
     value = key + pool.dim
-    value_fits = _greatest(value, pool.dim) < pool.overflow
-    if not (value_fits and _greatest(key, pool.dim) < pool.overflow):
+    value_fits = _max_magnitude(value, pool.dim) < pool.overflow
+    if not (value_fits and _max_magnitude(key, pool.dim) < pool.overflow):
         for i in range(pool.dim):
             key[i], value[i] = math.nan, value[i] if value_fits else 0.0
 
 
 @compiled
-def _greatest(x: Pointer, dim: int) -> float:
-    """The greatest magnitude, or NaN unless all are finite."""
+def _max_magnitude(x: Pointer, dim: int) -> float:
+    """Return the greatest magnitude, or NaN unless all are finite."""
     size = poison = simd.splat(0.0, LANES)
     for i in range(0, dim, LANES):
         part = simd.load_first(x + i, LANES, dim - i)
@@ -112,7 +114,7 @@ def _greatest(x: Pointer, dim: int) -> float:
 
 
 @compiled
-def write_row(pool: Pool, pages: Pointer, head: int, row: int, x: Pointer) -> None:
+def write_row(pool: PoolFields, pages: Pointer, head: int, row: int, x: Pointer) -> None:
     address = row_address(pool, pages, head, row)
     if pool.element == INT8:
         _quantize(x, pool.dim, simd.pointer(address, "int8"), scales_of(pool, pages, head, row))
@@ -130,8 +132,8 @@ def write_row(pool: Pool, pages: Pointer, head: int, row: int, x: Pointer) -> No
 
 @compiled
 def _quantize(x: Pointer, dim: int, levels: Pointer, scales: Pointer) -> None:
-    """As `reference.attention.quantize`."""
-    scales[0] = _greatest(x, dim) / TOP_LEVEL
+    """Quantize one row to int8, as `reference.attention.quantize` does."""
+    scales[0] = _max_magnitude(x, dim) / TOP_LEVEL
     divisor, whole = scales[0] if scales[0] > 0 else math.inf, dim - dim % LANES
     for i in range(0, whole, LANES):
         store_levels(levels + i, simd.load(x + i, LANES) / divisor)
@@ -141,9 +143,9 @@ def _quantize(x: Pointer, dim: int, levels: Pointer, scales: Pointer) -> None:
 
 @compiled
 def read_block(
-    pool: Pool, pages: Pointer, head: int, first: int, stop: int, block: Pointer, stride: int
+    pool: PoolFields, pages: Pointer, head: int, first: int, stop: int, block: Pointer, stride: int
 ) -> None:
-    keep_apart()
+    noinline()
     while first < stop:
         rows = min(pool.page_size - first % pool.page_size, stop - first)
         address, scales = row_address(pool, pages, head, first), scales_of(pool, pages, head, first)
@@ -156,22 +158,22 @@ def read_block(
 def read_rows(
     element: int, address: int, scales: Pointer, rows: int, dim: int, block: Pointer, stride: int
 ) -> None:
-    """Widen rows of one page into `block`, each padded with zeros to whole panels."""
-    keep_apart()
+    """Dequantize rows of one page into `block`, each padded with zeros to whole panels."""
+    noinline()
     if element == BFLOAT16:
-        _widen(simd.pointer(address, "bfloat16"), rows, dim, block, stride)
+        _cast(simd.pointer(address, "bfloat16"), rows, dim, block, stride)
     elif element == FLOAT16:
-        _widen(simd.pointer(address, "float16"), rows, dim, block, stride)
+        _cast(simd.pointer(address, "float16"), rows, dim, block, stride)
     elif element == INT8:
-        _widen(simd.pointer(address, "int8"), rows, dim, block, stride)
+        _cast(simd.pointer(address, "int8"), rows, dim, block, stride)
         for row in range(rows):
             scale(block + row * stride, dim, scales[row])
     else:
-        _widen(simd.floats(address), rows, dim, block, stride)
+        _cast(simd.floats(address), rows, dim, block, stride)
 
 
 @compiled
-def _widen(source: Pointer, rows: int, dim: int, block: Pointer, stride: int) -> None:
+def _cast(source: Pointer, rows: int, dim: int, block: Pointer, stride: int) -> None:
     whole = dim - dim % WIDE
     for i in range(0, whole, WIDE):
         for row in range(rows):

@@ -8,15 +8,15 @@ reduction across lanes.
 import math
 
 from runtime.kernels.cpu import simd
-from runtime.kernels.cpu.attention.pages import Layer, Pool, read_block
-from runtime.kernels.cpu.jit import compiled, keep_apart, read_record
+from runtime.kernels.cpu.attention.pages import AttnFields, PoolFields, read_block
+from runtime.kernels.cpu.jit import compiled, noinline, read_record
 from runtime.kernels.cpu.simd import Pointer, Vector
 from runtime.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 
 
 @compiled
 def attend_tokens(
-    c: Layer,
+    c: AttnFields,
     scratch: int,
     pages: Pointer,
     head: int,
@@ -25,8 +25,8 @@ def attend_tokens(
     q: Pointer,
     out: Pointer,
 ) -> None:
-    """`q` and `out` point at this head's part of the first token, whose cache row is `past`."""
-    keep_apart()
+    """Attend for a run of tokens from cache row `past` on. `q` and `out` point at the first's."""
+    noinline()
     queries = simd.floats(scratch + c.queries)  # [panels, block_stride, PANEL]
     outputs = simd.floats(scratch + c.outputs)  # [panels, block_stride, PANEL]
     peaks, totals = simd.floats(scratch + c.peaks), simd.floats(scratch + c.totals)
@@ -50,7 +50,7 @@ def attend_tokens(
     while first < end:
         stop = min(first + c.block_keys, end)
         for pool, block in (c.keys, keys), (c.values, values):
-            read_block(read_record(Pool, pool), pages, head, first, stop, block, stride)
+            read_block(read_record(PoolFields, pool), pages, head, first, stop, block, stride)
         for lane in range(0, count, PANEL):
             visible = min(stop, past + (lane + PANEL - 1) // c.group + 1) - first
             if visible <= 0:
@@ -59,7 +59,7 @@ def attend_tokens(
             for key in range(max(0, past + lane // c.group + 1 - first), visible):
                 earlier = (first + key - past) * c.group - lane
                 row = scores + key * PANEL
-                simd.store(row, simd.hide_first(simd.load(row, PANEL), earlier))
+                simd.store(row, simd.mask_first(simd.load(row, PANEL), earlier))
             fade = _softmax(scores, visible, peaks + lane, totals + lane)
             _accumulate(c, values, visible, scores, fade, outputs + lane * stride)
         first = stop
@@ -73,9 +73,9 @@ def attend_tokens(
 
 
 @compiled
-def _score(c: Layer, keys: Pointer, count: int, queries: Pointer, scores: Pointer) -> None:
-    """The last tile may run past `count`; nothing reads those scores."""
-    keep_apart()
+def _score(c: AttnFields, keys: Pointer, count: int, queries: Pointer, scores: Pointer) -> None:
+    """Compute scores. The last tile may run past `count`; nothing reads those."""
+    noinline()
     for key in range(0, count, TILE_ROWS):
         tile, rows = simd.zero_tile(TILE_ROWS, PANEL), keys + key * c.block_stride
         for d in range(c.dim):
@@ -88,7 +88,7 @@ def _score(c: Layer, keys: Pointer, count: int, queries: Pointer, scores: Pointe
 @compiled
 def _softmax(scores: Pointer, count: int, peaks: Pointer, totals: Pointer) -> Vector:
     """Turn scores into weights, and return the factor by which earlier sums shrink."""
-    keep_apart()
+    noinline()
     peak = old = simd.load(peaks, PANEL)
     for key in range(count):
         peak = simd.maximum(peak, simd.load(scores + key * PANEL, PANEL))
@@ -105,10 +105,10 @@ def _softmax(scores: Pointer, count: int, peaks: Pointer, totals: Pointer) -> Ve
 
 @compiled
 def _accumulate(
-    c: Layer, values: Pointer, count: int, weights: Pointer, fade: Vector, outputs: Pointer
+    c: AttnFields, values: Pointer, count: int, weights: Pointer, fade: Vector, outputs: Pointer
 ) -> None:
-    """The last tile may run past dim, into padding."""
-    keep_apart()
+    """Add the weighted values to the outputs. The last tile may run past dim, into padding."""
+    noinline()
     for d in range(0, c.dim, TILE_ROWS):
         sums = outputs + d * PANEL
         tile = simd.add_products(simd.zero_tile(TILE_ROWS, PANEL), sums, PANEL, fade)

@@ -12,18 +12,18 @@ from runtime.kernels.cpu.attention.pages import (
     FLOAT16,
     FLOAT32,
     INT8,
-    Layer,
-    Pool,
+    AttnFields,
+    PoolFields,
     read_rows,
 )
 from runtime.kernels.cpu.attention.vectors import halves, load_panel
-from runtime.kernels.cpu.jit import compiled, keep_apart
+from runtime.kernels.cpu.jit import compiled, noinline
 from runtime.kernels.cpu.simd import Pointer
 from runtime.kernels.cpu.target import LANES, PANEL
 
 QUERIES = 4
 SPAN = 256  # keys in one item of work
-RUN = 16  # most rows in one go
+RUN = 16  # rows in one go, at most
 RUN_WORDS = 3  # in a list of runs: the address of the rows, that of their scales, and their count
 TILE_SCORES = SPAN * QUERIES + PANEL  # [keys, QUERIES], and room for a vector's overrun
 
@@ -31,9 +31,11 @@ _TWO_PANELS = 2 * PANEL
 
 
 @compiled
-def list_runs(pool: Pool, pages: Pointer, head: int, first: int, stop: int, runs: Pointer) -> int:
+def list_runs(
+    pool: PoolFields, pages: Pointer, head: int, first: int, stop: int, runs: Pointer
+) -> int:
     """Note where rows first:stop lie, and return the words that this took."""
-    keep_apart()
+    noinline()
     page, offset, words = first // pool.page_size, first % pool.page_size, 0
     while first < stop:
         count = min(RUN, pool.page_size - offset, stop - first)
@@ -49,11 +51,11 @@ def list_runs(pool: Pool, pages: Pointer, head: int, first: int, stop: int, runs
 
 @compiled
 def sweep(
-    c: Layer, scratch: int, element: int, start: int, stop: int, tiles: int, scoring: bool
+    c: AttnFields, scratch: int, element: int, start: int, stop: int, tiles: int, scoring: bool
 ) -> None:
     """Score the keys, or else add up the values. Their runs are words start:stop of the list.
     Queries and outputs are [tiles, panels, QUERIES, PANEL]."""
-    keep_apart()
+    noinline()
     runs, scores = simd.pointer(scratch + c.runs, "int64"), simd.floats(scratch + c.scores)
     vectors = simd.floats(scratch + (c.queries if scoring else c.outputs))
     step = -(-PANEL // tiles)  # each tile prefetches its share, so that memory is never idle
@@ -86,7 +88,7 @@ def sweep(
 
 @compiled
 def _use(scoring: bool, rows: Pointer, operands: tuple[Any, ...]) -> None:
-    keep_apart()
+    noinline()
     address, step, count, width, tiles, vectors, stride, scores = operands
     ahead = simd.pointer_like(address, rows)
     for _ in range(tiles):

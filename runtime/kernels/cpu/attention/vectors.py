@@ -6,23 +6,19 @@ from llvmlite import ir
 
 from runtime.kernels.cpu.simd import emit
 from runtime.kernels.cpu.simd.memory import read_vector
-from runtime.kernels.cpu.simd.primitive import I32, Place, primitive
+from runtime.kernels.cpu.simd.panels import step_halves
+from runtime.kernels.cpu.simd.primitive import IrPointer, primitive
 from runtime.kernels.cpu.target import LANES, PANEL
 
 TOP_LEVEL = 127
 
 
 @primitive
-def load_panel(b: ir.IRBuilder, p: Place) -> ir.Value:
-    """PANEL elements. Those of bfloat16 come `evens_first`, which takes no shuffle."""
+def load_panel(b: ir.IRBuilder, p: IrPointer) -> ir.Value:
+    """Load PANEL elements. Those of bfloat16 come `evens_first`, which takes no shuffle."""
     if p.element != "bfloat16":
         return read_vector(b, p, PANEL)
-    kind = ir.VectorType(I32, LANES)
-    words, n = (
-        b.load(b.bitcast(p.address, kind.as_pointer()), align=1),
-        partial(emit.constant, kind),
-    )
-    return emit.as_floats(b, emit.join(b, [b.shl(words, n(16)), b.and_(words, n(-(1 << 16)))]))
+    return emit.join(b, step_halves(b, p))
 
 
 @primitive
@@ -42,8 +38,8 @@ def interleave(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 @primitive
-def store_levels(b: ir.IRBuilder, p: Place, x: ir.Value) -> None:
-    """As int8 within the top level, rounded to nearest even. NaN becomes 0."""
+def store_levels(b: ir.IRBuilder, p: IrPointer, x: ir.Value) -> None:
+    """Store as int8, clamped to TOP_LEVEL and rounded to nearest even. NaN becomes 0."""
     f = partial(emit.constant, x.type)
     x = b.select(b.fcmp_unordered("uno", x, x), f(0.0), x)
     for beyond, bound in (">", f(TOP_LEVEL)), ("<", f(-TOP_LEVEL)):

@@ -18,30 +18,14 @@ _LN2_HEAD = 355 / 512  # few bits, so that its product with an exponent is exact
 
 
 @primitive
-def splat(b: ir.IRBuilder, x: ir.Value, width: int) -> ir.Value:
-    return emit.spread(b, x, width)
-
-
-@primitive
 def repeat(b: ir.IRBuilder, x: ir.Value, width: int) -> ir.Value:
-    """Copies of a narrower vector, end to end."""
+    """Repeat a shorter vector end to end."""
     return emit.join(b, [x] * (width // x.type.count))
 
 
 @primitive
-def fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
-    return emit.multiply_add(b, x, y, z)
-
-
-@primitive
-def maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """Gives y if either is NaN, which makes it one instruction on x86."""
-    return _maximum(b, x, y)
-
-
-@primitive
-def hide_first(b: ir.IRBuilder, x: ir.Value, count: ir.Value) -> ir.Value:
-    """Minus infinity in the lanes below `count`."""
+def mask_first(b: ir.IRBuilder, x: ir.Value, count: ir.Value) -> ir.Value:
+    """Put minus infinity in the lanes below `count`."""
     return b.select(emit.lanes_below(b, count, x.type.count), emit.constant(x.type, -math.inf), x)
 
 
@@ -56,17 +40,12 @@ def highest(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 @primitive
-def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """Within 3e-7 of the truth, relatively. Zero below -87, and constant above 87."""
-    return _exp(b, x)
-
-
-@primitive
 def times_sigmoid(b: ir.IRBuilder, x: ir.Value, gate: ir.Value) -> ir.Value:
     return b.fdiv(x, b.fadd(_exp(b, b.fneg(gate)), emit.constant(x.type, 1.0)))
 
 
 def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """Gives y if either is NaN, which makes it one instruction on x86."""
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
@@ -77,7 +56,8 @@ def _fold(b: ir.IRBuilder, x: ir.Value, merge: Callable[..., ir.Value]) -> ir.Va
 
 
 def _exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """2^n * e^r, where x = n ln 2 + r and r is small enough for a Taylor series."""
+    """Compute e^x within 3e-7, relatively: zero below -87, and constant above 87. It is 2^n * e^r,
+    where x = n ln 2 + r and r is small enough for a Taylor series."""
     f = partial(emit.constant, x.type)
     fma = partial(emit.multiply_add, b)
     x = b.select(b.fcmp_ordered("<", f(_EXP_RANGE), x), f(_EXP_RANGE), x)
@@ -92,6 +72,10 @@ def _exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     bits = emit.as_bits(b, shifted)
     scale = emit.as_floats(b, b.shl(bits, emit.constant(bits.type, 23)))
     return b.select(b.fcmp_ordered("<", x, f(-_EXP_RANGE)), f(0.0), b.fmul(series, scale))
+
+
+splat, fma = primitive(emit.spread), primitive(emit.multiply_add)
+maximum, exp = primitive(_maximum), primitive(_exp)
 
 
 def _define_operator(function: Any, instruction: Callable[..., ir.Value]) -> None:

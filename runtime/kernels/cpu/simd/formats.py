@@ -12,7 +12,7 @@ _INFINITY = 0x7F800000
 _BIAS_GAP = 127 - 15  # between the exponents of float32 and float16
 
 
-def widen(b: ir.IRBuilder, stored: ir.Value, element: str) -> ir.Value:
+def cast_to_float32(b: ir.IRBuilder, stored: ir.Value, element: str) -> ir.Value:
     if element == "float32":
         return stored
     if element == "int8":
@@ -21,17 +21,17 @@ def widen(b: ir.IRBuilder, stored: ir.Value, element: str) -> ir.Value:
         return b.fpext(b.bitcast(stored, like(stored, ir.HalfType())), like(stored, F32))
     bits = b.zext(stored, like(stored, I32))
     if element == "float16":
-        return _widen_float16(b, bits)
+        return _from_float16(b, bits)
     return as_floats(b, b.shl(bits, constant(bits.type, 16)))
 
 
-def narrow(b: ir.IRBuilder, x: ir.Value, element: str) -> ir.Value:
+def cast_from_float32(b: ir.IRBuilder, x: ir.Value, element: str) -> ir.Value:
     """Round to nearest, ties to even. NaN stays NaN."""
     if element == "float32":
         return x
     if element == "float16" and CONVERTS_FLOAT16:
         return b.bitcast(b.fptrunc(x, like(x, ir.HalfType())), like(x, I16))
-    bits = _narrow_float16(b, x) if element == "float16" else _drop_bits(b, as_bits(b, x), 16)
+    bits = _to_float16(b, x) if element == "float16" else _drop_bits(b, as_bits(b, x), 16)
     is_nan = b.fcmp_unordered("uno", x, x)
     return b.trunc(b.select(is_nan, constant(bits.type, 0x7FFF), bits), like(x, I16))
 
@@ -45,7 +45,7 @@ def _drop_bits(b: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
 # Without an instruction for float16, LLVM would call a library that the JIT does not link.
 
 
-def _widen_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+def _from_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     n = partial(constant, bits.type)
     size = b.and_(bits, n(0x7FFF))
     normal = b.add(b.shl(size, n(13)), n(_BIAS_GAP << 23))
@@ -56,7 +56,7 @@ def _widen_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return as_floats(b, b.or_(wide, b.shl(b.xor(bits, size), n(16))))
 
 
-def _narrow_float16(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _to_float16(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     bits = as_bits(b, x)
     n = partial(constant, bits.type)
     size = b.and_(bits, n(0x7FFFFFFF))

@@ -13,7 +13,7 @@ from runtime.kernels.cpu.simd.primitive import (
     ELEMENTS,
     I32,
     I64,
-    Place,
+    IrPointer,
     PointerType,
     primitive,
     unwrap,
@@ -22,32 +22,22 @@ from runtime.kernels.cpu.target import CACHE_LINE
 
 
 @primitive
-def pointer(b: ir.IRBuilder, address: ir.Value, element: str) -> Place:
-    return Place(b.inttoptr(address, ELEMENTS[element].as_pointer()), element)
+def pointer(b: ir.IRBuilder, address: ir.Value, element: str) -> IrPointer:
+    return IrPointer(b.inttoptr(address, ELEMENTS[element].as_pointer()), element)
 
 
 @primitive
-def pointer_like(b: ir.IRBuilder, address: ir.Value, p: Place) -> Place:
-    return Place(b.inttoptr(address, p.address.type), p.element)
+def pointer_like(b: ir.IRBuilder, address: ir.Value, p: IrPointer) -> IrPointer:
+    return IrPointer(b.inttoptr(address, p.address.type), p.element)
 
 
 @primitive
-def floats(b: ir.IRBuilder, address: ir.Value) -> Place:
-    return Place(b.inttoptr(address, ELEMENTS["float32"].as_pointer()), "float32")
+def floats(b: ir.IRBuilder, address: ir.Value) -> IrPointer:
+    return IrPointer(b.inttoptr(address, ELEMENTS["float32"].as_pointer()), "float32")
 
 
 @primitive
-def load(b: ir.IRBuilder, p: Place, width: int) -> ir.Value:
-    return read_vector(b, p, width)
-
-
-@primitive
-def store(b: ir.IRBuilder, p: Place, x: ir.Value) -> None:
-    write_vector(b, p, x)
-
-
-@primitive
-def load_first(b: ir.IRBuilder, p: Place, width: int, count: ir.Value) -> ir.Value:
+def load_first(b: ir.IRBuilder, p: IrPointer, width: int, count: ir.Value) -> ir.Value:
     """Like `load`, but lanes from `count` on are zero and their memory is not touched."""
     kind, address = _as_vector(b, p, width)
     with b.if_else(b.icmp_signed(">=", count, I64(width)), likely=True) as (whole, part):
@@ -60,14 +50,14 @@ def load_first(b: ir.IRBuilder, p: Place, width: int, count: ir.Value) -> ir.Val
     stored = b.phi(kind)
     stored.add_incoming(*full)
     stored.add_incoming(*some)
-    return formats.widen(b, stored, p.element)
+    return formats.cast_to_float32(b, stored, p.element)
 
 
 @primitive
-def store_first(b: ir.IRBuilder, p: Place, x: ir.Value, count: ir.Value) -> None:
+def store_first(b: ir.IRBuilder, p: IrPointer, x: ir.Value, count: ir.Value) -> None:
     """Like `store`, but only the lanes below `count`."""
     kind, address = _as_vector(b, p, x.type.count)
-    stored = formats.narrow(b, x, p.element)
+    stored = formats.cast_from_float32(b, x, p.element)
     # The branch pays: masked stores are slow on AMD cores, even with every lane on.
     with b.if_else(b.icmp_signed(">=", count, I64(kind.count)), likely=True) as (whole, part):
         with whole:
@@ -78,25 +68,19 @@ def store_first(b: ir.IRBuilder, p: Place, x: ir.Value, count: ir.Value) -> None
 
 
 @primitive
-def load_spaced(b: ir.IRBuilder, p: Place, stride: ir.Value, width: int) -> ir.Value:
+def load_spaced(b: ir.IRBuilder, p: IrPointer, stride: ir.Value, width: int) -> ir.Value:
     """Lane i is p[i * stride]."""
     return emit.join(b, [read_vector(b, p.row(b, lane, stride), 1) for lane in range(width)])
 
 
 @primitive
-def store_spaced(b: ir.IRBuilder, p: Place, stride: ir.Value, x: ir.Value) -> None:
+def store_spaced(b: ir.IRBuilder, p: IrPointer, stride: ir.Value, x: ir.Value) -> None:
     for lane in range(x.type.count):
         write_vector(b, p.row(b, lane, stride), emit.shuffle(b, x, x, [lane]))
 
 
 @primitive
-def prefetch(b: ir.IRBuilder, p: Place, count: int) -> None:
-    """Start reading `count` elements. Any address will do: a prefetch never faults."""
-    start_reading(b, p, count)
-
-
-@primitive
-def copy(b: ir.IRBuilder, target: Place, source: Place, count: ir.Value) -> None:
+def copy(b: ir.IRBuilder, target: IrPointer, source: IrPointer, count: ir.Value) -> None:
     """Copy `count` elements between ranges that may overlap."""
     start, stop = (b.ptrtoint(p.address, I64) for p in (source, source.at(b, count)))
     addresses = [b.bitcast(p.address, ELEMENTS["uint8"].as_pointer()) for p in (target, source)]
@@ -104,8 +88,9 @@ def copy(b: ir.IRBuilder, target: Place, source: Place, count: ir.Value) -> None
     emit.call(b, "llvm.memmove.p0.p0.i64", ir.VoidType(), *addresses, b.sub(stop, start), volatile)
 
 
-def start_reading(b: ir.IRBuilder, p: Place, count: int) -> None:
-    start = Place(b.bitcast(p.address, ELEMENTS["uint8"].as_pointer()), "uint8")
+def start_reading(b: ir.IRBuilder, p: IrPointer, count: int) -> None:
+    """Prefetch `count` elements. Any address will do: a prefetch never faults."""
+    start = IrPointer(b.bitcast(p.address, ELEMENTS["uint8"].as_pointer()), "uint8")
     size = 4 if p.element == "float32" else ELEMENTS[p.element].width // 8
     read, keep, data = I32(0), I32(3), I32(1)
     for offset in range(0, count * size, CACHE_LINE):
@@ -113,19 +98,22 @@ def start_reading(b: ir.IRBuilder, p: Place, count: int) -> None:
         emit.call(b, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 
 
-def read_stored(b: ir.IRBuilder, p: Place, width: int) -> ir.Value:
+def read_stored(b: ir.IRBuilder, p: IrPointer, width: int) -> ir.Value:
     return b.load(_as_vector(b, p, width)[1], align=1)
 
 
-def read_vector(b: ir.IRBuilder, p: Place, width: int) -> ir.Value:
-    return formats.widen(b, read_stored(b, p, width), p.element)
+def read_vector(b: ir.IRBuilder, p: IrPointer, width: int) -> ir.Value:
+    return formats.cast_to_float32(b, read_stored(b, p, width), p.element)
 
 
-def write_vector(b: ir.IRBuilder, p: Place, x: ir.Value) -> None:
-    b.store(formats.narrow(b, x, p.element), _as_vector(b, p, x.type.count)[1], align=1)
+def write_vector(b: ir.IRBuilder, p: IrPointer, x: ir.Value) -> None:
+    b.store(formats.cast_from_float32(b, x, p.element), _as_vector(b, p, x.type.count)[1], align=1)
 
 
-def _as_vector(b: ir.IRBuilder, p: Place, width: int) -> tuple[ir.VectorType, ir.Value]:
+load, store, prefetch = primitive(read_vector), primitive(write_vector), primitive(start_reading)
+
+
+def _as_vector(b: ir.IRBuilder, p: IrPointer, width: int) -> tuple[ir.VectorType, ir.Value]:
     kind = ir.VectorType(ELEMENTS[p.element], width)
     return kind, b.bitcast(p.address, kind.as_pointer())
 
@@ -134,7 +122,7 @@ def _masked(operation: str, kind: ir.VectorType) -> str:
     return f"llvm.masked.{operation}.v{kind.count}{kind.element.intrinsic_name}.p0"
 
 
-def _indexed(context: Any, b: ir.IRBuilder, call: Any, values: Any) -> Place:
+def _indexed(context: Any, b: ir.IRBuilder, call: Any, values: Any) -> IrPointer:
     p, index = (unwrap(context, b, call.args[i], values[i]) for i in range(2))
     return p.at(b, index)
 

@@ -13,7 +13,7 @@ _ROOT_HALF = 0x3F3504F3  # its bits
 
 @primitive
 def gumbel(b: ir.IRBuilder, first: ir.Value, key: ir.Value, key2: ir.Value, width: int) -> ir.Value:
-    """For the ids from `first` on."""
+    """Return the noise of the `width` token ids from `first` on."""
     words = ir.VectorType(I32, width)
     n, f = partial(emit.constant, words), partial(emit.constant, ir.VectorType(F32, width))
     first, *keys = (emit.spread(b, b.trunc(x, I32), width) for x in (first, key, key2))
@@ -32,7 +32,7 @@ def gumbel(b: ir.IRBuilder, first: ir.Value, key: ir.Value, key2: ir.Value, widt
 
 
 def _log(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """Of positive, normal x = 2^e * m, with m near 1: e ln 2 + 2 atanh((m - 1) / (m + 1))."""
+    """Take the log of normal x = 2^e * m > 0, m near 1, as e ln 2 + 2 atanh((m - 1) / (m + 1))."""
     bits, f = emit.as_bits(b, x), partial(emit.constant, x.type)
     n = partial(emit.constant, bits.type)
     exponent = b.ashr(b.sub(bits, n(_ROOT_HALF)), n(23))

@@ -1,6 +1,6 @@
 """Weight panels: PANEL output columns side by side, one step of depth after another.
 
-In bfloat16, columns c and c + LANES share a 32-bit word, so a shift widens the first half of a
+In bfloat16, columns c and c + LANES share a 32-bit word, so a shift casts the first half of a
 step and a mask the second. In int4 they share a byte, as its low and high two's complement halves.
 """
 
@@ -8,8 +8,8 @@ from llvmlite import ir
 
 from runtime.kernels.cpu.simd import emit, formats
 from runtime.kernels.cpu.simd.memory import read_stored, read_vector, start_reading, write_vector
-from runtime.kernels.cpu.simd.primitive import F32, I16, I32, I64, Place, primitive
-from runtime.kernels.cpu.simd.tiles import Rows
+from runtime.kernels.cpu.simd.primitive import F32, I16, I32, I64, IrPointer, primitive
+from runtime.kernels.cpu.simd.tiles import IrTile
 from runtime.kernels.cpu.target import LANES, PANEL
 
 GAINS = {"int8": (1.0, 1.0), "int4": (2.0**28, 1.0), "fp8": (2.0**-8, 2.0**-8)}
@@ -18,25 +18,31 @@ make up for it, and exactly so."""
 
 
 @primitive
-def step_size(b: ir.IRBuilder, p: Place) -> ir.Value:
+def step_size(b: ir.IRBuilder, p: IrPointer) -> ir.Value:
     """What to add to `p` for one step of depth."""
     return I64(_step_size(p))
 
 
 @primitive
-def load_step(b: ir.IRBuilder, p: Place) -> ir.Value:
-    return emit.join(b, _halves(b, p))
+def load_step(b: ir.IRBuilder, p: IrPointer) -> ir.Value:
+    return emit.join(b, step_halves(b, p))
 
 
 @primitive
 def add_steps(
-    b: ir.IRBuilder, tile: Rows, x: Place, depth: ir.Value, p: Place, stride: ir.Value, steps: int
-) -> Rows:
-    """Row r gains the inputs from x[r * depth] on times so many steps of as many panels, `stride`
-    apart, as the tile is wide."""
+    b: ir.IRBuilder,
+    tile: IrTile,
+    x: IrPointer,
+    depth: ir.Value,
+    p: IrPointer,
+    stride: ir.Value,
+    steps: int,
+) -> IrTile:
+    """Add to each row r of the tile the inputs from x[r * depth] on times `steps` steps of weights,
+    from as many panels, `stride` apart, as the tile is wide."""
     for step in range(steps):
         panels = _panels(b, p.at(b, I64(step * _step_size(p))), stride, tile)
-        weights = emit.join(b, [half for panel in panels for half in _halves(b, panel)])
+        weights = emit.join(b, [half for panel in panels for half in step_halves(b, panel)])
         inputs = [x.row(b, index, depth).at(b, I64(step)) for index in range(len(tile))]
         tile = [
             emit.multiply_add(b, b.load(each.address), weights, row)
@@ -46,15 +52,20 @@ def add_steps(
 
 
 @primitive
-def prefetch_panels(b: ir.IRBuilder, p: Place, stride: ir.Value, tile: Rows) -> None:
-    """Two steps of each of the tile's panels."""
+def prefetch_panels(b: ir.IRBuilder, p: IrPointer, stride: ir.Value, tile: IrTile) -> None:
+    """Prefetch two steps of each of the tile's panels."""
     for panel in _panels(b, p, stride, tile):
         start_reading(b, panel, 2 * _step_size(p))
 
 
 @primitive
 def add_scaled(
-    b: ir.IRBuilder, sums: Place, stride: ir.Value, tile: Rows, scales: Place, gap: ir.Value
+    b: ir.IRBuilder,
+    sums: IrPointer,
+    stride: ir.Value,
+    tile: IrTile,
+    scales: IrPointer,
+    gap: ir.Value,
 ) -> None:
     """The rows at `sums` gain `tile` times its columns' scales, whose panels are `gap` apart."""
     width = tile[0].type.count
@@ -64,17 +75,17 @@ def add_scaled(
         write_vector(b, target, emit.multiply_add(b, row, factors, read_vector(b, target, width)))
 
 
-def _step_size(p: Place) -> int:
+def _step_size(p: IrPointer) -> int:
     return LANES if p.element == "int4" else PANEL
 
 
-def _panels(b: ir.IRBuilder, p: Place, stride: ir.Value, tile: Rows) -> list[Place]:
+def _panels(b: ir.IRBuilder, p: IrPointer, stride: ir.Value, tile: IrTile) -> list[IrPointer]:
     return [p.row(b, index, stride) for index in range(tile[0].type.count // PANEL)]
 
 
-def _halves(b: ir.IRBuilder, p: Place) -> list[ir.Value]:
+def step_halves(b: ir.IRBuilder, p: IrPointer) -> list[ir.Value]:
     if p.element == "bfloat16":
-        words = emit.as_bits(b, read_vector(b, Place(p.address, "float32"), LANES))
+        words = emit.as_bits(b, read_vector(b, IrPointer(p.address, "float32"), LANES))
         low = b.shl(words, emit.constant(words.type, 16))
         high = b.and_(words, emit.constant(words.type, -(1 << 16)))
         return [emit.as_floats(b, half) for half in (low, high)]
@@ -88,5 +99,5 @@ def _halves(b: ir.IRBuilder, p: Place) -> list[ir.Value]:
         bits = b.sext(read_stored(b, p, PANEL), ir.VectorType(I16, PANEL))
         bits = b.and_(b.shl(bits, emit.constant(bits.type, 7)), emit.constant(bits.type, ~0x4000))
         halves = [emit.shuffle(b, bits, bits, range(at, at + LANES)) for at in (0, LANES)]
-        return [formats.widen(b, half, "float16") for half in halves]
+        return [formats.cast_to_float32(b, half, "float16") for half in halves]
     return [read_vector(b, p.at(b, I64(start)), LANES) for start in (0, LANES)]

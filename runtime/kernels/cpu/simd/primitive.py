@@ -30,12 +30,16 @@ ELEMENTS = {
 
 
 class PointerType(types.Type):
+    """The numba type of a raw pointer to one of the `ELEMENTS`."""
+
     def __init__(self, element: str) -> None:
         self.element = element
         super().__init__(f"{element}*")
 
 
 class VectorType(types.Type):
+    """The numba type of a float32 SIMD vector."""
+
     def __init__(self, width: int) -> None:
         self.width = width
         super().__init__(f"float32x{width}")
@@ -43,27 +47,31 @@ class VectorType(types.Type):
 
 @register_model(PointerType)
 class _PointerModel(models.PrimitiveModel):
+    """Tells numba to lower a `PointerType` to an LLVM pointer."""
+
     def __init__(self, manager: Any, kind: PointerType) -> None:
         super().__init__(manager, kind, ELEMENTS[kind.element].as_pointer())
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
+    """Tells numba to lower a `VectorType` to an LLVM vector."""
+
     def __init__(self, manager: Any, kind: VectorType) -> None:
         super().__init__(manager, kind, ir.VectorType(F32, kind.width))
 
 
 @dataclass(frozen=True)
-class Place:
-    """A pointer while code is being emitted. LLVM alone cannot tell the 16-bit formats apart."""
+class IrPointer:
+    """An LLVM pointer with its element type, as LLVM cannot tell the 16-bit formats apart."""
 
     address: ir.Value
     element: str
 
-    def at(self, b: ir.IRBuilder, index: ir.Value) -> "Place":
-        return Place(b.gep(self.address, [index]), self.element)
+    def at(self, b: ir.IRBuilder, index: ir.Value) -> "IrPointer":
+        return IrPointer(b.gep(self.address, [index]), self.element)
 
-    def row(self, b: ir.IRBuilder, row: int, stride: ir.Value) -> "Place":
+    def row(self, b: ir.IRBuilder, row: int, stride: ir.Value) -> "IrPointer":
         return self.at(b, b.mul(stride, I64(row)))
 
 
@@ -71,7 +79,7 @@ def primitive(emit: Callable[..., Any]) -> Any:
     """Make `emit(builder, *arguments)` callable from compiled code, without the builder.
 
     A parameter annotated `int` or `str` takes a compile-time constant. Other integers arrive as
-    i64, floats as float32, pointers as a `Place` and tiles as a list.
+    i64, floats as float32, pointers as a `IrPointer` and tiles as a list.
     """
     signature = inspect.signature(emit)
     constant = [p.annotation in (int, str) for p in signature.parameters.values()][1:]
@@ -87,7 +95,7 @@ def primitive(emit: Callable[..., Any]) -> Any:
         result = run(context, b, call.args, values)
         if isinstance(result, list):
             return context.make_tuple(b, call.return_type, result)
-        if isinstance(result, Place):
+        if isinstance(result, IrPointer):
             return result.address
         return context.get_dummy_value() if result is None else result
 
@@ -110,7 +118,7 @@ def primitive(emit: Callable[..., Any]) -> Any:
 
 def unwrap(context: Any, b: ir.IRBuilder, kind: Any, value: ir.Value) -> Any:
     if isinstance(kind, PointerType):
-        return Place(value, kind.element)
+        return IrPointer(value, kind.element)
     if isinstance(kind, types.UniTuple):
         return [b.extract_value(value, row) for row in range(kind.count)]
     if isinstance(kind, types.Integer):
@@ -123,7 +131,7 @@ def unwrap(context: Any, b: ir.IRBuilder, kind: Any, value: ir.Value) -> Any:
 def _kind_of(result: Any) -> Any:
     if result is None:
         return types.void
-    if isinstance(result, Place):
+    if isinstance(result, IrPointer):
         return PointerType(result.element)
     if isinstance(result, list):
         return types.UniTuple(_kind_of(result[0]), len(result))

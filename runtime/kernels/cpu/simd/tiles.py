@@ -6,34 +6,34 @@ from llvmlite import ir
 
 from runtime.kernels.cpu.simd import emit
 from runtime.kernels.cpu.simd.memory import read_vector, write_vector
-from runtime.kernels.cpu.simd.primitive import F32, I64, Place, primitive
+from runtime.kernels.cpu.simd.primitive import F32, I64, IrPointer, primitive
 
-Rows = list[ir.Value]
+IrTile = list[ir.Value]
 
 
 @primitive
-def zero_tile(b: ir.IRBuilder, rows: int, width: int) -> Rows:
+def zero_tile(b: ir.IRBuilder, rows: int, width: int) -> IrTile:
     return [emit.constant(ir.VectorType(F32, width), 0.0)] * rows
 
 
 @primitive
-def tile_width(b: ir.IRBuilder, tile: Rows) -> ir.Value:
+def tile_width(b: ir.IRBuilder, tile: IrTile) -> ir.Value:
     return I64(tile[0].type.count)
 
 
 @primitive
-def load_tile(b: ir.IRBuilder, p: Place, stride: ir.Value, rows: int, width: int) -> Rows:
+def load_tile(b: ir.IRBuilder, p: IrPointer, stride: ir.Value, rows: int, width: int) -> IrTile:
     return [read_vector(b, p.row(b, index, stride), width) for index in range(rows)]
 
 
 @primitive
-def store_tile(b: ir.IRBuilder, p: Place, stride: ir.Value, tile: Rows) -> None:
+def store_tile(b: ir.IRBuilder, p: IrPointer, stride: ir.Value, tile: IrTile) -> None:
     for index, row in enumerate(tile):
         write_vector(b, p.row(b, index, stride), row)
 
 
 @primitive
-def add_outer(b: ir.IRBuilder, tile: Rows, p: Place, stride: ir.Value, x: ir.Value) -> Rows:
+def add_outer(b: ir.IRBuilder, tile: IrTile, p: IrPointer, stride: ir.Value, x: ir.Value) -> IrTile:
     """Row r gains the scalar p[r * stride] times x."""
     return [
         emit.multiply_add(b, b.load(p.row(b, index, stride).address), x, row)
@@ -42,7 +42,9 @@ def add_outer(b: ir.IRBuilder, tile: Rows, p: Place, stride: ir.Value, x: ir.Val
 
 
 @primitive
-def add_products(b: ir.IRBuilder, tile: Rows, p: Place, stride: ir.Value, x: ir.Value) -> Rows:
+def add_products(
+    b: ir.IRBuilder, tile: IrTile, p: IrPointer, stride: ir.Value, x: ir.Value
+) -> IrTile:
     """Row r gains the vector at p + r * stride times x."""
     return [
         emit.multiply_add(b, read_vector(b, p.row(b, index, stride), x.type.count), x, row)
@@ -51,7 +53,7 @@ def add_products(b: ir.IRBuilder, tile: Rows, p: Place, stride: ir.Value, x: ir.
 
 
 @primitive
-def row_totals(b: ir.IRBuilder, tile: Rows) -> ir.Value:
+def row_totals(b: ir.IRBuilder, tile: IrTile) -> ir.Value:
     """Lane r is the sum of row r. There are 4, 8 or 16 rows."""
     width = tile[0].type.count
     groups = range(0, width, 4)

@@ -1,9 +1,10 @@
 """Paged attention. Short sequences take the decode kernels, in any batch."""
 
+import torch
 from torch import Tensor
 
 from runtime.kernels.interface import AttentionParams, Batch
-from runtime.kernels.triton.attention.cache import Cache
+from runtime.kernels.triton.attention.cache import KvCache
 from runtime.kernels.triton.attention.decode import decode
 from runtime.kernels.triton.attention.prefill import prefill
 from runtime.kernels.triton.attention.write import rotate_and_write
@@ -12,18 +13,13 @@ from runtime.kernels.triton.tiles import upload
 
 
 class PagedAttention:
-    def __init__(
-        self,
-        params: AttentionParams,
-        keys: Tensor,
-        values: Tensor,
-        key_scales: Tensor | None,
-        value_scales: Tensor | None,
-    ) -> None:
-        self._cache = Cache(keys, values, params.group, params.gated, key_scales, value_scales)
+    """One layer's attention over its paged KV cache, in Triton."""
+
+    def __init__(self, params: AttentionParams, cache: KvCache, device: torch.device) -> None:
+        self._cache = cache
         self._eps = params.eps
         self._norms = [
-            None if norm is None else upload(norm, keys.device)
+            None if norm is None else upload(norm, device)
             for norm in (params.q_norm, params.k_norm)
         ]
 

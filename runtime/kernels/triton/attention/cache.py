@@ -10,7 +10,9 @@ from runtime.kernels.interface import CACHE_OVERFLOW
 from runtime.kernels.triton.tiles import padded
 
 
-class Cache:
+class KvCache:
+    """One layer's paged keys and values, with the sizes and strides that Triton's kernels take."""
+
     def __init__(
         self,
         keys: Tensor,
@@ -33,6 +35,7 @@ class Cache:
             scale_strides = key_scales.stride()[:2]
             assert value_scales.stride()[:2] == scale_strides, "both lie in the same cells"
         self.arguments = (keys, values, *strides, key_scales, value_scales, *scale_strides)
+        self.sizes = {"GROUP": group, "PAGE": self.page_size, "DIM": self.dim, "WIDTH": self.width}
 
 
 @triton.jit
@@ -62,7 +65,7 @@ def attend(
     channel = tl.arange(0, WIDTH)[None, :]
     peak = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.full([ROWS], 0.0, tl.float32)
-    # Triton deals a product's rows out to the warps only if it is at least as tall as it is wide.
+    # Triton deals a matmul's rows out to the warps only if it is at least as tall as it is wide.
     # Otherwise every warp reads all the queries, so the values are taken in two halves.
     half = tl.arange(0, WIDTH // 2)[None, :]
     low = tl.full([ROWS, WIDTH // 2], 0.0, tl.float32)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.attention.cache import Cache, attend, gate_and_store
+from runtime.kernels.triton.attention.cache import KvCache, attend, gate_and_store
 from runtime.kernels.triton.ragged import longest_short
 from runtime.kernels.triton.tiles import cdiv
 
@@ -24,7 +24,7 @@ _MERGED_SPLITS = 16
 _MERGE_TILE = 4096
 
 
-def decode(cache: Cache, queries: Tensor, projected: Tensor, batch: Batch, out: Tensor) -> None:
+def decode(cache: KvCache, queries: Tensor, projected: Tensor, batch: Batch, out: Tensor) -> None:
     sequences, table_width = batch.pages.shape
     short = longest_short(batch)
     tiles = cdiv(short * cache.group, _QUERIES)
@@ -49,12 +49,9 @@ def decode(cache: Cache, queries: Tensor, projected: Tensor, batch: Batch, out: 
         table_width,
         short,
         SCALE=cache.scale,
-        GROUP=cache.group,
-        PAGE=cache.page_size,
-        DIM=cache.dim,
+        **cache.sizes,
         GRANULE=_GRANULE,
         ROWS=_QUERIES,
-        WIDTH=cache.width,
         KEYS=max(16, min(64, 16384 // (cache.width * queries.element_size()))),
         num_stages=3,
     )

@@ -5,11 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.attention.cache import Cache, attend, gate_and_store
+from runtime.kernels.triton.attention.cache import KvCache, attend, gate_and_store
 from runtime.kernels.triton.ragged import find_tile, longest_short, tile_count
 
 
-def prefill(cache: Cache, queries: Tensor, projected: Tensor, batch: Batch, out: Tensor) -> None:
+def prefill(cache: KvCache, queries: Tensor, projected: Tensor, batch: Batch, out: Tensor) -> None:
     rows, keys, warps = _tiling(cache.width, queries.element_size())
     _prefill[tile_count(batch, rows, cache.group), cache.heads](
         *cache.arguments,
@@ -24,11 +24,8 @@ def prefill(cache: Cache, queries: Tensor, projected: Tensor, batch: Batch, out:
         longest_short(batch),
         SCALE=cache.scale,
         GATED=cache.gated,
-        GROUP=cache.group,
-        PAGE=cache.page_size,
-        DIM=cache.dim,
+        **cache.sizes,
         ROWS=rows,
-        WIDTH=cache.width,
         KEYS=keys,
         num_warps=warps,
         num_stages=2,
@@ -36,7 +33,7 @@ def prefill(cache: Cache, queries: Tensor, projected: Tensor, batch: Batch, out:
 
 
 def _tiling(width: int, item_bytes: int) -> tuple[int, int, int]:
-    """Queries and keys in a tile, and warps, that fit the registers and sm_86's shared memory."""
+    """Choose a tile's queries, keys and warps, to fit the registers and sm_86's shared memory."""
     if width <= 32:
         return 128, 64, 8
     if item_bytes == 4:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.attention.cache import Cache
+from runtime.kernels.triton.attention.cache import KvCache
 from runtime.kernels.triton.ragged import find_sequences
 from runtime.kernels.triton.tiles import cdiv
 
@@ -13,17 +13,15 @@ _TILE = 2048
 
 
 def rotate_and_write(
-    cache: Cache,
+    cache: KvCache,
     projected: Tensor,
     batch: Batch,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """Returns the queries, as [tokens, heads * group * dim].
-
-    They get a buffer of their own, because a channel's partner is read by another thread.
-    """
+    """Write keys and values to the cache, and return the queries as [tokens, heads * group * dim].
+    They get a buffer of their own, because a channel's partner is read by another thread."""
     tokens = len(projected)
     queries = projected.new_empty(tokens, cache.heads * cache.group * cache.dim)
     rows = max(1, _TILE // cache.width)
@@ -45,12 +43,9 @@ def rotate_and_write(
         EPS=eps,
         OVERFLOW=cache.overflow,
         HALF=batch.cos.shape[1],
-        GROUP=cache.group,
+        **cache.sizes,
         PARTS=cache.parts,
-        PAGE=cache.page_size,
-        DIM=cache.dim,
         ROWS=rows,
-        WIDTH=cache.width,
         num_warps=8,
     )
     return queries
@@ -58,7 +53,7 @@ def rotate_and_write(
 
 @triton.jit
 def _quantize(x: tl.tensor) -> tuple:
-    """Float32 [rows, channels] as int8, and scales [rows, 1]: NaN for a row that is not finite."""
+    """Quantize [rows, channels] to int8 and scales [rows, 1], NaN for a row that is not finite."""
     # A GPU's maximum passes over NaN.
     greatest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)[:, None]
     scale = tl.where(greatest < float("inf"), tl.div_rn(greatest, 127.0), float("nan"))

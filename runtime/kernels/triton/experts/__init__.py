@@ -12,12 +12,14 @@ from runtime.kernels.interface import Allocate, ExpertParams, Matrix
 from runtime.kernels.triton.experts.matmul import grouped_matmul
 from runtime.kernels.triton.experts.routing import route, sort_pairs
 from runtime.kernels.triton.sums import add_up
-from runtime.kernels.triton.weights import Weights, tiling
+from runtime.kernels.triton.weights import DeviceWeights, tiling
 
 _MAX_PER_TILE = 64  # experts are small, and taller tiles would be mostly padding
 
 
 class GroupedExperts:
+    """A rank's experts of one layer in Triton, run as grouped matmuls."""
+
     def __init__(
         self,
         params: ExpertParams,
@@ -29,10 +31,10 @@ class GroupedExperts:
     ) -> None:
         params.sizes(gate, up, down)
         self._params = params
-        sizes = [Weights.size([gate, up], dtype), Weights.size([down], dtype)]
+        sizes = [DeviceWeights.size([gate, up], dtype), DeviceWeights.size([down], dtype)]
         first, second = allocate(sum(sizes)).split(sizes)
-        self._gate_and_up = Weights([gate, up], first, dtype)
-        self._down = Weights([down], second, dtype)
+        self._gate_and_up = DeviceWeights([gate, up], first, dtype)
+        self._down = DeviceWeights([down], second, dtype)
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
         params, own = self._params, len(self._params.own)

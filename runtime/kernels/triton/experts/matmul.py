@@ -5,11 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.triton.tiles import cdiv
-from runtime.kernels.triton.weights import Tiling, Weights, multiply
+from runtime.kernels.triton.weights import DeviceWeights, Tiling, multiply
 
 
 def grouped_matmul(
-    weights: Weights,
+    weights: DeviceWeights,
     experts: int,
     x: Tensor,
     chosen: Tensor,
@@ -18,7 +18,7 @@ def grouped_matmul(
     *,
     gated: bool,
 ) -> Tensor:
-    """A row for each pair, left unwritten for those of other ranks.
+    """Multiply each pair by its expert's matrix. The rows of other ranks' pairs stay unwritten.
 
     If `gated`, x has a row for each token, the weights are all gates and then all ups, and the
     result is silu(gate) * up. Otherwise x has a row for each pair.
@@ -74,7 +74,7 @@ def _grouped_matmul(
         return
     expert = tl.load(chosen + leading).to(tl.int64)
     pair = tl.load(sorted_pairs + tl.arange(0, TOKENS)).to(tl.int64)
-    # A gate's row and its up's are neighbours in the tile, so one product gives both.
+    # A gate's row and its up's are neighbours in the tile, so one matmul gives both.
     PARTS: tl.constexpr = 2 if GATED else 1
     first, index = tl.program_id(0) % row_tiles * (ROWS // PARTS), tl.arange(0, ROWS)
     row = expert * outputs + tl.minimum(first + index // PARTS, outputs - 1)

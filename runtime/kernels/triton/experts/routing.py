@@ -13,8 +13,8 @@ _PAIRS = 1024  # that the sort looks at in one go
 
 
 def route(params: ExpertParams, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Int32 experts, counted from this rank's first, and float32 shares, both [tokens, top_k].
-    Another rank's expert is given as one past the last, with a share of zero."""
+    """Choose int32 experts, counted from this rank's first, and float32 shares, both [tokens,
+    top_k]. Another rank's expert is given as one past the last, with a share of zero."""
     tokens, width = len(logits), padded(params.total)
     chosen = logits.new_empty(tokens, params.top_k, dtype=torch.int32)
     shares = logits.new_empty(tokens, params.top_k, dtype=torch.float32)
@@ -38,7 +38,7 @@ def route(params: ExpertParams, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sort_pairs(chosen: Tensor, own: int, tile: int) -> Tensor:
-    """[tiles, tile]: the pairs of one expert in ascending order, then -1. Some tiles are empty."""
+    """Sort pairs into [tiles, tile]: one expert's in ascending order, then -1; or all -1."""
     pairs = chosen.numel()
     order = chosen.new_empty(min(pairs, pairs // tile + own), tile)
     _sort_pairs[(own,)](chosen, order, pairs, len(order), tile, BLOCK=_PAIRS)
@@ -87,8 +87,8 @@ def _route(
 
 @triton.jit
 def _first_tile(expert: tl.tensor, earlier: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """From one expert to the next, both terms grow by at least the tiles that its pairs fill.
-    The first is the tighter in decode, where most experts have none."""
+    """Return an expert's first tile. From one expert to the next, both terms grow by at least the
+    tiles that its pairs fill. The first is the tighter in decode, where most experts have none."""
     return tl.minimum(earlier, earlier // tile + expert)
 
 

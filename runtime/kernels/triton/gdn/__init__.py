@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runtime.kernels.interface import Batch, GdnParams
 from runtime.kernels.triton.gdn.conv import convolve
-from runtime.kernels.triton.gdn.layer import Layer
+from runtime.kernels.triton.gdn.layer import GdnArgs
 from runtime.kernels.triton.gdn.output import gated_norm
 from runtime.kernels.triton.gdn.scan import scan
 from runtime.kernels.triton.gdn.solve import solve_chunks
@@ -19,8 +19,10 @@ from runtime.kernels.triton.ragged import may_have_single_tokens
 
 
 class GatedDeltaNet:
+    """One Gated DeltaNet layer over its pool of recurrent states, in Triton."""
+
     def __init__(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> None:
-        self._layer = Layer(params, recurrent, conv)
+        self._layer = GdnArgs(params, recurrent, conv)
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
         layer = self._layer

@@ -9,14 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.gdn.layer import Layer
+from runtime.kernels.triton.gdn.layer import GdnArgs
 from runtime.kernels.triton.ragged import find_tile, tentative_flags, tile_count
 from runtime.kernels.triton.tiles import cdiv, padded
 
 _WIDTH = 128
 
 
-def convolve(layer: Layer, projected: Tensor, batch: Batch) -> Tensor:
+def convolve(layer: GdnArgs, projected: Tensor, batch: Batch) -> Tensor:
     """Returns silu of the convolution, as [tokens, key heads, q | k | values]."""
     out = projected.new_empty(len(projected), layer.heads, layer.channels)
     history = layer.conv.shape[2]

@@ -8,7 +8,9 @@ from runtime.kernels.interface import GdnParams
 from runtime.kernels.triton.tiles import padded, upload
 
 
-class Layer:
+class GdnArgs:
+    """One Gated DeltaNet layer's sizes, weights and state pools, on the device."""
+
     def __init__(self, params: GdnParams, recurrent: Tensor, conv: Tensor) -> None:
         _, self.heads, self.group, self.key_dim, self.value_dim = recurrent.shape
         self.value_heads = self.heads * self.group
@@ -22,6 +24,7 @@ class Layer:
         self.dt_bias = upload(params.dt_bias, conv.device)
         self.norm = upload(params.norm, conv.device)
         self.eps = params.eps
+        self.sizes = {"GROUP": self.group, "KEY_DIM": self.key_dim, "CHANNELS": self.channels}
 
 
 @triton.jit
@@ -31,7 +34,7 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def unit(x: tl.tensor) -> tl.tensor:
-    """[rows, channels] -> float32 rows of length one."""
+    """Normalise the rows of [rows, channels] to length one, in float32."""
     wide = x.to(tl.float32)
     return wide * tl.rsqrt(tl.sum(wide * wide, 1) + 1e-6)[:, None]
 

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.triton.gdn.layer import Layer
+from runtime.kernels.triton.gdn.layer import GdnArgs
 from runtime.kernels.triton.tiles import cdiv, padded
 
 _TILE = 2048
 
 
-def gated_norm(layer: Layer, readouts: Tensor, projected: Tensor) -> Tensor:
+def gated_norm(layer: GdnArgs, readouts: Tensor, projected: Tensor) -> Tensor:
     out = projected.new_empty(len(projected), layer.value_heads * layer.value_dim)
     count, width = len(projected) * layer.value_heads, padded(layer.value_dim)
     rows = max(1, _TILE // width)

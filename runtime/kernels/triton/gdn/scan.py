@@ -5,15 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.gdn.layer import Layer, is_finite
-from runtime.kernels.triton.gdn.solve import CHUNK, Chunks
+from runtime.kernels.triton.gdn.layer import GdnArgs, is_finite
+from runtime.kernels.triton.gdn.solve import CHUNK, ChunkMatrices
 from runtime.kernels.triton.ragged import tentative_flags
 from runtime.kernels.triton.tiles import cdiv, padded
 
 _WIDTH = 32  # columns of the state that one program keeps in registers
 
 
-def scan(layer: Layer, convolved: Tensor, chunks: Chunks, batch: Batch, readouts: Tensor) -> None:
+def scan(
+    layer: GdnArgs, convolved: Tensor, chunks: ChunkMatrices, batch: Batch, readouts: Tensor
+) -> None:
     width = min(_WIDTH, padded(layer.value_dim))
     _scan[len(batch.past), layer.value_heads, cdiv(layer.value_dim, width)](
         layer.recurrent,
@@ -27,10 +29,8 @@ def scan(layer: Layer, convolved: Tensor, chunks: Chunks, batch: Batch, readouts
         batch.captures,
         *tentative_flags(batch),
         layer.heads,
-        GROUP=layer.group,
-        KEY_DIM=layer.key_dim,
+        **layer.sizes,
         VALUE_DIM=layer.value_dim,
-        CHANNELS=layer.channels,
         CHUNK=CHUNK,
         KEY_WIDTH=layer.key_width,
         WIDTH=width,
@@ -114,7 +114,7 @@ def _scan(
         rounded = state.to(k.dtype)
         error = (v.to(tl.float32) - decay * tl.dot(k, rounded, input_precision="ieee")).to(k.dtype)
         solve = tl.load(solver + square, live[:, None], 0.0)
-        # The products take zeros for what is not finite, or it would reach earlier tokens. Each
+        # The matmuls take zeros for what is not finite, or it would reach earlier tokens. Each
         # column is NaN from its first such token on, which is `broken`.
         sound = is_finite(error)
         u = tl.dot(solve, tl.where(sound, error, 0.0).to(k.dtype), input_precision="ieee")

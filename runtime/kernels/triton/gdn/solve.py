@@ -11,7 +11,7 @@ and reads out d * (q @ S) + P @ u, where P[i, j] = D[i, j] dot(q[i], k[j]) for j
 Each decay is the exponential of a sum over just its own tokens. A quotient of running products
 would overflow under strong decay, and a difference of running sums would lose its digits.
 
-A product would spread a NaN to earlier tokens, through the zeros above the diagonal. So k and A
+A matmul would spread a NaN to earlier tokens, through the zeros above the diagonal. So k and A
 hold zeros in its place, and it travels in the token's log decay or beta, which reach only that
 token and later ones.
 """
@@ -24,24 +24,26 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.gdn.layer import Layer, is_finite, load_gates, unit
+from runtime.kernels.triton.gdn.layer import GdnArgs, is_finite, load_gates, unit
 from runtime.kernels.triton.ragged import find_tile, tile_count
 
 CHUNK = 32
 
 
-class Chunks(NamedTuple):
-    """Each token's row of its chunk's matrices."""
+class ChunkMatrices(NamedTuple):
+    """The per-chunk matrices of Gated DeltaNet's chunked prefill, a row for each token."""
 
     solver: Tensor  # [tokens, value heads, CHUNK]: inverse(I + A) * beta
     reader: Tensor  # [tokens, value heads, CHUNK]: P
     log_decays: Tensor  # [tokens, value heads] float32: each token's own
 
 
-def solve_chunks(layer: Layer, convolved: Tensor, projected: Tensor, batch: Batch) -> Chunks:
-    """Also normalises q and k within `convolved`. Skips sequences of one token."""
+def solve_chunks(
+    layer: GdnArgs, convolved: Tensor, projected: Tensor, batch: Batch
+) -> ChunkMatrices:
+    """Compute the matrices and normalise q and k in `convolved`. Skips one-token sequences."""
     shape = len(convolved), layer.value_heads
-    chunks = Chunks(
+    chunks = ChunkMatrices(
         convolved.new_empty(*shape, CHUNK),
         convolved.new_empty(*shape, CHUNK),
         convolved.new_empty(shape, dtype=torch.float32),
@@ -56,9 +58,7 @@ def solve_chunks(layer: Layer, convolved: Tensor, projected: Tensor, batch: Batc
         len(batch.past),
         SCALE=layer.key_dim**-0.5,
         PRECISION="ieee" if convolved.dtype == torch.float32 else "tf32x3",
-        GROUP=layer.group,
-        KEY_DIM=layer.key_dim,
-        CHANNELS=layer.channels,
+        **layer.sizes,
         COLUMNS=layer.columns,
         CHUNK=CHUNK,
         LEVELS=CHUNK.bit_length() - 1,
@@ -124,7 +124,7 @@ def _solve(
         a = beta[:, None] * decay * kk
         a = tl.where((j < i) & is_finite(a), a, 0.0)
         # Each level joins the inverses of neighbouring diagonal blocks. A power series would take
-        # as many products, but its terms grow huge when keys repeat.
+        # as many matmuls, but its terms grow huge when keys repeat.
         inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -a, 0.0))
         for level in range(1, LEVELS):
             link = tl.where((i ^ j) >> level == 1, a, 0.0)

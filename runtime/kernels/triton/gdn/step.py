@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.interface import Batch
-from runtime.kernels.triton.gdn.layer import Layer, load_gates, unit
+from runtime.kernels.triton.gdn.layer import GdnArgs, load_gates, unit
 from runtime.kernels.triton.tiles import cdiv, padded
 
 _TILE = 4096
 
 
 def step(
-    layer: Layer, convolved: Tensor, projected: Tensor, batch: Batch, readouts: Tensor
+    layer: GdnArgs, convolved: Tensor, projected: Tensor, batch: Batch, readouts: Tensor
 ) -> None:
     # The state's columns are independent: a large head is cut up, and small ones share a program.
     width = min(padded(layer.value_dim), max(1, _TILE // layer.key_width))
@@ -31,10 +31,8 @@ def step(
         batch.captures,
         layer.heads,
         SCALE=layer.key_dim**-0.5,
-        GROUP=layer.group,
-        KEY_DIM=layer.key_dim,
+        **layer.sizes,
         VALUE_DIM=layer.value_dim,
-        CHANNELS=layer.channels,
         COLUMNS=layer.columns,
         HEADS=heads,
         KEY_WIDTH=layer.key_width,

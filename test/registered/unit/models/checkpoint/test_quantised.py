@@ -1,4 +1,4 @@
-"""Checkpoints that the compressed-tensors library wrote, against its own widening of them."""
+"""Checkpoints that the compressed-tensors library wrote, against its own dequantisation of them."""
 
 import json
 import shutil

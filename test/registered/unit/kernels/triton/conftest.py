@@ -18,7 +18,7 @@ def run_script():
         pytest.skip("triton is not installed")
 
     def run(name, *arguments, interpret):
-        paths = [str(HERE.parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(HERE.parents[4]), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": os.pathsep.join(paths)}
         command = [sys.executable, HERE / name, *arguments]
         done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)

@@ -51,7 +51,7 @@ def test_products_match_the_reference_for_every_tile_height(
             assert torch.equal(tuned(x[-rows:]), together[-rows:])
 
 
-def test_panels_too_deep_to_widen_first_give_the_same_product(cpu, reference, make_matrix):
+def test_panels_too_deep_to_cast_first_give_the_same_result(cpu, reference, make_matrix):
     matrix, x = make_matrix(9, 8256, Format("int4", 64, offsets=True)), torch.randn(40, 8256)
     assert_close(cpu.linear(matrix)(x), reference.linear(matrix)(x), atol=1e-5, rtol=1e-5)
 
@@ -85,7 +85,7 @@ def test_values_and_scales_are_read_from_the_allocated_bytes(cpu, reference, mak
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"),
+    ("change", "message"),
     [
         ({"scales": None}, "need scales"),
         ({"weight": torch.ones(4, 32)}, "take no scales"),
@@ -96,7 +96,7 @@ def test_values_and_scales_are_read_from_the_allocated_bytes(cpu, reference, mak
         ({"scales": torch.ones(4, 1)}, "share a format"),
     ],
 )
-def test_parts_that_do_not_fit_together_are_refused(cpu, make_matrix, change, complaint):
+def test_parts_that_do_not_fit_together_are_refused(cpu, make_matrix, change, message):
     matrix = make_matrix(4, 32, Format("int8", 16))
-    with pytest.raises(ValueError, match=complaint):
+    with pytest.raises(ValueError, match=message):
         cpu.swiglu(matrix, replace(matrix, **change))

@@ -112,7 +112,7 @@ def test_importing_and_precompiling_start_no_thread():
         "from runtime.distributed.world import precompile; precompile();"
         "assert psutil.Process().num_threads() == before"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[4])
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[5])
 
 
 def test_compiling_needs_no_writable_folder(monkeypatch):

@@ -15,7 +15,7 @@ from runtime.kernels.cpu import CpuKernels, target
 from runtime.kernels.interface import Matrix
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[3]
+ROOT = HERE.parents[4]
 
 # LLVM is set up for the real CPU first, and only the kernels are told of AVX-512. It then splits
 # their 16-lane vectors into what this CPU has.
