@@ -229,7 +229,7 @@ class SimRanks:
             for chunk, sample in zip(sampling, samples, strict=True)
             if chunk.propose
         ]
-        relevance = self._score_tokens(works[0].skim)
+        relevance = self._score_tokens(works[0].score_tokens)
         return [
             StepResult(
                 plan.step,

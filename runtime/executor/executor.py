@@ -212,10 +212,10 @@ class Executor:
             self._canary.record("state", [restore.target], work.phase)
 
     def _score_tokens(self, work: StepWork) -> Download | None:
-        if work.skim is None:
+        if work.score_tokens is None:
             return None
         assert self._token_scorer is not None
-        relevance = self._token_scorer.run(work.skim)
+        relevance = self._token_scorer.run(work.score_tokens)
         return None if relevance is None else self._relevance.start(relevance)
 
     def _forward(self, step: _LaunchedStep) -> None:

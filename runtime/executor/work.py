@@ -111,7 +111,7 @@ class StepWork:
     transfers: list[MoveWork] = field(default_factory=list)
     loads: list[LoadWork] = field(default_factory=list)
     restores: list[AnchorRestore] = field(default_factory=list)
-    skim: ScoreTokens | None = None
+    score_tokens: ScoreTokens | None = None
     chunks: list[Chunk] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
 

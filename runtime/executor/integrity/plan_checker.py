@@ -82,7 +82,7 @@ class PlanChecker:
                 case ops.LoadPrefetch():
                     self._load(operation)
                 case ops.ScoreTokens():
-                    work.skim = operation
+                    work.score_tokens = operation
                 case ops.SkipTokens():
                     self._skip(operation)
                 case _:

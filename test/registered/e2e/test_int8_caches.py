@@ -105,8 +105,8 @@ def test_another_layout_and_chunking_give_the_same_answers_from_the_store(writte
 def test_entries_of_another_dtype_are_a_miss(written, hybrid, dtypes, pages):
     config = parse_config(f"--model {hybrid} {FLAGS} {dtypes}".split())
     store = open_store(find_job(replace(config, hicache_storage=str(written[0]))))
-    trail = store.trail(TokenPrefix("", array("i", PROMPTS[-1][:96]).tobytes()))
-    assert (store.reach(trail, 0), store.last_anchor(trail, 0, 6)) == (pages, pages)
+    keys = store.prefix_keys(TokenPrefix("", array("i", PROMPTS[-1][:96]).tobytes()))
+    assert (store.reach(keys, 0), store.last_anchor(keys, 0, 6)) == (pages, pages)
 
 
 @pytest.mark.soak

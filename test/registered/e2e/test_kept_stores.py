@@ -44,10 +44,10 @@ def test_every_entry_is_still_found_and_sound(name, tmp_path):
     store, read = open_store(find_job(config)), 0
     for salt, prompt in prompts(name).items():
         pages = len(prompt) // PAGE
-        trail = store.trail(TokenPrefix(salt, array("i", prompt[: pages * PAGE]).tobytes()))
-        assert store.reach(trail, 0) == store.last_anchor(trail, 0, pages) == pages
-        read += len(store.read(trail, "kv", range(1, pages + 1)))
-        read += len(store.read(trail, "state", range(pages, pages + 1)))
+        keys = store.prefix_keys(TokenPrefix(salt, array("i", prompt[: pages * PAGE]).tobytes()))
+        assert store.reach(keys, 0) == store.last_anchor(keys, 0, pages) == pages
+        read += len(store.read(keys, "kv", range(1, pages + 1)))
+        read += len(store.read(keys, "state", range(pages, pages + 1)))
     assert read == len(stored_entries(HERE / name / "store")) == 6
 
 
