@@ -170,7 +170,7 @@ class Engine:
                     answers[at] = await self._whole(kind, data)
                 done()
 
-        # Twice what can run, so that the next prompts are waiting when a seat comes free.
+        # Twice what can run, so that the next prompts are waiting when a place comes free.
         count = min(len(encoded), 2 * self._frontend.facts.max_running_requests)
         workers = [asyncio.create_task(work()) for _ in range(count)]
         try:

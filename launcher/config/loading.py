@@ -27,7 +27,7 @@ FIELDS: Mapping[str, Field] = {
     for spelling in (flag_name(each.name), *each.metadata["flag"].aliases)
 }
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _NAME = re.compile(r"[\w.-]*?api[-_]?key|[\w.-]*", re.IGNORECASE)
 _SWALLOWED_KEY = re.compile(r"\s[\w-]*api[-_]key[\s:=]")
 _SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True)
@@ -160,10 +160,10 @@ def _read(path: Path) -> Iterator[_Entry]:
     """Scalars stay text, so that the flag and not YAML decides what `off` or `0123` is."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise BootError(f"cannot read {path}: {error.strerror}; check {CONFIG}") from None
-    if len(data) > _MOST_BYTES:
+    if len(data) > _MAX_BYTES:
         raise BootError(f"{path} is larger than 1 MiB; give {CONFIG} a YAML file of flags")
     try:
         root = yaml.compose(data, yaml.SafeLoader)

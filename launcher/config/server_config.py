@@ -31,8 +31,8 @@ class Flag:
     help: str
     aliases: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()
-    least: float | None = None
-    most: float | None = None
+    min: float | None = None
+    max: float | None = None
 
 
 def _flag(default: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,16 +70,16 @@ class ServerConfig:
         _MODEL,
         "most tokens in one request; by default the model's",
         ("--max-model-len",),
-        least=2,
+        min=2,
     )
 
     pp: int = _flag(
-        1, _LAYOUT, "stages that prefill", ("--pp-size", "--pipeline-parallel-size"), least=1
+        1, _LAYOUT, "stages that prefill", ("--pp-size", "--pipeline-parallel-size"), min=1
     )
     tp: int = _flag(
-        1, _LAYOUT, "ranks in each of them", ("--tp-size", "--tensor-parallel-size"), least=1
+        1, _LAYOUT, "ranks in each of them", ("--tp-size", "--tensor-parallel-size"), min=1
     )
-    decode_pp: int = _flag(1, _LAYOUT, "stages that the same ranks decode as", least=1)
+    decode_pp: int = _flag(1, _LAYOUT, "stages that the same ranks decode as", min=1)
     pp_layer_partition: tuple[int, ...] | None = _flag(
         None, _LAYOUT, "layers in each prefill stage, such as 14,16; by default balanced"
     )
@@ -95,23 +95,21 @@ class ServerConfig:
         choices=("auto", "resident", "swap"),
     )
     max_decode_stall: float = _flag(
-        2.0, _LAYOUT, "seconds for which streams wait for others' prefill", least=0
+        2.0, _LAYOUT, "seconds for which streams wait for others' prefill", min=0
     )
 
     chunked_prefill_size: int = _flag(
-        512, _MEMORY, "most prompt tokens in one step; -1 for no limit", least=-1
+        512, _MEMORY, "most prompt tokens in one step; -1 for no limit", min=-1
     )
-    page_size: int = _flag(
-        16, _MEMORY, "tokens in a KV page", ("--block-size",), least=1, most=1024
-    )
+    page_size: int = _flag(16, _MEMORY, "tokens in a KV page", ("--block-size",), min=1, max=1024)
     max_total_tokens: int | None = _flag(
-        None, _MEMORY, "tokens in the KV pool; by default sized from free memory", least=2
+        None, _MEMORY, "tokens in the KV pool; by default sized from free memory", min=2
     )
     max_mamba_cache_size: int | None = _flag(
         None,
         _MEMORY,
         "memory for running requests' states and anchors, in float32 slots; by default likewise",
-        least=1,
+        min=1,
     )
     kv_cache_dtype: str = _flag(
         "auto", _MEMORY, "of the KV cache; auto follows --dtype", choices=("auto", "int8")
@@ -126,17 +124,17 @@ class ServerConfig:
         0.85,
         _MEMORY,
         "share of a GPU, or of a host's free memory, for weights and pools",
-        least=0,
-        most=1,
+        min=0,
+        max=1,
     )
     max_running_requests: int | None = _flag(
         None,
         _MEMORY,
         f"requests that run at once; by default up to {_DEFAULT_RUNNING}, as memory allows",
         ("--max-num-seqs",),
-        least=1,
+        min=1,
     )
-    max_queued_requests: int = _flag(1024, _MEMORY, "requests that wait; more get a 429", least=0)
+    max_queued_requests: int = _flag(1024, _MEMORY, "requests that wait; more get a 429", min=0)
     disable_radix_cache: bool = _flag(
         False, _MEMORY, "compute every prompt from its start", ("--no-enable-prefix-caching",)
     )
@@ -149,22 +147,22 @@ class ServerConfig:
         "draft by look-up in the request's own tokens, or with the checkpoint's draft head",
         choices=tuple(DRAFTERS),
     )
-    # `most` is the kernels' MAX_TENTATIVE, and to import that would import torch.
+    # `max` is the kernels' MAX_TENTATIVE, and to import that would import torch.
     speculative_num_draft_tokens: int = _flag(
-        8, _DRAFTS, "most tokens that a step verifies, the certain one included", least=2, most=16
+        8, _DRAFTS, "most tokens that a step verifies, the certain one included", min=2, max=16
     )
     sparse_prefill_draft: str | None = _flag(
         None, _DRAFTS, "a small model that chooses which parts of a long prompt to prefill"
     )
     sparse_prefill_keep: float = _flag(
-        0.3, _DRAFTS, "the share of the uncached prompt to keep", least=0, most=1
+        0.3, _DRAFTS, "the share of the uncached prompt to keep", min=0, max=1
     )
     sparse_prefill_threshold: int = _flag(
-        2048, _DRAFTS, "uncached tokens from which a prompt is prefilled sparsely", least=1
+        2048, _DRAFTS, "uncached tokens from which a prompt is prefilled sparsely", min=1
     )
 
     hicache_size: float | None = _flag(
-        None, _STORE, "GB of the launcher's memory for pages and anchors", least=0
+        None, _STORE, "GB of the launcher's memory for pages and anchors", min=0
     )
     enable_hierarchical_cache: bool = _flag(
         False, _STORE, f"the same as --hicache-size {_DEFAULT_HICACHE_GB:g}"
@@ -172,7 +170,7 @@ class ServerConfig:
     hicache_storage: str | None = _flag(
         None, _STORE, "a directory on the launcher's machine, or redis://HOST:PORT"
     )
-    hicache_storage_size: float = _flag(32.0, _STORE, "GB that it may hold", least=0)
+    hicache_storage_size: float = _flag(32.0, _STORE, "GB that it may hold", min=0)
 
     chat_template: str | None = _flag(None, _CHAT, "a Jinja file; by default the checkpoint's")
     # The parsers' names are those of runtime/api/chat/dialect.py, which is slow to import.
@@ -190,7 +188,7 @@ class ServerConfig:
     )
 
     host: str = _flag("127.0.0.1", _HTTP, "the address to listen on")
-    port: int = _flag(30000, _HTTP, "0 picks a free one", least=0, most=65535)
+    port: int = _flag(30000, _HTTP, "0 picks a free one", min=0, max=65535)
     served_model_name: str | None = _flag(None, _HTTP, "by default, --model")
     api_key: str | None = _flag(None, _HTTP, "clients must send this key")
     admin_api_key: str | None = _flag(None, _HTTP, "routes that change the server need this one")
@@ -201,10 +199,10 @@ class ServerConfig:
         None, _HTTP, "further Host names for a loopback listener without --api-key; * for all"
     )
     watchdog_timeout: float = _flag(
-        300.0, _HTTP, "seconds without progress after which the ranks are restarted", least=1
+        300.0, _HTTP, "seconds without progress after which the ranks are restarted", min=1
     )
     drain_timeout: float = _flag(
-        30.0, _HTTP, "seconds that open requests get to finish after SIGTERM", least=0
+        30.0, _HTTP, "seconds that open requests get to finish after SIGTERM", min=0
     )
     log_level: str = _flag(
         "info", _HTTP, "the markers need info", choices=("debug", "info", "warning", "error")
@@ -215,9 +213,9 @@ class ServerConfig:
         None, _CLUSTER, "run the ranks on this Ray cluster: its head's HOST:PORT, or auto"
     )
     nnodes: int = _flag(
-        1, _CLUSTER, "without Ray: launchers, which all need FLIPSERVE_CLUSTER_TOKEN", least=1
+        1, _CLUSTER, "without Ray: launchers, which all need FLIPSERVE_CLUSTER_TOKEN", min=1
     )
-    node_rank: int = _flag(0, _CLUSTER, "this launcher's number; node 0 serves HTTP", least=0)
+    node_rank: int = _flag(0, _CLUSTER, "this launcher's number; node 0 serves HTTP", min=0)
     dist_init_addr: str | None = _flag(
         None, _CLUSTER, "HOST:PORT at which the others find node 0", ("--nccl-init-addr",)
     )
@@ -374,7 +372,7 @@ def split_address(name: str, text: str) -> tuple[str, int]:
 def _check(name: str, value: Any, flag: Flag) -> None:
     if flag.choices and value not in flag.choices:
         raise BootError(f"{name} {value} is not supported; choose from {', '.join(flag.choices)}")
-    if flag.least is not None and not (isfinite(value) and value >= flag.least):
-        raise BootError(f"{name} is {value}; give a number of at least {flag.least}")
-    if flag.most is not None and value > flag.most:
-        raise BootError(f"{name} is {value}; give a number of at most {flag.most}")
+    if flag.min is not None and not (isfinite(value) and value >= flag.min):
+        raise BootError(f"{name} is {value}; give a number of at least {flag.min}")
+    if flag.max is not None and value > flag.max:
+        raise BootError(f"{name} is {value}; give a number of at most {flag.max}")

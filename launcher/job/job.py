@@ -98,7 +98,7 @@ class Job:
 
     @property
     def max_scored_tokens(self) -> int:
-        """The longest prompt that the skimmer scores."""
+        """The longest prompt that the scorer scores."""
         assert self.scorer_job is not None
         pooled = self.config.max_total_tokens or self.context_length
         own = self.scorer_job.checkpoint.spec.window or self.scorer_job.context_length

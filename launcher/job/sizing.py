@@ -65,12 +65,12 @@ def weight_bytes(job: Job, ranks: Sequence[int], swapped: float = 0.0, gpu: bool
 
 def scorer_bytes(job: Job, memory: DeviceMemory) -> int:
     """Sparse prefill's model: its weights, and the pages and the slot of one prompt."""
-    if (skimmer := job.scorer_job) is None:
+    if (scorer := job.scorer_job) is None:
         return 0
-    pages = -(-job.max_scored_tokens // skimmer.config.page_size)
-    blocks = _block_bytes(skimmer, memory)
+    pages = -(-job.max_scored_tokens // scorer.config.page_size)
+    blocks = _block_bytes(scorer, memory)
     pools = sum(each * (pages if pool == "kv" else 1) for pool, each in blocks.items())
-    return weight_bytes(skimmer, memory.ranks, gpu=memory.gpu) + pools
+    return weight_bytes(scorer, memory.ranks, gpu=memory.gpu) + pools
 
 
 def pinned_bytes(job: Job, ranks: Sequence[int], swapped: float, gpu: bool = False) -> int:
@@ -111,8 +111,8 @@ def make_settings(job: Job, memories: Sequence[DeviceMemory]) -> SchedulerSettin
         )
     gpu, speculation, sparse = memories[0].gpu, None, None
     if config.speculative_algorithm:
-        most = config.speculative_num_draft_tokens - 1
-        speculation = SpeculationSettings(config.speculative_algorithm, most, _BALANCE[gpu])
+        maximum = config.speculative_num_draft_tokens - 1
+        speculation = SpeculationSettings(config.speculative_algorithm, maximum, _BALANCE[gpu])
     if job.scorer_job is not None:
         keep, threshold = config.sparse_prefill_keep, config.sparse_prefill_threshold
         sparse = SparseSettings(keep, threshold, job.max_scored_tokens)
@@ -141,11 +141,11 @@ def _capacities(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
     available = weights + memory.free - margin
     budget = min(int(memory.total * config.mem_fraction_static), available)
 
-    def affordable(pool: Pool, room: int, least: int, most: int) -> int:
+    def affordable(pool: Pool, room: int, minimum: int, maximum: int) -> int:
         each = max(1, cost[pool])
         if not memory.gpu:
-            most = min(most, max(least, _CPU_POOL_BYTES // each))
-        return max(1, min(most, room // each - 1))  # one more is the scratch
+            maximum = min(maximum, max(minimum, _CPU_POOL_BYTES // each))
+        return max(1, min(maximum, room // each - 1))  # one more is the scratch
 
     capacities: dict[Pool, int] = {}
     room = budget - weights
@@ -227,9 +227,9 @@ def _divide_slots(job: Job, slots: int) -> dict[Pool, int]:
     of those without which fewer requests would run than were asked for."""
     if "anchor" not in job.shapes:
         return {"state": slots}
-    most = job.config.running_limit * _RUNNING_SLOTS + _SHARED_SLOTS
+    maximum = job.config.running_limit * _RUNNING_SLOTS + _SHARED_SLOTS
     asked = min(job.config.max_running_requests or 0, slots - 1)
-    running = min(most, max(asked, -(-slots // 2)))
+    running = min(maximum, max(asked, -(-slots // 2)))
     spare = (slots - running) * job.shapes["state"].cell_bytes
     anchors = spare // job.shapes["anchor"].cell_bytes - 1  # one more is the scratch
     return {"state": running, "anchor": max(1, anchors)}

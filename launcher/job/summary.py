@@ -1,14 +1,15 @@
-"""Describes a booted server, for its log and its `/phase` route."""
+"""Describes a server for its log and its `/phase` route: layouts, ranks and unused flags."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.config.server_config import ServerConfig, flag_name
 from launcher.job.job import Job
 from launcher.logs import format_bytes
 from runtime.layout import Layout
 from runtime.protocol.messages import Ready
 
-_ROLES = {"pp": "prefill layout", "tp": "decode layout"}
+ROLES = {"pp": "prefill layout", "tp": "decode layout"}
 
 
 def describe_layout(layout: Layout) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def describe_layout(layout: Layout) -> dict[str, Any]:
 
 def boot_summary(job: Job, ready: Ready) -> Iterator[str]:
     for phase, layout in job.layouts.items():
-        role = _ROLES[phase] if len(job.layouts) > 1 else "only layout"
+        role = ROLES[phase] if len(job.layouts) > 1 else "only layout"
         stages = " | ".join(
             f"layers {_span(stage['layers'])} on rank {_span(stage['ranks'])}{_ratio(stage)}"
             for stage in describe_layout(layout)["stages"]
@@ -60,3 +61,25 @@ def _ratio(stage: dict[str, Any]) -> str:
 
 def _span(numbers: list[int]) -> str:
     return str(numbers[0]) if numbers[0] == numbers[-1] else f"{numbers[0]}-{numbers[-1]}"
+
+
+def unused_flags(job: Job) -> Iterator[str]:
+    """Warn of valid flags that have nothing to act on with this model or layout. They are no error,
+    so that one script can serve many models. `ServerConfig` refuses those that could never act."""
+    config, causes = job.config, {}
+    if config.nnodes == 1:
+        causes["dist_init_addr"] = "--nnodes is 1, so all ranks run on this host"
+    if config.ranks == 1:
+        causes["rank_weights"] = "there is one rank"
+    if config.disable_radix_cache:
+        causes["anchor_dtype"] = "--disable-radix-cache leaves no anchors"
+    if "state" not in job.shapes:
+        dense = "the model has no recurrent state"
+        causes |= {"anchor_dtype": dense, "max_mamba_cache_size": dense}
+    if len(job.layouts) == 1:
+        causes["flip_weights"] = "there is one layout, so nothing flips"
+        if not config.policy.one_layout:
+            causes["flip_policy"] = "--pp equals --decode-pp, so there is one layout"
+    for name, cause in causes.items():
+        if getattr(config, name) != getattr(ServerConfig, name):
+            yield f"{flag_name(name)} does nothing: {cause}"

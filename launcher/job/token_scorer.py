@@ -32,9 +32,9 @@ def find_token_scorer(config: ServerConfig, served: Path) -> str | None:
     return str(checkpoint.path.resolve())
 
 
-def _check_tokenizer(served: Path, skimmer: Path) -> None:
+def _check_tokenizer(served: Path, scorer: Path) -> None:
     """The releases of a family add special tokens, so those may be missing on either side."""
-    ours, theirs = _tokenizer(served), _tokenizer(skimmer)
+    ours, theirs = _tokenizer(served), _tokenizer(scorer)
     remedy = "choose a draft model with the served model's tokenizer"
     sizes = [each.get_vocab_size(with_added_tokens=False) for each in (theirs, ours)]
     if sizes[0] != sizes[1]:

@@ -15,7 +15,7 @@ from runtime.models.checkpoint.headers import StoredTensor
 
 Identity = dict[str, str]
 
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 
 def identify(job: Job) -> Identity:
@@ -44,8 +44,8 @@ def difference(ours: Identity, theirs: Identity) -> str | None:
     ]
     if not found:
         return None
-    if len(found) > _MOST_NAMED:
-        found[_MOST_NAMED:] = [f"and {len(found) - _MOST_NAMED} more"]
+    if len(found) > _MAX_NAMED:
+        found[_MAX_NAMED:] = [f"and {len(found) - _MAX_NAMED} more"]
     return f"{', '.join(found)}; give every node the same version, model and flags"
 
 

@@ -72,7 +72,7 @@ class Connection(asyncio.BufferedProtocol):
         on_close: Callable[["Connection"], None],
     ) -> None:
         self.last_active = self._opened = self._idle_since = time.monotonic()
-        self._protocol: asyncio.Protocol | None = new_protocol(self)
+        self._protocol = new_protocol(self)
         self._buffer = buffer
         self._on_close = on_close
         self._transport: asyncio.Transport | None = None
@@ -125,32 +125,29 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.Transport) and self._protocol is not None
+        assert isinstance(transport, asyncio.Transport)
         self._transport = transport
         transport.set_write_buffer_limits(_BUFFER_BYTES)
         self._protocol.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        assert self._protocol is not None
         self._on_close(self)
         self._protocol.connection_lost(exc)
-        self._protocol = self._transport = None  # each refers back to this
+        self._transport = None  # it refers back to this, and so does the protocol
+        del self._protocol
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        assert self._protocol is not None
         if not self._has_unsent:  # or a client that sends would pass for one that reads
             self.last_active = time.monotonic()
         self._protocol.data_received(bytes(self._buffer[:nbytes]))
 
     def pause_writing(self) -> None:
-        assert self._protocol is not None
         self._protocol.pause_writing()
 
     def resume_writing(self) -> None:
-        assert self._protocol is not None
         self._protocol.resume_writing()
 
     @property

@@ -100,9 +100,7 @@ class EngineThread:
         supervising = asyncio.create_task(supervisor.run())
 
         async def serve() -> None:
-            ready.set_result(
-                Frontend(scheduler, *await when_ready(placement.job, supervisor, scheduler))
-            )
+            ready.set_result(Frontend(scheduler, *await when_ready(supervisor)))
             await asyncio.Future()
 
         reason = _SHUT_DOWN

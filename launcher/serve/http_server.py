@@ -2,8 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -36,13 +36,6 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The launcher handles them."""
-        yield
-
-
 class HttpServer:
     """Serves `app`, which may be replaced at any time, on connections that it bounds."""
 
@@ -52,16 +45,17 @@ class HttpServer:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.app: ASGIApp = json_response(unavailable(STARTING).body(), 503)
-        self._uvicorn = _Uvicorn(
-            uvicorn.Config(
-                self._route,
-                interface="asgi3",
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-            )
+        config = uvicorn.Config(
+            self._route,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
         )
+        self._uvicorn = uvicorn.Server(config)
+        # The launcher handles the signals.
+        self._uvicorn.capture_signals = nullcontext  # type: ignore[assignment]
         self.on_refusal: Callable[[], None] = lambda: None  # of a connection, without the app
         self._acceptor = Acceptor(
             listener, max_connections, self._new_protocol, lambda: self.on_refusal()

@@ -29,16 +29,16 @@ def open_store(job: Job) -> TieredStore | None:
     geometry = checkpoint.spec.geometry
     cells = by_kind(job.shapes)
     shapes = {kind: EntryShape.of(kind, cell, geometry) for kind, cell in cells.items()}
-    least = sum(shape.size for shape in shapes.values())
-    too_small = f"is below the {least / 1e9:.3g} GB of the shortest hit; raise it"
+    min_bytes = sum(shape.size for shape in shapes.values())
+    too_small = f"is below the {min_bytes / 1e9:.3g} GB of the shortest hit; raise it"
     tiers: dict[StoreTier, Tier] = {}
     if config.host_tier_bytes:
-        if config.host_tier_bytes < least:
+        if config.host_tier_bytes < min_bytes:
             logger.warning("--hicache-size %s", too_small)
         tiers["host"] = open_host(config.host_tier_bytes)
     if config.hicache_storage is not None:
         # Opening a store cuts it down to the cap, so this one would empty it.
-        if (cap := int(config.hicache_storage_size * 1e9)) < least:
+        if (cap := int(config.hicache_storage_size * 1e9)) < min_bytes:
             raise BootError(f"--hicache-storage-size {too_small}")
         tiers["storage"] = open_storage(config.hicache_storage, cap)
     for tier in tiers.values():

@@ -9,21 +9,17 @@ from ipaddress import ip_address
 from typing import Any
 
 from launcher.config.server_config import ServerConfig
-from launcher.job.job import Job
 from launcher.job.layouts import choose_layouts
-from launcher.job.summary import boot_summary, describe_layout
-from launcher.job.unused_flags import unused_flags
+from launcher.job.summary import boot_summary, describe_layout, unused_flags
 from launcher.serve.supervisor import Supervisor
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.facts import ServerFacts
 
 logger = logging.getLogger(__name__)
 
 
-async def when_ready(
-    job: Job, supervisor: Supervisor, scheduler: SchedulerClient
-) -> tuple[Tokenizer, ServerFacts]:
+async def when_ready(supervisor: Supervisor) -> tuple[Tokenizer, ServerFacts]:
+    job, scheduler = supervisor.job, supervisor.scheduler
     config, checkpoint = job.config, job.checkpoint
     for warning in unused_flags(job):
         logger.warning("%s", warning)

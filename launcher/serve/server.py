@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 
 from launcher.config.server_config import ServerConfig
-from launcher.job.job import Job
 from launcher.logs import configure_logging
 from launcher.placement.interface import Placement
 from launcher.placement.local_ranks import NODE_MODULE
@@ -80,7 +79,7 @@ async def _run(
     try:
         await first(
             asyncio.shield(supervising),
-            _serve_when_ready(placement.job, supervisor, scheduler, http),
+            _serve_when_ready(supervisor, http),
             stop.asked.wait(),
         )
         deadline = time.monotonic() + config.drain_timeout
@@ -102,10 +101,8 @@ async def _run(
         await http.serving
 
 
-async def _serve_when_ready(
-    job: Job, supervisor: Supervisor, scheduler: SchedulerClient, http: HttpServer
-) -> None:
-    tokenizer, facts = await when_ready(job, supervisor, scheduler)
+async def _serve_when_ready(supervisor: Supervisor, http: HttpServer) -> None:
+    scheduler, (tokenizer, facts) = supervisor.scheduler, await when_ready(supervisor)
     http.app = create_app(scheduler, tokenizer, replace(facts, max_calls=http.max_calls))
     http.on_refusal = partial(scheduler.metrics.count_response, UNKNOWN_ROUTE, 503)
     logger.info("ready at %s", http.url)

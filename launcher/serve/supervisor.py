@@ -28,7 +28,7 @@ MAX_FRUITLESS_RESTARTS = 5
 _BOOT_SLACK = 3
 _LOOKS_PER_TIMEOUT = 20
 _LONGEST_BACKOFF = 10.0
-_KEEPER_LOOK_SECONDS = 0.2
+_STORE_LOOK_SECONDS = 0.2
 
 
 async def first(*waits: Awaitable[T]) -> T:
@@ -48,10 +48,10 @@ class Supervisor:
         self, placement: Placement, scheduler: SchedulerClient, store: TieredStore | None = None
     ) -> None:
         self.booted = asyncio.Event()
-        self._placement = placement
-        self._scheduler = scheduler
+        self.job, self._placement = placement.job, placement
+        self.scheduler = scheduler
         self._store = store
-        self._keeper: StoreServer | None = None
+        self._store_server: StoreServer | None = None
         self._timeout = placement.job.config.watchdog_timeout
         self._context: zmq.Context | None = None
         self._boot_limit: float | None = None  # the first boot has none
@@ -66,16 +66,16 @@ class Supervisor:
             if not self.booted.is_set():
                 raise BootError(reason)
             cause = reason.partition(";")[0]  # the remedy that follows is under way
-            if self._scheduler.detach(cause):
+            if self.scheduler.detach(cause):
                 fruitless = 0
             if fruitless == MAX_FRUITLESS_RESTARTS:
                 raise BootError(f"{fruitless} restarts in a row made no progress: {reason}")
             fruitless += 1
-            self._scheduler.restarts += 1
+            self.scheduler.restarts += 1
             logger.error(
                 "%s; restarting the ranks, with %d request(s) open",
                 cause,
-                self._scheduler.open_requests,
+                self.scheduler.open_requests,
             )
             await self.stop()
             # What makes a boot fail, such as memory that is not free yet, may pass with time.
@@ -84,9 +84,9 @@ class Supervisor:
 
     async def stop(self) -> None:
         """The scheduler client must have let go of the channels."""
-        keeper, self._keeper = self._keeper, None
-        if keeper is not None:
-            keeper.close()
+        server, self._store_server = self._store_server, None
+        if server is not None:
+            server.close()
         if self._context is not None:
             await self._placement.stop()
             self._context.destroy(linger=0)
@@ -100,9 +100,8 @@ class Supervisor:
             if self._store is not None and self.booted.is_set():
                 await asyncio.to_thread(self._store.identify_again)
             async with asyncio.timeout(self._boot_limit):
-                self._scheduler.attach(
-                    *await self._placement.start(self._context, self._first_context)
-                )
+                channels = await self._placement.start(self._context, self._first_context)
+            self.scheduler.attach(*channels)
         except BootError as error:
             return str(error)
         except TimeoutError:
@@ -115,23 +114,23 @@ class Supervisor:
                 f"the ranks could not be started ({error}); check this host's memory, its limits "
                 "on processes and files, and its temporary folder"
             )
-        return await first(self._placement.failure(), self._boot_and_watch(), self._keep_store())
+        return await first(self._placement.failure(), self._boot_and_watch(), self._serve_store())
 
-    async def _keep_store(self) -> str:
-        """Returns only if the keeper fails, which leaves requests waiting for it."""
+    async def _serve_store(self) -> str:
+        """Returns only if the server fails, which leaves requests waiting for it."""
         if self._store is None:
             return await asyncio.Future()
-        endpoints, ranks = self._placement.endpoints, self._placement.job.config.ranks
-        keeper = self._keeper = StoreServer(self._store, endpoints, ranks, self._timeout)
-        while keeper.failure is None:
-            await asyncio.sleep(_KEEPER_LOOK_SECONDS)
-        return keeper.failure
+        endpoints, ranks = self._placement.endpoints, self.job.config.ranks
+        server = self._store_server = StoreServer(self._store, endpoints, ranks, self._timeout)
+        while server.failure is None:
+            await asyncio.sleep(_STORE_LOOK_SECONDS)
+        return server.failure
 
     async def _boot_and_watch(self) -> str:
         began = time.monotonic()
         try:
             async with asyncio.timeout(self._boot_limit):
-                await self._scheduler.resume(self._placement.job.config.policy.keeps_phase)
+                await self.scheduler.resume(self.job.config.policy.keeps_phase)
         except TimeoutError:
             return (
                 f"the ranks had not booted after {self._boot_limit:.0f} s; "
@@ -140,9 +139,9 @@ class Supervisor:
         seconds = time.monotonic() - began
         self._failed_boots = 0
         if self.booted.is_set():
-            pids = ",".join(str(rank.pid) for rank in self._scheduler.ready.ranks)
+            pids = ",".join(str(rank.pid) for rank in self.scheduler.ready.ranks)
             logger.info("the ranks are back after a boot of %.1f s, with pids %s", seconds, pids)
-            if (context := self._scheduler.ready.context_length) < self._first_context:
+            if (context := self.scheduler.ready.context_length) < self._first_context:
                 logger.warning(
                     "with less free memory, the context has shrunk from %d to %d tokens; free "
                     "memory and restart",
@@ -151,7 +150,7 @@ class Supervisor:
                 )
         else:
             self._boot_limit = self._timeout + _BOOT_SLACK * seconds
-            self._first_context = self._scheduler.ready.context_length
+            self._first_context = self.scheduler.ready.context_length
             self.booted.set()
         await first(self._wait_for_silence(), self._report_stalls())
         return (
@@ -160,7 +159,7 @@ class Supervisor:
         )
 
     async def _report_stalls(self) -> None:
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         while True:
             await asyncio.sleep(STALL_LOOK_SECONDS)
             before, scheduler.stall = scheduler.stall, await self._placement.stall()
@@ -171,7 +170,7 @@ class Supervisor:
 
     async def _wait_for_silence(self) -> None:
         # Looks are counted, not seconds, so that a launcher that was suspended blames nobody.
-        scheduler, silent = self._scheduler, 0
+        scheduler, silent = self.scheduler, 0
         while silent < _LOOKS_PER_TIMEOUT:
             seen = scheduler.steps_seen
             if silent:

@@ -20,10 +20,10 @@ from launcher.job.sizing import (
 )
 from launcher.logs import format_bytes
 from launcher.worker.cores import share_cores, usable_cores
-from launcher.worker.fingerprint import hardware_fingerprint
 from launcher.worker.hardware import Hardware
 from launcher.worker.scorer_assembly import TokenScorerAssembly
 from launcher.worker.warm_up import largest_batches, prefill
+from launcher.worker.weights import load_shards
 from runtime.devices.cpu import CpuDevice
 from runtime.distributed.gpu.nccl import NcclTransport
 from runtime.distributed.gpu.nccl_check import check_nccl
@@ -42,10 +42,7 @@ from runtime.hicache.connector import StoreConnector
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool
 from runtime.mem_cache.shapes import by_axis
 from runtime.models.loader import Loader
-from runtime.models.routing import route_locally_if_alike
-from runtime.models.shard import Shard, ShardLoader
 from runtime.observability.markers import MarkerLog
-from runtime.phase_flip.arena import Arena
 from runtime.phase_flip.mover import Mover
 from runtime.protocol.messages import RankInfo
 from runtime.protocol.plan import MAX_DRAFTS, Phase, Pool
@@ -117,13 +114,13 @@ class _Assembly:
             self._share(None, type(None))  # so that a slow peer does not count against the deadline
             check_nccl(self.transport, list(job.layouts.values()), world.size, self.device.target)
 
-        self.arena, self.shards = self._load(self._checked_loader(job))
-        self.skimming = None
+        swapped = next(each.swapped for each in self.unloaded if self.rank in each.ranks)
+        backends = self.kernels, self.device, self.transport
+        self.arena, self.shards = load_shards(job, self._checked_loader(job), *backends, swapped)
+        self.scoring = None
         if job.scorer_job is not None:
             loader = self._checked_loader(job.scorer_job)
-            self.skimming = TokenScorerAssembly(
-                job, loader, self.kernels, self.device, self.transport, self.gpu
-            )
+            self.scoring = TokenScorerAssembly(job, loader, *backends, self.gpu)
         refilled = format_bytes(self.arena.swapped_bytes)
         logger.info(
             "rank %d loaded %s of weights in %.1f s%s",
@@ -150,7 +147,7 @@ class _Assembly:
             )
 
     def finish(self) -> BootedRank:
-        job, config, skimming = self.job, self.job.config, self.skimming
+        job, config, scoring = self.job, self.job.config, self.scoring
         graph_outputs = self._warm_up()
         loaded = self._measure()
         # A host's share is of what was free before the weights took theirs.
@@ -188,7 +185,7 @@ class _Assembly:
             canary,
             self.largest,
             connector,
-            skimming.scorer if skimming else None,
+            scoring.scorer if scoring else None,
         )
         gc.freeze()  # what exists now lives for ever, so no collection need walk it in a step
         info = RankInfo(
@@ -197,14 +194,14 @@ class _Assembly:
             self.world.host_name,
             str(self.device.target),
             self.cores.threads,
-            self.arena.memory.nbytes + (skimming.weight_bytes if skimming else 0),
+            self.arena.memory.nbytes + (scoring.weight_bytes if scoring else 0),
             sum(pool.memory.nbytes for pool in pools.values())
-            + (skimming.pool_bytes if skimming else 0),
+            + (scoring.pool_bytes if scoring else 0),
         )
         return BootedRank(executor, settings, self._share(info, RankInfo))
 
     def _checked_loader(self, job: Job) -> Loader:
-        """For the served model or the skimmer, once the kernels have proved right on its shapes."""
+        """For the served model or the scorer, once the kernels have proved right on its shapes."""
         checkpoint = job.checkpoint
         loader = Loader(checkpoint, TORCH_DTYPES[job.config.weight_dtype(checkpoint.dtype)])
         for layout in job.layouts.values() if self.kernels.name != "reference" else ():
@@ -217,20 +214,6 @@ class _Assembly:
                 self.rank,
             )
         return loader
-
-    def _load(self, loader: Loader) -> tuple[Arena, dict[Phase, Shard]]:
-        layouts, spec, target = self.job.layouts, self.job.checkpoint.spec, self.device.target
-        shards = ShardLoader(loader, self.kernels, self.rank)
-        sizes = {phase: shards.sizes(layout) for phase, layout in layouts.items()}
-        swapped = next(each.swapped for each in self.unloaded if self.rank in each.ranks)
-        arena = Arena(self.device, sizes, swapped)
-        loaded, fingerprint = {}, hardware_fingerprint(target)
-        for phase, layout in layouts.items():
-            shard = arena.load(phase, partial(shards.load, layout))
-            # At once, as the next layout's weights may take the place of these.
-            group = self.transport.group(layout.members(layout.stage(self.rank)))
-            loaded[phase] = route_locally_if_alike(shard, group, spec.hidden, target, fingerprint)
-        return arena, loaded
 
     def _build(
         self, capacities: dict[Pool, int]
@@ -281,8 +264,8 @@ class _Assembly:
         if self.mover is not None:
             for pool in pools.values():
                 self_check.check_move(self.mover, pool, job.layouts, self.rank)
-        if self.skimming is not None:
-            self.skimming.warm_up()
+        if self.scoring is not None:
+            self.scoring.warm_up()
         self.device.mark().synchronize()
         return graph_outputs
 

@@ -12,7 +12,7 @@ from runtime.distributed.world import World
 from runtime.errors import BootError
 from runtime.scheduler.loop import FollowerLoop, LeaderLoop
 
-_ROLL_SECONDS = 600  # on its first boot, a node compiles the kernels before it answers
+_HANDSHAKE_SECONDS = 600  # on its first boot, a node compiles the kernels before it answers
 _COLLECTIVE_SECONDS = 60
 _OPEN_PORTS = "let the nodes reach each other on all TCP ports"
 
@@ -33,9 +33,9 @@ def preflight(
         loop.answer_handshake()
         return _compare(topology, hardware, join())
 
-    if absent := loop.handshake(_ROLL_SECONDS):
+    if absent := loop.handshake(_HANDSHAKE_SECONDS):
         raise BootError(
-            f"{_nodes(topology, absent)} did not answer the leader in {_ROLL_SECONDS} s; "
+            f"{_nodes(topology, absent)} did not answer the leader in {_HANDSHAKE_SECONDS} s; "
             f"{_OPEN_PORTS}"
         )
     overdue = (

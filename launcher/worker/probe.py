@@ -22,22 +22,9 @@ from runtime.files import cache_folder, read_cached, write_cached
 from runtime.models.layers.tensors import ITEM_BYTES
 from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
+from runtime.protocol import plan
 from runtime.protocol.messages import RankInfo
-from runtime.protocol.plan import (
-    CloseSequence,
-    Flip,
-    Forward,
-    Move,
-    OpenSequence,
-    Operation,
-    Phase,
-    Row,
-    Sampling,
-    SetPages,
-    Stamp,
-    StepPlan,
-    other_phase,
-)
+from runtime.protocol.plan import Flip, Operation, Phase, Stamp, other_phase
 from runtime.scheduler.reporter import crossing_bytes
 from runtime.scheduler.settings import SchedulerSettings
 
@@ -50,7 +37,7 @@ _BUDGET_SECONDS = 8.0  # no round begins that would end later
 _STEP_SECONDS = 1.5  # the largest step is cut down to about this
 _MOVE_SECONDS, _MOVE_BYTES = 0.1, 64 << 20  # a move grows until it takes or sends this much
 _CACHE_SECONDS = 24 * 3600  # so that a probe on a busy machine does not mislead for ever
-_MOST_REMEMBERED = 256
+_MAX_CACHED = 256
 
 
 def measure_costs(
@@ -59,7 +46,7 @@ def measure_costs(
     """A link may have changed since the last boot, so moves are always measured. Steps are taken
     from the cache if the same ranks had a link of about that speed before."""
     everyone = world.group(range(world.size))
-    with _scratch_book(executor, settings):
+    with _scratch_ledger(executor, settings):
         probe = _Probe(job, settings, executor, everyone)
         seconds_per_byte = probe.seconds_per_byte()
         path = _cache_file(job, ranks)
@@ -67,13 +54,13 @@ def measure_costs(
         if costs is None or not _same_link(costs.seconds_per_byte, seconds_per_byte):
             costs, steady = probe.steps(seconds_per_byte)
             if steady and world.rank == 0:
-                write_cached(path, msgspec.json.encode(costs), _MOST_REMEMBERED)
+                write_cached(path, msgspec.json.encode(costs), _MAX_CACHED)
         probe.run([Flip(settings.first_phase)])
     return msgspec.structs.replace(costs, seconds_per_byte=seconds_per_byte)
 
 
 @contextmanager
-def _scratch_book(executor: Executor, settings: SchedulerSettings) -> Iterator[None]:
+def _scratch_ledger(executor: Executor, settings: SchedulerSettings) -> Iterator[None]:
     """The probe's plans name bytes that mean nothing. Their refusals change no work, and go into
     a ledger that is thrown away."""
     plan_checker, quiet = executor.plan_checker, MarkerLog(logger, anchors=False)
@@ -97,7 +84,7 @@ class _Probe:
 
     def run(self, operations: list[Operation]) -> tuple[list[float], float]:
         """Each rank's seconds for the forward pass, and the longest for the moves."""
-        self._executor.launch(StepPlan(next(self._steps), operations))
+        self._executor.launch(plan.StepPlan(next(self._steps), operations))
         result = self._executor.finish()
         times = self._everyone.all_gather(torch.tensor([result.seconds, result.move_seconds]))
         return times[:, 0].tolist(), float(times[:, 1].max())
@@ -106,7 +93,7 @@ class _Probe:
         settings, pages = self._settings, 1
         page_bytes = max(1, crossing_bytes(settings)["kv"])
         while True:
-            move = Move("kv", [Stamp(index, 0) for index in range(pages)])
+            move = plan.Move("kv", [Stamp(index, 0) for index in range(pages)])
             seconds = min(self.run([move])[1] for _ in range(2))  # the first also faults pages in
             most = min(settings.capacities["kv"], max(1, _MOVE_BYTES // page_bytes))
             if seconds > _MOVE_SECONDS or pages >= most:
@@ -167,14 +154,14 @@ class _Probe:
             slot = Stamp(number % slots, 0) if slots else None
             table = range(number, number + -(-tokens // settings.page_size))
             operations += [
-                OpenSequence(number, "probe", Sampling(temperature=0), 0, slot, None),
-                SetPages(number, 0, [Stamp(index % pages, 0) for index in table]),
+                plan.OpenSequence(number, "probe", plan.Sampling(temperature=0), 0, slot, None),
+                plan.SetPages(number, 0, [Stamp(index % pages, 0) for index in table]),
             ]
         # Equal tokens would all choose the same experts. Every rank draws the same ones.
         draw, vocabulary = Random(0).choices, range(self._job.checkpoint.spec.vocabulary)
-        rows = [Row(number, 0, 0, draw(vocabulary, k=counts[number]), 0) for number in numbers]
-        seconds, flip = self.run([*operations, Forward(rows)])
-        self.run([CloseSequence(number) for number in numbers])
+        rows = [plan.Row(number, 0, 0, draw(vocabulary, k=counts[number]), 0) for number in numbers]
+        seconds, flip = self.run([*operations, plan.Forward(rows)])
+        self.run([plan.CloseSequence(number) for number in numbers])
         layout = settings.layouts[phase]
         return [max(seconds[r] for r in layout.members(s)) for s in range(layout.pp)], flip
 

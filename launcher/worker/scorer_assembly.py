@@ -1,10 +1,8 @@
 """Puts sparse prefill's draft model together on one rank."""
 
-from functools import partial
-
 from launcher.job.job import Job
 from launcher.job.sizing import MIN_CHUNK
-from launcher.worker.fingerprint import hardware_fingerprint
+from launcher.worker.weights import load_shards
 from runtime.devices.interface import Device
 from runtime.distributed.transport import Transport
 from runtime.executor.sparse.token_scorer import TokenScorer
@@ -12,9 +10,6 @@ from runtime.kernels.interface import Kernels
 from runtime.mem_cache.pool import BytePool
 from runtime.mem_cache.shapes import by_axis
 from runtime.models.loader import Loader
-from runtime.models.routing import route_locally_if_alike
-from runtime.models.shard import ShardLoader
-from runtime.phase_flip.arena import Arena
 from runtime.protocol.plan import ScoreTokens
 
 
@@ -28,16 +23,11 @@ class TokenScorerAssembly:
         transport: Transport,
         gpu: bool,
     ) -> None:
-        """`job` is the served model's, and `loader` reads its skimmer's checkpoint."""
+        """`job` is the served model's, and `loader` reads its scorer's checkpoint."""
         assert job.scorer_job is not None
         model, rank = job.scorer_job, transport.rank
         spec, ((phase, layout),) = model.checkpoint.spec, model.layouts.items()
-        shards = ShardLoader(loader, kernels, rank)
-        arena = Arena(device, {phase: shards.sizes(layout)}, swapped=0)
-        shard = arena.load(phase, partial(shards.load, layout))
-        group, target = transport.group(layout.members(layout.stage(rank))), device.target
-        fingerprint = hardware_fingerprint(target)
-        shard = route_locally_if_alike(shard, group, spec.hidden, target, fingerprint)
+        arena, shards = load_shards(model, loader, kernels, device, transport, swapped=0)
         # A pool has one block more than its capacity, and nothing here needs that for padding.
         last_page = (job.max_scored_tokens - 1) // model.config.page_size
         pools = {
@@ -49,7 +39,7 @@ class TokenScorerAssembly:
         self.scorer = TokenScorer(
             spec,
             layout,
-            shard,
+            shards[phase],
             by_axis(pools),
             kernels,
             device,

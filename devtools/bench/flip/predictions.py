@@ -9,7 +9,7 @@ from devtools.rigs.network import bits_per_second
 from launcher.job.planner.model import planned_job
 from launcher.job.planner.outcome import WorkloadTime, predict_outcome
 from launcher.job.planner.predict import predict_costs
-from launcher.tools.plan.flags import parse_query
+from launcher.tools.plan.command import parse_query
 from runtime.protocol.plan import Phase
 
 _PHASES: tuple[Phase, ...] = ("pp", "tp")

@@ -19,7 +19,7 @@ _TIE = 0.95
 _INFINITE, _PRECISION = 1e18, 1.01  # of a rate
 _ROUNDS = 4  # each rate is solved for in turn, given the others
 # With fewer bytes of weights on a rank, a step's time is overhead and says nothing about rates.
-_LEAST_WEIGHTS = 64 << 20
+_MIN_WEIGHTS = 64 << 20
 # Short chat, a long prompt, and a batch.
 _WORKLOADS = Workload(256, 256), Workload(4096, 256), Workload(1024, 256, streams=8)
 
@@ -28,7 +28,7 @@ def layout_warning(job: Job, costs: Costs, gpu: bool = False) -> str | None:
     """`costs` are the probe's. Silent unless one set of rates explains all that it measured.
     One layout alone cannot tell a slow device from a slow link."""
     ranks = job.config.ranks
-    if len(costs.layouts) == 1 or job.checkpoint.weight_bytes < _LEAST_WEIGHTS * ranks:
+    if len(costs.layouts) == 1 or job.checkpoint.weight_bytes < _MIN_WEIGHTS * ranks:
         return None
     if job.config.rank_weights:  # the devices differ, and the curves do not say how
         return None

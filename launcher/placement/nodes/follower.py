@@ -2,9 +2,10 @@
 
 import logging
 import signal
-import socket
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from math import inf
+from socket import gethostname
 from typing import assert_never
 
 import msgspec
@@ -24,21 +25,8 @@ from launcher.placement.allocation import (
 )
 from launcher.placement.identity import difference, identify
 from launcher.placement.local_ranks import NODE_MODULE, STALL_LOOK_SECONDS, TOKEN_VARIABLE
-from launcher.placement.nodes.messages import (
-    Failed,
-    Farewell,
-    FromFollower,
-    Idle,
-    Knock,
-    NodeHello,
-    Pulse,
-    Start,
-    Stop,
-    ToFollower,
-    heartbeats,
-    ranks_of,
-    read_keys,
-)
+from launcher.placement.nodes import messages
+from launcher.placement.nodes.messages import FromFollower, NodeHello, ToFollower, ranks_of
 from runtime.distributed.control.channels import decode
 from runtime.distributed.control.curve import ClusterKeys, SecureAddress, tcp_url
 from runtime.errors import BootError
@@ -48,7 +36,7 @@ logger = logging.getLogger(__name__)
 _TICK_MS = 50
 _RETRY_SECONDS = 0.2
 _CONNECT_MS = 2000
-_MOST_REJECTIONS = 3  # in a row: a launcher that dies in mid-exchange causes only one
+_MAX_REJECTIONS = 3  # in a row: a launcher that dies in mid-exchange causes only one
 _REJECTION_SECONDS = 10  # a later end is ZMQ giving up on a node 0 that is only frozen
 _FAULT_SECONDS = 10  # for which a node that cannot take part tries to tell node 0 why
 
@@ -56,18 +44,18 @@ _FAULT_SECONDS = 10  # for which a node that cannot take part tries to tell node
 def follow(config: ServerConfig, node_module: str = NODE_MODULE) -> None:
     """Returns when node 0 shuts down, or on SIGINT or SIGTERM. Raises BootError if refused."""
     configure_logging(config.log_level)
-    follower = _Follower(config, read_keys(), node_module)
+    follower = _FollowerNode(config, messages.read_keys(), node_module)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         try:
             job = find_job(config)
         except BootError as error:
-            follower.confess(error)
+            follower.report_fault(error)
             raise
         follower.run(job)
 
 
-class _Line:
+class _Connection:
     """One connection to node 0. ZMQ must not replace it unseen, so it never reconnects."""
 
     def __init__(self, config: ServerConfig, keys: ClusterKeys) -> None:
@@ -78,7 +66,11 @@ class _Line:
         self._decoder = msgspec.msgpack.Decoder(ToFollower)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
-        options = {zmq.RECONNECT_IVL: -1, zmq.CONNECT_TIMEOUT: _CONNECT_MS, **heartbeats(config)}
+        options = {
+            zmq.RECONNECT_IVL: -1,
+            zmq.CONNECT_TIMEOUT: _CONNECT_MS,
+            **messages.heartbeats(config),
+        }
         for option, value in options.items():
             self._socket.set(option, value)
         self._events = self._socket.get_monitor_socket(
@@ -108,7 +100,7 @@ class _Line:
         self._context.destroy(linger=0)
 
 
-class _Follower:
+class _FollowerNode:
     def __init__(self, config: ServerConfig, keys: ClusterKeys, node_module: str) -> None:
         self._config, self._keys, self._node_module = config, keys, node_module
         self._ranks = ranks_of(config, config.node_rank)
@@ -117,85 +109,84 @@ class _Follower:
     def run(self, job: Job) -> None:
         while True:
             logger.info("looking for node 0 at %s", self._config.dist_init_addr)
-            while (line := self._dial()) is None:
-                time.sleep(_RETRY_SECONDS)
             try:
-                line.send(NodeHello(self._config.node_rank, socket.gethostname(), identify(job)))
-                while self._generation(line, job):
-                    pass
+                with closing(self._connect()) as connection:
+                    connection.send(NodeHello(self._config.node_rank, gethostname(), identify(job)))
+                    while self._generation(connection, job):
+                        pass
                 logger.info("node 0 has shut down")
                 return
             except ConnectionError:
                 logger.warning("lost node 0, and stopped the ranks of this node")
-            finally:
-                line.close()
 
-    def confess(self, fault: BootError) -> None:
+    def report_fault(self, fault: BootError) -> None:
         deadline = time.monotonic() + _FAULT_SECONDS
-        with suppress(BootError, ConnectionError):
-            while (line := self._dial()) is None:
-                if time.monotonic() > deadline:
-                    return
-                time.sleep(_RETRY_SECONDS)
-            try:
-                line.send(NodeHello(self._config.node_rank, socket.gethostname(), {}, str(fault)))
-                while line.receive() is None and time.monotonic() < deadline:
-                    pass
-            finally:
-                line.close()
+        with suppress(BootError, ConnectionError), closing(self._connect(deadline)) as connection:
+            connection.send(NodeHello(self._config.node_rank, gethostname(), {}, str(fault)))
+            while connection.receive() is None and time.monotonic() < deadline:
+                pass
 
-    def _dial(self) -> _Line | None:
+    def _connect(self, deadline: float = inf) -> _Connection:
+        while (connection := self._dial()) is None:
+            if time.monotonic() > deadline:
+                raise ConnectionError
+            time.sleep(_RETRY_SECONDS)
+        return connection
+
+    def _dial(self) -> _Connection | None:
         try:
-            line = _Line(self._config, self._keys)
+            connection = _Connection(self._config, self._keys)
         except (OSError, UnicodeError) as error:  # its name or its route may be yet to come
             logger.debug("cannot reach node 0: %s", error)
             return None
         began = time.monotonic()
-        if (outcome := line.outcome()) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        if (outcome := connection.outcome()) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._rejections = 0
-            return line
-        line.close()
+            return connection
+        connection.close()
         prompt = time.monotonic() - began < _REJECTION_SECONDS
         rejected = outcome == zmq.EVENT_DISCONNECTED and prompt
         self._rejections = self._rejections + 1 if rejected else 0
-        if self._rejections == _MOST_REJECTIONS:
+        if self._rejections == _MAX_REJECTIONS:
             raise BootError(
                 f"node 0 at {self._config.dist_init_addr} breaks off the key exchange; give every "
                 f"node the same {TOKEN_VARIABLE}, and check --dist-init-addr"
             )
         return None
 
-    def _generation(self, line: _Line, job: Job) -> bool:
+    def _generation(self, connection: _Connection, job: Job) -> bool:
         """Returns whether another may follow."""
-        share, reported = NodeAllocation(line.address, channels_of(self._ranks)), False
-        objection, next_pulse = None, 0.0
+        allocation, reported = NodeAllocation(connection.address, channels_of(self._ranks)), False
+        objection, next_status = None, 0.0
         try:
-            line.send(Idle(share.offer))
+            connection.send(messages.NodeIdle(allocation.offer))
             while True:
-                match message := line.receive():
-                    case Start():
-                        objection = self._start(share, job, message)
-                    case Stop():
+                match message := connection.receive():
+                    case messages.StartRanks():
+                        objection = self._start(allocation, job, message)
+                    case messages.StopRanks():
                         return True
-                    case Farewell():
+                    case messages.Goodbye():
                         if message.error is not None:
                             raise BootError(message.error)
                         return False
-                    case Knock() | None:
+                    case messages.Ping() | None:
                         pass
                     case _:
                         assert_never(message)
-                if not reported and (failure := objection or share.failure()):
+                if not reported and (failure := objection or allocation.failure()):
                     reported = True
                     logger.error("%s", failure)
-                    line.send(Failed(failure))
-                if time.monotonic() > next_pulse:
-                    next_pulse = time.monotonic() + STALL_LOOK_SECONDS
-                    line.send(Pulse(share.stall()))
+                    connection.send(messages.RanksFailed(failure))
+                if time.monotonic() > next_status:
+                    next_status = time.monotonic() + STALL_LOOK_SECONDS
+                    connection.send(messages.NodeStatus(allocation.stall()))
         finally:
-            share.stop()
+            allocation.stop()
 
-    def _start(self, share: NodeAllocation, job: Job, order: Start) -> str | None:
+    def _start(
+        self, allocation: NodeAllocation, job: Job, order: messages.StartRanks
+    ) -> str | None:
         """Returns why not, if the ranks would load another model than the leader's."""
         try:
             if problem := difference(order.identity, identify(job)):
@@ -203,5 +194,5 @@ class _Follower:
         except BootError as error:
             return str(error)
         logger.info("starting rank %s", ", ".join(map(str, self._ranks)))
-        share.start(job_for_ranks(job, order.topology, self._ranks), self._node_module)
+        allocation.start(job_for_ranks(job, order.topology, self._ranks), self._node_module)
         return None

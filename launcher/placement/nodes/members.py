@@ -10,17 +10,8 @@ import zmq
 from launcher.config.server_config import ServerConfig
 from launcher.placement.allocation import SILENT, STALL_SECONDS, PortOffer, silence_seconds
 from launcher.placement.identity import Identity, difference
-from launcher.placement.nodes.messages import (
-    Failed,
-    Farewell,
-    FromFollower,
-    Idle,
-    Knock,
-    NodeHello,
-    Pulse,
-    ToFollower,
-    heartbeats,
-)
+from launcher.placement.nodes import messages
+from launcher.placement.nodes.messages import Goodbye, NodeHello, NodeStatus, ToFollower
 from runtime.distributed.control.channels import decode
 from runtime.distributed.control.curve import SecureAddress
 from runtime.distributed.control.listener import CurveListener
@@ -33,38 +24,38 @@ _HANG_UP_SECONDS, _HANG_UP_TICK_MS = 5, 50
 
 
 @dataclass
-class Member:
+class JoinedNode:
     peer: bytes  # ZMQ's name for its connection
     node_rank: int
     name: str
     since: float
     offer: PortOffer | None = None  # while it is idle
     failure: str | None = None
-    pulse: Pulse = field(default_factory=lambda: Pulse(None))  # the latest
-    pulsed_at: float = field(default_factory=time.monotonic)
+    status: NodeStatus = field(default_factory=lambda: NodeStatus(None))  # the latest
+    heard_at: float = field(default_factory=time.monotonic)
 
     def stall(self) -> str | None:
-        return SILENT if time.monotonic() > self.pulsed_at + STALL_SECONDS else self.pulse.stall
+        return SILENT if time.monotonic() > self.heard_at + STALL_SECONDS else self.status.stall
 
 
-class Members:
+class NodeRegistry:
     def __init__(self, config: ServerConfig, address: SecureAddress) -> None:
         self._nodes = config.nnodes
         self._silence = silence_seconds(config.watchdog_timeout)
         self._listener = CurveListener(
-            zmq.ROUTER, address, {zmq.ROUTER_MANDATORY: 1, **heartbeats(config)}
+            zmq.ROUTER, address, {zmq.ROUTER_MANDATORY: 1, **messages.heartbeats(config)}
         )
-        self._decoder = msgspec.msgpack.Decoder(FromFollower)
+        self._decoder = msgspec.msgpack.Decoder(messages.FromFollower)
         self._malformed = 0
         self._probed = 0.0
         # Oldest first. A second claim to a node's number stays only as long as a silence lasts.
-        self._members: dict[bytes, Member] = {}
+        self._members: dict[bytes, JoinedNode] = {}
 
     @property
     def dropped(self) -> int:
         return self._listener.strangers + self._malformed
 
-    def by_node(self) -> dict[int, Member]:
+    def by_node(self) -> dict[int, JoinedNode]:
         return {member.node_rank: member for member in reversed(self._members.values())}
 
     def listen(self, identity: Identity) -> list[str]:
@@ -77,17 +68,17 @@ class Members:
                 self._malformed += 1
             elif isinstance(message, NodeHello):
                 refusals += self._greet(peer, message, identity)
-            elif isinstance(message, Idle) and member is not None:
+            elif isinstance(message, messages.NodeIdle) and member is not None:
                 member.offer, member.failure = message.offer, None
-            elif isinstance(message, Failed) and member is not None:
+            elif isinstance(message, messages.RanksFailed) and member is not None:
                 member.failure = message.reason
-            elif isinstance(message, Pulse) and member is not None:
-                member.pulse, member.pulsed_at = message, time.monotonic()
+            elif isinstance(message, NodeStatus) and member is not None:
+                member.status, member.heard_at = message, time.monotonic()
         if time.monotonic() > self._probed + _PROBE_SECONDS:
             refusals += self._probe()
         return refusals
 
-    def tell(self, member: Member, message: ToFollower) -> None:
+    def tell(self, member: JoinedNode, message: ToFollower) -> None:
         if not self._send(member.peer, message) and member.peer in self._members:
             del self._members[member.peer]
             member.failure = (
@@ -98,18 +89,18 @@ class Members:
 
     def close(self, error: str | None) -> None:
         for member in self._members.values():
-            self._send(member.peer, Farewell(error))
+            self._send(member.peer, Goodbye(error))
         # Closing on what a node has sent meanwhile resets the connection, and the farewell may
         # be lost with it. So the nodes hang up first.
         peers, deadline = list(self._members), time.monotonic() + _HANG_UP_SECONDS
         while peers and time.monotonic() < deadline:
             if self._listener.socket.poll(_HANG_UP_TICK_MS):
                 self._listener.socket.recv_multipart()
-            peers = [peer for peer in peers if self._send(peer, Knock())]
+            peers = [peer for peer in peers if self._send(peer, messages.Ping())]
         self._listener.close(_FAREWELL_MS)
 
     def _greet(self, peer: bytes, hello: NodeHello, identity: Identity) -> list[str]:
-        member = Member(
+        member = JoinedNode(
             peer, hello.node_rank, f"node {hello.node_rank} ({hello.host})", time.monotonic()
         )
         if problem := hello.fault or difference(identity, hello.identity):
@@ -123,7 +114,7 @@ class Members:
     def _probe(self) -> list[str]:
         self._probed = time.monotonic()
         for member in list(self._members.values()):
-            self.tell(member, Knock())
+            self.tell(member, messages.Ping())
         # A node that returns can be ahead of the end of its own last connection, but not by this.
         holders, overdue = self.by_node(), self._probed - 1.5 * self._silence
         return [
@@ -132,10 +123,10 @@ class Members:
             if holders[each.node_rank] is not each and each.since < overdue
         ]
 
-    def _refuse(self, member: Member, problem: str) -> str:
+    def _refuse(self, member: JoinedNode, problem: str) -> str:
         refusal = f"{member.name} cannot join: {problem}"
         self._members.pop(member.peer, None)
-        self._send(member.peer, Farewell(refusal))
+        self._send(member.peer, Goodbye(refusal))
         return refusal
 
     def _send(self, peer: bytes, message: ToFollower) -> bool:

@@ -1,10 +1,8 @@
 """What the launchers of an `--nnodes` cluster say to each other, and on what connection.
 
-A follower's session is one TCP connection, so nothing in it is lost or reordered:
-
-    NodeHello, Idle; then for each generation: Start <-, Failed ->, Stop <-, Idle ->; Farewell <-
-
-A Pulse -> comes every second between those.
+A follower's session is one TCP connection, so nothing in it is lost or reordered.
+The follower sends NodeHello and NodeIdle. Each generation is then StartRanks, perhaps RanksFailed,
+StopRanks, and NodeIdle again, until node 0 says Goodbye. A NodeStatus comes every second.
 """
 
 import os
@@ -24,7 +22,7 @@ _SHORTEST_TOKEN = 16
 
 
 class NodeHello(Struct, tag="Hello"):
-    """Every version must be able to read this and `Farewell`, to say that the versions differ."""
+    """Every version must be able to read this and `Goodbye`, to say that the versions differ."""
 
     node_rank: int
     host: str
@@ -32,41 +30,41 @@ class NodeHello(Struct, tag="Hello"):
     fault: str | None = None  # why this node cannot take part
 
 
-class Idle(Struct, tag=True):
+class NodeIdle(Struct, tag=True):
     """No rank runs here, and these ports are kept for the next."""
 
     offer: PortOffer
 
 
-class Failed(Struct, tag=True):
+class RanksFailed(Struct, tag=True):
     reason: str
 
 
-class Pulse(Struct, tag=True):
+class NodeStatus(Struct, tag=True):
     """This launcher runs, and so do its ranks unless `stall` names one."""
 
     stall: str | None
 
 
-class Start(Struct, tag=True):
+class StartRanks(Struct, tag=True):
     topology: Topology
     identity: Identity  # a model's files may have changed since the nodes met
 
 
-class Stop(Struct, tag=True):
+class StopRanks(Struct, tag=True):
     pass
 
 
-class Knock(Struct, tag=True):
+class Ping(Struct, tag=True):
     """Sending it tells the leading launcher whether the connection still exists."""
 
 
-class Farewell(Struct, tag=True):
+class Goodbye(Struct, tag="Farewell"):
     error: str | None = None
 
 
-FromFollower = NodeHello | Idle | Failed | Pulse
-ToFollower = Start | Stop | Knock | Farewell
+FromFollower = NodeHello | NodeIdle | RanksFailed | NodeStatus
+ToFollower = StartRanks | StopRanks | Ping | Goodbye
 
 
 def read_keys() -> ClusterKeys:

@@ -26,8 +26,8 @@ from launcher.placement.allocation import (
 )
 from launcher.placement.identity import identify
 from launcher.placement.interface import LeaderChannels, Placement
-from launcher.placement.nodes.members import Member, Members
-from launcher.placement.nodes.messages import Start, Stop, hosts_of, ranks_of, read_keys
+from launcher.placement.nodes.members import JoinedNode, NodeRegistry
+from launcher.placement.nodes.messages import StartRanks, StopRanks, hosts_of, ranks_of, read_keys
 from runtime.distributed.control.curve import SecureAddress, tcp_url
 from runtime.errors import BootError
 
@@ -39,13 +39,13 @@ _ECHO_SECONDS = 0.3  # for the failure that caused the first one heard
 
 
 class NodePlacement(Placement):
-    def __init__(self, job: Job, node_module: str, address: str, members: Members) -> None:
+    def __init__(self, job: Job, node_module: str, address: str, members: NodeRegistry) -> None:
         super().__init__(job, node_module)
         self._address, self._members = address, members
         self._identity = identify(job)
         self._name = f"node 0 ({socket.gethostname()})"
-        self._share: NodeAllocation | None = None
-        self._running: list[Member] = []
+        self._allocation: NodeAllocation | None = None
+        self._running: list[JoinedNode] = []
         self._has_started = False
 
     @property
@@ -60,10 +60,10 @@ class NodePlacement(Placement):
         self._identity = await asyncio.to_thread(identify, self.job)  # that wait can be long
         self._has_started = True
         self._running = [self._members.by_node()[node] for node in offers]
-        self._share = NodeAllocation(
+        self._allocation = NodeAllocation(
             self._address, [*channels_of(ranks_of(config, 0)), *LAUNCHER_CHANNELS]
         )
-        offers[0] = self._share.offer
+        offers[0] = self._allocation.offer
         hosts = hosts_of(config)
         names = [self._name, *(member.name for member in self._running)]
         topology = build_topology(
@@ -71,11 +71,11 @@ class NodePlacement(Placement):
         )
         for member in self._running:
             member.offer = None
-            self._members.tell(member, Start(topology, self._identity))
+            self._members.tell(member, StartRanks(topology, self._identity))
         job = job_for_ranks(self.job, topology, ranks_of(config, 0))
         os.mkdir(job.run_folder, 0o700)
         channels = self._connect(context, job.endpoints)
-        self._share.start(job, self._node_module)
+        self._allocation.start(job, self._node_module)
         return channels
 
     async def failure(self) -> str:
@@ -85,22 +85,22 @@ class NodePlacement(Placement):
         return first_cause(self._failures())
 
     async def stall(self) -> str | None:
-        assert self._share is not None
+        assert self._allocation is not None
         self._listen()
-        found = {self._name: self._share.stall()} | {m.name: m.stall() for m in self._running}
+        found = {self._name: self._allocation.stall()} | {m.name: m.stall() for m in self._running}
         return next((f"{name}: {stall}" for name, stall in found.items() if stall), None)
 
     async def stop(self) -> None:
         """The next start waits until each node has said that its ranks are gone."""
         running, self._running = self._running, []
         for member in running:
-            self._members.tell(member, Stop())
+            self._members.tell(member, StopRanks())
         await asyncio.shield(asyncio.to_thread(self.stop_own))
 
     def stop_own(self) -> None:
-        share, self._share = self._share, None
-        if share is not None:
-            share.stop()
+        allocation, self._allocation = self._allocation, None
+        if allocation is not None:
+            allocation.stop()
 
     async def _gather(self) -> dict[int, PortOffer]:
         others, remind_at = range(1, self.job.config.nnodes), time.monotonic() + 1
@@ -128,10 +128,10 @@ class NodePlacement(Placement):
             logger.error("%s", refusal)
 
     def _failures(self) -> list[tuple[str, str]]:
-        assert self._share is not None
+        assert self._allocation is not None
         self._listen()
         found = {member.name: member.failure for member in self._running}
-        found[self._name] = self._share.failure()
+        found[self._name] = self._allocation.failure()
         return [(name, failure) for name, failure in found.items() if failure is not None]
 
 
@@ -152,7 +152,7 @@ def open_nodes(config: ServerConfig, node_module: str) -> Iterator[NodePlacement
         members.close(error)
 
 
-def _listen(config: ServerConfig) -> tuple[str, Members]:
+def _listen(config: ServerConfig) -> tuple[str, NodeRegistry]:
     assert config.dist_init_addr is not None
     keys = read_keys()
     host, port = split_address("--dist-init-addr", config.dist_init_addr)
@@ -165,7 +165,7 @@ def _listen(config: ServerConfig) -> tuple[str, Members]:
                 f"--dist-init-addr {config.dist_init_addr} means {address} on node 0, which other "
                 "nodes cannot reach; give its IP"
             )
-        return address, Members(config, SecureAddress(tcp_url(address, port), keys))
+        return address, NodeRegistry(config, SecureAddress(tcp_url(address, port), keys))
     except (OSError, UnicodeError, zmq.ZMQError) as error:
         raise BootError(
             f"cannot listen on --dist-init-addr {config.dist_init_addr} ({error}); give an "

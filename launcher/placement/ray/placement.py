@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -218,15 +218,12 @@ def open_ray(config: ServerConfig, node_module: str) -> Iterator[RayPlacement]:
     )
     job = find_job(config)
     _connect(config)
-    try:
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
         device = choose_device(config, [node["Resources"] for node in _nodes().values()])
         placement = RayPlacement(replace(job, config=replace(config, device=device)), node_module)
-        try:
-            yield placement
-        finally:
-            placement.disconnect()
-    finally:
-        ray.shutdown()
+        stack.callback(placement.disconnect)
+        yield placement
 
 
 def _for_actors(model: str) -> str:

@@ -11,10 +11,8 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from launcher.tools.api_key import bearer
 from launcher.tools.bench.loads import Body
-from launcher.tools.http_errors import complaint, error_message, one_line
-from launcher.tools.urls import http_url
+from launcher.tools.http import bearer, error_message, http_url, one_line, response_error
 from runtime.errors import BootError
 
 # Servers commonly close a connection that idles for 5 s, which would fail a request just sent.
@@ -200,4 +198,4 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[float, _E
 
 
 def _refusal(answer: httpx.Response) -> str:
-    return f"HTTP {answer.status_code}: {complaint(answer)}"
+    return f"HTTP {answer.status_code}: {response_error(answer)}"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from statistics import fmean
 
+import numpy
 from msgspec import Struct, structs
 
 from launcher.tools.bench.driver import BenchRun
@@ -41,15 +42,9 @@ class Summary(Struct, frozen=True):
 
 
 def spread(values: Iterable[float]) -> Spread | None:
-    if not (ordered := sorted(values)):
+    if not (listed := list(values)):
         return None
-
-    def percentile(share: float) -> float:
-        low, part = divmod(share * (len(ordered) - 1), 1)
-        below, above = ordered[int(low)], ordered[min(int(low) + 1, len(ordered) - 1)]
-        return below + part * (above - below)
-
-    return Spread(fmean(ordered), percentile(0.5), percentile(0.9), percentile(0.99), ordered[-1])
+    return Spread(fmean(listed), *numpy.percentile(listed, [50, 90, 99, 100]).tolist())
 
 
 def summarize(run: BenchRun) -> Summary:

@@ -1,7 +1,7 @@
 """The planner's answer as plain data, which is printed as JSON or as text."""
 
 import shlex
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from launcher.config.server_config import ServerConfig, flag_name
@@ -13,11 +13,19 @@ from launcher.job.planner.model import planned_job
 from launcher.job.planner.outcome import break_even
 from launcher.job.planner.predict import Workload
 from launcher.job.planner.ranking import Prediction, predict, rank_choices, recommend
-from launcher.tools.plan.flags import PlanQuery
 from runtime.errors import BootError
 from runtime.layout import Axis, Layout
 
 _CHOSEN = "model", "pp", "tp", "decode_pp", "flip_policy"
+
+
+@dataclass(frozen=True)
+class PlanQuery:
+    config: ServerConfig  # with one rank, if the layouts are left to the planner
+    cluster: ClusterSpec
+    workload: Workload
+    defaulted: frozenset[str]  # the workload's lengths that no flag gave
+    json: bool
 
 
 def answer(query: PlanQuery) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from launcher.job.planner.ranking import WORTH_FLIPPING
+from launcher.job.summary import ROLES
 from launcher.logs import format_bytes
 
 _BAR = 16  # characters for all of a model's layers
-_MOST_RANKED = 8
-_ROLES = {"pp": "prefill layout", "tp": "decode layout"}
+_MAX_RANKED = 8
 
 
 def render(answer: dict[str, Any]) -> str:
@@ -49,7 +49,7 @@ def _bar(span: list[int], layers: int, tp: int) -> str:
 def _speeds(plan: dict[str, Any]) -> Iterator[str]:
     rows = [["", "prefill tokens/s", "decode tokens/s", "workload s"]]
     for phase, layout in plan["layouts"].items():
-        rows.append([f"all in the {_ROLES[phase] if plan['flip'] else 'only layout'}"])
+        rows.append([f"all in the {ROLES[phase] if plan['flip'] else 'only layout'}"])
         rows[-1] += _figures(layout)
     if plan["flip"] and plan["flip"]["pays"]:
         rows.append(["flipping", "", "", f"{plan['seconds']:,.2f}"])
@@ -86,10 +86,10 @@ def _facts(plan: dict[str, Any]) -> Iterator[str]:
 def _best(answer: dict[str, Any]) -> Iterator[str]:
     ranking = answer["ranking"]
     rows = [["choices that fit", "prefill tokens/s", "decode tokens/s", "workload s", "KV tokens"]]
-    rows += [[it["flags"], *_figures(it), f"{it['kv_tokens']:,}"] for it in ranking[:_MOST_RANKED]]
+    rows += [[it["flags"], *_figures(it), f"{it['kv_tokens']:,}"] for it in ranking[:_MAX_RANKED]]
     yield from _table(rows, left=[0])
-    if len(ranking) > _MOST_RANKED:
-        yield f"and {len(ranking) - _MOST_RANKED} slower, which --json lists"
+    if len(ranking) > _MAX_RANKED:
+        yield f"and {len(ranking) - _MAX_RANKED} slower, which --json lists"
     yield ""
     if answer["best"]["flips"]:
         yield "Best:"

@@ -4,16 +4,14 @@ import ssl
 from collections import Counter
 from dataclasses import dataclass
 from math import nan
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from launcher.tools.api_key import bearer
-from launcher.tools.http_errors import complaint
-from launcher.tools.urls import http_url
+from launcher.tools.http import bearer, http_url, response_error
 from runtime.errors import BootError
 from runtime.phase_flip.policies import POLICIES, FlipPolicy
 from runtime.protocol.plan import Phase, other_phase
@@ -99,10 +97,7 @@ class VerifyClient:
             trust_env=False,  # the keys are for this server, and not for a proxy
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._http.close()
 
     def info(self) -> ServerInfo:
@@ -177,7 +172,7 @@ class VerifyClient:
         if status in (404, 405) or response.is_redirect:
             raise self._stranger(route, f"status {status}")
         if status != 200:
-            raise BootError(f"{route} answered {status}: {complaint(response)}")
+            raise BootError(f"{route} answered {status}: {response_error(response)}")
         return response
 
     def _stranger(self, route: str, why: str) -> BootError:

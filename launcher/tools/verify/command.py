@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from math import inf
 
 from launcher.config.parser import Parser
@@ -22,9 +23,8 @@ _ROW = "{:<8}{:>8}{:>8}  {:<9}{:<8}{:<20}{}"
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    with VerifyClient(
-        options.url, options.api_key, options.admin_api_key, options.timeout
-    ) as client:
+    client = VerifyClient(options.url, options.api_key, options.admin_api_key, options.timeout)
+    with closing(client):
         info, found = client.info(), client.phase()
         if found.paused:
             raise BootError("the server is paused; POST /continue_generation first")

@@ -19,7 +19,7 @@ from launcher.placement import opening as placement
 from launcher.placement.allocation import first_cause
 from launcher.placement.identity import difference, identify
 from launcher.placement.local_ranks import TOKEN_VARIABLE
-from launcher.placement.nodes.follower import _Follower
+from launcher.placement.nodes.follower import _FollowerNode
 from launcher.placement.nodes.messages import hosts_of, read_keys
 from launcher.placement.nodes.placement import open_nodes
 from launcher.placement.ray.bundles import assign_bundles, bundle_sizes, choose_device, shortage
@@ -127,7 +127,7 @@ def test_ranks_restart_only_if_all_nodes_still_have_one_model(hybrid, tmp_path, 
             context.destroy(linger=0)
 
     with ThreadPoolExecutor(1) as pool, open_nodes(config(flags, models[0]), "idle_node") as nodes:
-        pool.submit(_Follower(job.config, read_keys(), "brief_node").run, job)
+        pool.submit(_FollowerNode(job.config, read_keys(), "brief_node").run, job)
         ends = [asyncio.run(generation(nodes))]
         for model in reversed(models):
             tune(model)

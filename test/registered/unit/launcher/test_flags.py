@@ -12,7 +12,7 @@ from launcher.cli import launch_server
 from launcher.config.parser import parse_config
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
-from launcher.job.unused_flags import unused_flags
+from launcher.job.summary import unused_flags
 from launcher.worker.cores import share_cores
 from runtime.api.chat import dialect
 from runtime.kernels.interface import MAX_TENTATIVE
@@ -112,6 +112,6 @@ def test_ranks_get_equal_and_separate_cores_or_share_them_all():
 
 def test_the_limits_that_the_flags_repeat_are_the_runtimes():
     flags = {each.name: each.metadata["flag"] for each in fields(ServerConfig)}
-    assert flags["speculative_num_draft_tokens"].most == MAX_TENTATIVE
+    assert flags["speculative_num_draft_tokens"].max == MAX_TENTATIVE
     assert {*flags["tool_call_parser"].choices} == {"auto", *dialect._CALL_FORMS}
     assert {*flags["reasoning_parser"].choices} == {"auto", *dialect._THINKING}
