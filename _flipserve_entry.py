@@ -28,8 +28,8 @@ def launch_server() -> int:
 class RankActor:
     """The Ray actor of one rank. Ray puts the launcher's working directory first on its path."""
 
-    def __init__(self, address: str, rank: int) -> None:
-        self._rank = _import_own("launcher.placement.ray.rank").RayRank(address, rank)
+    def __init__(self, *arguments: Any) -> None:
+        self._rank = _import_own("launcher.placement.ray.rank").RayRank(*arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._rank, method)(*arguments)

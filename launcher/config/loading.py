@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import yaml
 
@@ -27,6 +27,7 @@ FIELDS: Mapping[str, Field] = {
     for spelling in (flag_name(each.name), *each.metadata["flag"].aliases)
 }
 
+_Entry = tuple[str, Any, str]  # a key, its value, and what an error about it begins with
 _MAX_BYTES = 1 << 20
 _NAME = re.compile(r"[\w.-]*?api[-_]?key|[\w.-]*", re.IGNORECASE)
 _SWALLOWED_KEY = re.compile(r"\s[\w-]*api[-_]key[\s:=]")
@@ -44,12 +45,6 @@ _WANTED = {
 }
 
 
-class _Entry(NamedTuple):
-    key: str
-    value: Any
-    place: str = ""  # what an error about it begins with
-
-
 def config_from(values: Mapping[str, Any]) -> ServerConfig:
     """A key is any spelling of a flag. A value has the flag's type, or is text as on the command
     line; None leaves the flag out. The key `config` names a YAML file, which the others override.
@@ -59,7 +54,7 @@ def config_from(values: Mapping[str, Any]) -> ServerConfig:
     if path is not None and not (isinstance(path, str | os.PathLike) and path):
         raise BootError(f"{CONFIG} is of type {type(path).__name__}; give the path of a YAML file")
     from_file = {} if path is None else _typed(_read(Path(path).expanduser()))
-    return ServerConfig(**from_file | _typed(_Entry(*each) for each in given.items()))
+    return ServerConfig(**from_file | _typed((*each, "") for each in given.items()))
 
 
 def spelling(key: str) -> str:
@@ -188,11 +183,11 @@ def _read(path: Path) -> Iterator[_Entry]:
         if root.flow_style and spelling(name) not in FIELDS and _is_null(value):
             raise BootError(f"{place}an entry has no value; put any value with a comma in quotes")
         if spelling(name) not in FIELDS or (_is_null(value) and value.value):
-            yield _Entry(name, None, place)
+            yield name, None, place
         elif isinstance(value, yaml.SequenceNode):
-            yield _Entry(name, [_text(each, place + name) for each in value.value], place)
+            yield name, [_text(each, place + name) for each in value.value], place
         else:
-            yield _Entry(name, _text(value, place + name), place)
+            yield name, _text(value, place + name), place
 
 
 def _is_null(node: yaml.Node) -> bool:

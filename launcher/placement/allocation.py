@@ -1,4 +1,4 @@
-"""One process's share of a generation: ports for its ranks, and then the ranks."""
+"""Reserves ports for a generation's ranks, joins them into a topology, and runs the ranks."""
 
 import secrets
 import socket
@@ -15,11 +15,8 @@ _LONGEST_SILENCE = 30.0
 # A node that is silent for this long fails /health, though it is not yet given up.
 STALL_SECONDS = 8.0
 SILENT = f"it has been silent for {STALL_SECONDS:g} s; check that node and the network to it"
-LAUNCHER_CHANNELS = (
-    "updates",
-    "store_server",
-    "slices",
-)  # what the leading launcher may listen for
+# What the leading launcher may listen for.
+LAUNCHER_CHANNELS = "updates", "store_server", "slices"
 
 
 @dataclass(frozen=True)
@@ -30,16 +27,20 @@ class PortOffer:
 
 
 class NodeAllocation:
-    """Lasts for one generation."""
+    """The ports and the rank processes that this process holds for the current generation."""
 
-    def __init__(self, address: str, channels: Iterable[str]) -> None:
-        self._holders = {name: _hold_port(address) for name in channels}
-        ports = {name: holder.getsockname()[1] for name, holder in self._holders.items()}
-        self.offer = PortOffer(address, name_run_folder(), ports)
+    def __init__(self, node_module: str) -> None:
+        self._node_module = node_module
+        self._holders: dict[str, socket.socket] = {}
         self._ranks: LocalRanks | None = None
 
-    def start(self, job: Job, node_module: str) -> None:
-        self._ranks = LocalRanks(job, node_module)
+    def reserve(self, address: str, channels: Iterable[str]) -> PortOffer:
+        self._holders = {name: _hold_port(address) for name in channels}
+        ports = {name: holder.getsockname()[1] for name, holder in self._holders.items()}
+        return PortOffer(address, name_run_folder(), ports)
+
+    def start(self, job: Job) -> None:
+        self._ranks = LocalRanks(job, self._node_module)
 
     def failure(self) -> str | None:
         return self._ranks.poll() if self._ranks else None
@@ -68,8 +69,8 @@ def build_topology(
     hosts: Sequence[int],
     names: Sequence[str],
     offers: Sequence[PortOffer],
+    kept_context: int,
     front_end: PortOffer | None = None,
-    kept_context: int = 0,
 ) -> Topology:
     """`offers` are by rank. `front_end` is given if it cannot use rank 0's folder, and otherwise
     its ports are in rank 0's offer."""
@@ -84,9 +85,8 @@ def build_topology(
         if host > 0 or front_end is not None:
             urls |= url(offers[rank], f"prefetches-{rank}") | url(front_end or offers[0], "slices")
     if front_end is not None:
-        urls |= (
-            url(offers[0], "requests") | url(front_end, "updates") | url(front_end, "store_server")
-        )
+        urls |= url(offers[0], "requests")
+        urls |= url(front_end, "updates") | url(front_end, "store_server")
     firsts = [offers[hosts.index(host)] for host in range(len(names))]
     return Topology(
         hosts=tuple(hosts),

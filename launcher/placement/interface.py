@@ -6,6 +6,7 @@ from typing import NamedTuple
 import zmq
 
 from launcher.job.job import Job
+from launcher.placement.allocation import NodeAllocation
 from runtime.distributed.control.channels import Endpoints, Receiver, Sender
 from runtime.protocol.messages import FromLeader, ToLeader
 
@@ -23,7 +24,7 @@ class Placement(ABC):
     endpoints: Endpoints  # of the generation that was started last, as the launcher reaches them
 
     def __init__(self, job: Job, node_module: str) -> None:
-        self.job, self._node_module = job, node_module
+        self.job, self.allocation = job, NodeAllocation(node_module)
         self._receiver: Receiver[FromLeader] | None = None
         self._dropped_before = 0
 

@@ -8,7 +8,6 @@ import zmq
 
 from launcher.job.resolve import name_run_folder
 from launcher.placement.interface import LeaderChannels, Placement
-from launcher.placement.local_ranks import LocalRanks
 
 _TICK_SECONDS = 0.02
 
@@ -16,26 +15,20 @@ _TICK_SECONDS = 0.02
 class LocalPlacement(Placement):
     """Runs all the ranks on this host."""
 
-    _ranks: LocalRanks | None = None
-
     async def start(self, context: zmq.Context, kept_context: int) -> LeaderChannels:
         job = replace(self.job, run_folder=name_run_folder(), kept_context=kept_context)
         os.mkdir(job.run_folder, 0o700)
-        self._ranks = LocalRanks(job, self._node_module)
+        self.allocation.start(job)
         return self._connect(context, job.endpoints)
 
     async def failure(self) -> str:
-        assert self._ranks is not None
         # A thread that waited for a process stuck in the kernel would keep the launcher alive.
-        while (failure := self._ranks.poll()) is None:
+        while (failure := self.allocation.failure()) is None:
             await asyncio.sleep(_TICK_SECONDS)
         return failure
 
     async def stall(self) -> str | None:
-        assert self._ranks is not None
-        return self._ranks.stall()
+        return self.allocation.stall()
 
     async def stop(self) -> None:
-        ranks, self._ranks = self._ranks, None
-        if ranks is not None:
-            await asyncio.shield(asyncio.to_thread(ranks.stop))
+        await asyncio.shield(asyncio.to_thread(self.allocation.stop))

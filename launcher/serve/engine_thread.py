@@ -1,10 +1,10 @@
 """A front end and its ranks, run by a thread of the calling program."""
 
 import asyncio
-import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
+from threading import Lock, Thread
 from typing import TypeVar
 
 from launcher.config.server_config import ServerConfig
@@ -32,17 +32,15 @@ class EngineThread:
 
     def __init__(self, config: ServerConfig) -> None:
         self._stop = asyncio.Event()
-        self._lock = threading.Lock()  # no call is handed over once the end has been asked for
+        self._lock = Lock()  # no call is handed over once the end has been asked for
         self._closed = False
         self._frontend: Frontend | None = None
         ready: Future[Frontend] = Future()
         with ExitStack() as stack:
             placement = stack.enter_context(open_placement(config))
-            arguments = placement, open_store(placement.job), ready
+            work = self._run(placement, open_store(placement.job), ready)
             self._loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(
-                target=self._main, args=arguments, name="flipserve", daemon=True
-            )
+            self._thread = Thread(target=self._main, args=[work], name="flipserve", daemon=True)
             self._thread.start()
             stack.callback(self._end_thread)
             self._frontend = ready.result()
@@ -86,11 +84,9 @@ class EngineThread:
         self._thread.join()
         self._frontend = None  # it holds the store's host tier, and the process for grammars
 
-    def _main(
-        self, placement: Placement, store: TieredStore | None, ready: Future[Frontend]
-    ) -> None:
+    def _main(self, work: Coroutine) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._run(placement, store, ready))
+            runner.run(work)
 
     async def _run(
         self, placement: Placement, store: TieredStore | None, ready: Future[Frontend]

@@ -78,9 +78,7 @@ async def _run(
     reason, deadline = _SHUTTING_DOWN, time.monotonic()
     try:
         await first(
-            asyncio.shield(supervising),
-            _serve_when_ready(supervisor, http),
-            stop.asked.wait(),
+            asyncio.shield(supervising), _serve_when_ready(supervisor, http), stop.asked.wait()
         )
         deadline = time.monotonic() + config.drain_timeout
         await _drain(scheduler, supervising, stop, config.drain_timeout)

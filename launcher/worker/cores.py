@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 
-import psutil
-
 from runtime.devices.cgroup import cpu_quota
 
 
@@ -27,8 +25,6 @@ def processor_name() -> str:
 
 def usable_cores() -> list[frozenset[int]]:
     """Each physical core as its logical CPUs. Under a quota, that many cores with no CPUs named."""
-    if not hasattr(os, "sched_getaffinity"):
-        return [frozenset()] * (psutil.cpu_count(logical=False) or 1)
     cores: dict[str, set[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")

@@ -26,7 +26,7 @@ from launcher.placement.allocation import (
 from launcher.placement.identity import difference, identify
 from launcher.placement.local_ranks import NODE_MODULE, STALL_LOOK_SECONDS, TOKEN_VARIABLE
 from launcher.placement.nodes import messages
-from launcher.placement.nodes.messages import FromFollower, NodeHello, ToFollower, ranks_of
+from launcher.placement.nodes.messages import FromFollower, NodeHello, ToFollower, heartbeats
 from runtime.distributed.control.channels import decode
 from runtime.distributed.control.curve import ClusterKeys, SecureAddress, tcp_url
 from runtime.errors import BootError
@@ -66,11 +66,7 @@ class _Connection:
         self._decoder = msgspec.msgpack.Decoder(ToFollower)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
-        options = {
-            zmq.RECONNECT_IVL: -1,
-            zmq.CONNECT_TIMEOUT: _CONNECT_MS,
-            **messages.heartbeats(config),
-        }
+        options = {zmq.RECONNECT_IVL: -1, zmq.CONNECT_TIMEOUT: _CONNECT_MS, **heartbeats(config)}
         for option, value in options.items():
             self._socket.set(option, value)
         self._events = self._socket.get_monitor_socket(
@@ -102,8 +98,8 @@ class _Connection:
 
 class _FollowerNode:
     def __init__(self, config: ServerConfig, keys: ClusterKeys, node_module: str) -> None:
-        self._config, self._keys, self._node_module = config, keys, node_module
-        self._ranks = ranks_of(config, config.node_rank)
+        self._config, self._keys, self._allocation = config, keys, NodeAllocation(node_module)
+        self._ranks = messages.ranks_of(config, config.node_rank)
         self._rejections = 0
 
     def run(self, job: Job) -> None:
@@ -156,14 +152,14 @@ class _FollowerNode:
 
     def _generation(self, connection: _Connection, job: Job) -> bool:
         """Returns whether another may follow."""
-        allocation, reported = NodeAllocation(connection.address, channels_of(self._ranks)), False
-        objection, next_status = None, 0.0
+        offer = self._allocation.reserve(connection.address, channels_of(self._ranks))
+        objection, reported, next_status = None, False, 0.0
         try:
-            connection.send(messages.NodeIdle(allocation.offer))
+            connection.send(messages.NodeIdle(offer))
             while True:
                 match message := connection.receive():
                     case messages.StartRanks():
-                        objection = self._start(allocation, job, message)
+                        objection = self._start(job, message)
                     case messages.StopRanks():
                         return True
                     case messages.Goodbye():
@@ -174,19 +170,17 @@ class _FollowerNode:
                         pass
                     case _:
                         assert_never(message)
-                if not reported and (failure := objection or allocation.failure()):
+                if not reported and (failure := objection or self._allocation.failure()):
                     reported = True
                     logger.error("%s", failure)
                     connection.send(messages.RanksFailed(failure))
                 if time.monotonic() > next_status:
                     next_status = time.monotonic() + STALL_LOOK_SECONDS
-                    connection.send(messages.NodeStatus(allocation.stall()))
+                    connection.send(messages.NodeStatus(self._allocation.stall()))
         finally:
-            allocation.stop()
+            self._allocation.stop()
 
-    def _start(
-        self, allocation: NodeAllocation, job: Job, order: messages.StartRanks
-    ) -> str | None:
+    def _start(self, job: Job, order: messages.StartRanks) -> str | None:
         """Returns why not, if the ranks would load another model than the leader's."""
         try:
             if problem := difference(order.identity, identify(job)):
@@ -194,5 +188,5 @@ class _FollowerNode:
         except BootError as error:
             return str(error)
         logger.info("starting rank %s", ", ".join(map(str, self._ranks)))
-        allocation.start(job_for_ranks(job, order.topology, self._ranks), self._node_module)
+        self._allocation.start(job_for_ranks(job, order.topology, self._ranks))
         return None

@@ -16,7 +16,6 @@ from launcher.job.job import Job
 from launcher.job.resolve import find_job
 from launcher.placement.allocation import (
     LAUNCHER_CHANNELS,
-    NodeAllocation,
     PortOffer,
     build_topology,
     channels_of,
@@ -44,7 +43,6 @@ class NodePlacement(Placement):
         self._address, self._members = address, members
         self._identity = identify(job)
         self._name = f"node 0 ({socket.gethostname()})"
-        self._allocation: NodeAllocation | None = None
         self._running: list[JoinedNode] = []
         self._has_started = False
 
@@ -60,22 +58,18 @@ class NodePlacement(Placement):
         self._identity = await asyncio.to_thread(identify, self.job)  # that wait can be long
         self._has_started = True
         self._running = [self._members.by_node()[node] for node in offers]
-        self._allocation = NodeAllocation(
-            self._address, [*channels_of(ranks_of(config, 0)), *LAUNCHER_CHANNELS]
-        )
-        offers[0] = self._allocation.offer
-        hosts = hosts_of(config)
+        hosts, own_ranks = hosts_of(config), ranks_of(config, 0)
+        own_channels = [*channels_of(own_ranks), *LAUNCHER_CHANNELS]
+        offers[0] = self.allocation.reserve(self._address, own_channels)
         names = [self._name, *(member.name for member in self._running)]
-        topology = build_topology(
-            hosts, names, [offers[host] for host in hosts], kept_context=kept_context
-        )
+        topology = build_topology(hosts, names, [offers[host] for host in hosts], kept_context)
         for member in self._running:
             member.offer = None
             self._members.tell(member, StartRanks(topology, self._identity))
-        job = job_for_ranks(self.job, topology, ranks_of(config, 0))
+        job = job_for_ranks(self.job, topology, own_ranks)
         os.mkdir(job.run_folder, 0o700)
         channels = self._connect(context, job.endpoints)
-        self._allocation.start(job, self._node_module)
+        self.allocation.start(job)
         return channels
 
     async def failure(self) -> str:
@@ -85,9 +79,8 @@ class NodePlacement(Placement):
         return first_cause(self._failures())
 
     async def stall(self) -> str | None:
-        assert self._allocation is not None
         self._listen()
-        found = {self._name: self._allocation.stall()} | {m.name: m.stall() for m in self._running}
+        found = {self._name: self.allocation.stall()} | {m.name: m.stall() for m in self._running}
         return next((f"{name}: {stall}" for name, stall in found.items() if stall), None)
 
     async def stop(self) -> None:
@@ -95,12 +88,7 @@ class NodePlacement(Placement):
         running, self._running = self._running, []
         for member in running:
             self._members.tell(member, StopRanks())
-        await asyncio.shield(asyncio.to_thread(self.stop_own))
-
-    def stop_own(self) -> None:
-        allocation, self._allocation = self._allocation, None
-        if allocation is not None:
-            allocation.stop()
+        await asyncio.shield(asyncio.to_thread(self.allocation.stop))
 
     async def _gather(self) -> dict[int, PortOffer]:
         others, remind_at = range(1, self.job.config.nnodes), time.monotonic() + 1
@@ -128,10 +116,9 @@ class NodePlacement(Placement):
             logger.error("%s", refusal)
 
     def _failures(self) -> list[tuple[str, str]]:
-        assert self._allocation is not None
         self._listen()
         found = {member.name: member.failure for member in self._running}
-        found[self._name] = self._allocation.failure()
+        found[self._name] = self.allocation.failure()
         return [(name, failure) for name, failure in found.items() if failure is not None]
 
 
@@ -144,7 +131,7 @@ def open_nodes(config: ServerConfig, node_module: str) -> Iterator[NodePlacement
         try:
             yield placement
         finally:
-            placement.stop_own()
+            placement.allocation.stop()
     except Exception as cause:
         error = f"node 0 has stopped: {cause}"
         raise

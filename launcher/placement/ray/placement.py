@@ -25,20 +25,13 @@ from launcher.placement.allocation import (
     LAUNCHER_CHANNELS,
     SILENT,
     STALL_SECONDS,
-    NodeAllocation,
     build_topology,
     first_cause,
     silence_seconds,
 )
 from launcher.placement.identity import difference, identify
 from launcher.placement.interface import LeaderChannels, Placement
-from launcher.placement.ray.bundles import (
-    assign_bundles,
-    bundle_sizes,
-    choose_device,
-    needs,
-    shortage,
-)
+from launcher.placement.ray import bundles
 from runtime.errors import BootError
 
 T = TypeVar("T")
@@ -60,7 +53,7 @@ class RayPlacement(Placement):
     def __init__(self, job: Job, node_module: str) -> None:
         super().__init__(job, node_module)
         self._silence = silence_seconds(job.config.watchdog_timeout)
-        self._own: NodeAllocation | None = None
+        self._node_module = node_module
         self._group: Any = None
         self._actors: list[_PlacedActor] = []  # by rank
         self._has_started = False
@@ -77,12 +70,11 @@ class RayPlacement(Placement):
         offers = await self._call_all("offer")
         names = list(dict.fromkeys(each.node for each in self._actors))
         hosts = [names.index(each.node) for each in self._actors]
-        self._own = NodeAllocation(
-            await self._control(ray.util.get_node_ip_address), LAUNCHER_CHANNELS
-        )
-        topology = build_topology(hosts, names, offers, self._own.offer, kept_context)
+        address = await self._control(ray.util.get_node_ip_address)
+        front_end = self.allocation.reserve(address, LAUNCHER_CHANNELS)
+        topology = build_topology(hosts, names, offers, kept_context, front_end)
         channels = self._connect(context, replace(self.job, topology=topology).endpoints)
-        await self._call_all("start", topology, self._node_module)
+        await self._call_all("launch", topology)
         self._has_started = True
         return channels
 
@@ -113,8 +105,7 @@ class RayPlacement(Placement):
             await self._control(self._release)
         except BootError as error:
             logger.warning("%s", error)
-        if self._own is not None:
-            self._own.stop()
+        self.allocation.stop()
 
     async def _control(self, call: Callable[..., T], *arguments: Any) -> T:
         """Ray's control calls block, and raise errors of any type while a node is being lost."""
@@ -141,7 +132,7 @@ class RayPlacement(Placement):
 
     def _claim(self, size: int) -> bool:
         config = self.job.config
-        bundle = {kind: amount * size for kind, amount in needs(config).items()}
+        bundle = {kind: amount * size for kind, amount in bundles.needs(config).items()}
         self._release()
         self._group = ray.util.placement_group([bundle] * (config.ranks // size), "PACK")
         if not (granted := self._group.wait(_RESERVE_SECONDS)):
@@ -153,10 +144,10 @@ class RayPlacement(Placement):
         config, warned = self.job.config, False
         while True:
             nodes = [node["Resources"] for node in (await self._control(_nodes)).values()]
-            for size in bundle_sizes(config, nodes):
+            for size in bundles.bundle_sizes(config, nodes):
                 if await self._control(self._claim, size):
                     return size
-            problem = shortage(config, nodes, await self._control(ray.available_resources))
+            problem = bundles.shortage(config, nodes, await self._control(ray.available_resources))
             if not self._has_started:
                 raise BootError(problem)
             if not warned:
@@ -169,13 +160,13 @@ class RayPlacement(Placement):
         placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         node_ids = [placed[bundle] for bundle in range(len(placed))]
         actor_class = ray.remote(RankActor)
-        for rank, bundle in enumerate(assign_bundles(node_ids, size, config.tp)):
+        for rank, bundle in enumerate(bundles.assign_bundles(node_ids, size, config.tp)):
             node = known[node_ids[bundle]]
             actor = actor_class.options(
-                num_cpus=needs(config)["CPU"],
-                num_gpus=needs(config).get("GPU", 0),
+                num_cpus=bundles.needs(config)["CPU"],
+                num_gpus=bundles.needs(config).get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
-            ).remote(node["NodeManagerAddress"], rank)
+            ).remote(node["NodeManagerAddress"], rank, self._node_module)
             # With its id, two nodes on one machine stay two hosts.
             name = f"Ray node {node['NodeID'][:8]} ({node['NodeManagerAddress']})"
             self._actors.append(_PlacedActor(name, actor))
@@ -220,7 +211,7 @@ def open_ray(config: ServerConfig, node_module: str) -> Iterator[RayPlacement]:
     _connect(config)
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
-        device = choose_device(config, [node["Resources"] for node in _nodes().values()])
+        device = bundles.choose_device(config, [node["Resources"] for node in _nodes().values()])
         placement = RayPlacement(replace(job, config=replace(config, device=device)), node_module)
         stack.callback(placement.disconnect)
         yield placement

@@ -9,15 +9,13 @@ from launcher.placement.allocation import NodeAllocation, PortOffer, channels_of
 from launcher.placement.identity import Identity, identify
 
 
-class RayRank:
-    """Starts and watches one rank inside a Ray actor.
+class RayRank(NodeAllocation):
+    """Starts and watches one rank inside a Ray actor. The launcher calls `identify`, `offer` and
+    `launch` in that order, and `stop` at any point."""
 
-    Its methods are called in this order, except that `stop` may come at any point.
-    """
-
-    def __init__(self, address: str, rank: int) -> None:
+    def __init__(self, address: str, rank: int, node_module: str) -> None:
+        super().__init__(node_module)
         self._address, self._rank = address, rank
-        self._allocation: NodeAllocation | None = None
 
     def identify(self, flags: bytes) -> Identity:
         """Check the flags, which come as JSON so that an actor of another version can read them."""
@@ -25,19 +23,7 @@ class RayRank:
         return identify(self._job)
 
     def offer(self) -> PortOffer:
-        self._allocation = NodeAllocation(self._address, channels_of([self._rank]))
-        return self._allocation.offer
+        return self.reserve(self._address, channels_of([self._rank]))
 
-    def start(self, topology: Topology, node_module: str) -> None:
-        assert self._allocation is not None
-        self._allocation.start(job_for_ranks(self._job, topology, [self._rank]), node_module)
-
-    def failure(self) -> str | None:
-        return self._allocation.failure() if self._allocation else None
-
-    def stall(self) -> str | None:
-        return self._allocation.stall() if self._allocation else None
-
-    def stop(self) -> None:
-        if self._allocation is not None:
-            self._allocation.stop()
+    def launch(self, topology: Topology) -> None:
+        self.start(job_for_ranks(self._job, topology, [self._rank]))

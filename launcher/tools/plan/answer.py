@@ -54,10 +54,7 @@ def answer(query: PlanQuery) -> dict[str, Any]:
         "workload": asdict(workload),
         "plan": _plan(shown or best, query),
         "ranking": [_summary(each) for each in ranking],
-        "best": {
-            "flips": best.outcome.flips,
-            "command": _command(best.job.config, cluster),
-        },
+        "best": {"flips": best.outcome.flips, "command": _command(best.job.config, cluster)},
     }
 
 

@@ -100,12 +100,7 @@ def _parser() -> Parser:
     )
     group(
         "workload",
-        (
-            "--prompt-tokens",
-            _count,
-            None,
-            _fitted("prefill", Workload.prompt),
-        ),
+        ("--prompt-tokens", _count, None, _fitted("prefill", Workload.prompt)),
         ("--output-tokens", _count, None, _fitted("decode", Workload.output)),
         ("--cached-tokens", _whole, Workload.cached, "before the prompt, from earlier turns"),
         ("--streams", _count, Workload.streams, "requests that arrive together"),

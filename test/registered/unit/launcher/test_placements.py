@@ -32,19 +32,19 @@ def local(job, tmp_path, monkeypatch):
     (tmp_path / "idle_node.py").write_text("import sys\nsys.stdin.read()\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     placement = LocalPlacement(job, "idle_node")
-    placement._ranks = LocalRanks(job, "idle_node")
+    placement.allocation.start(job)
     return placement
 
 
 def test_ranks_that_die_are_reaped_without_a_word(local, caplog):
-    pid = local._ranks._node.pid
+    pid = local.allocation._ranks._node.pid
     asyncio.run(local.stop())
     assert not psutil.pid_exists(pid)
     assert not caplog.records
 
 
 def test_a_process_that_outlives_sigkill_is_named_and_blocks_nothing(local, monkeypatch, caplog):
-    pid = local._ranks._node.pid
+    pid = local.allocation._ranks._node.pid
     monkeypatch.setattr(psutil.Process, "status", lambda _: psutil.STATUS_DISK_SLEEP)
     monkeypatch.setattr(LocalRanks, "stop", partialmethod(LocalRanks.stop, patience=0.3))
     asyncio.run(local.stop())
