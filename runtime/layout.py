@@ -156,22 +156,28 @@ class Layout:
         return self._granules(self.geometry.vocabulary, GRANULE, rank, turn=0)
 
     def cells(self, axis: Axis, rank: int) -> list[Cell]:
-        """What one page (KV_HEAD) or slot (STATE_HEAD) holds on a rank, in memory order."""
+        """The cells of one page (KV_HEAD) or slot (STATE_HEAD) on a rank, in memory order."""
         return [
             (layer, head) for layer in self.layers(rank) for head in self.share(axis, layer, rank)
         ]
 
-    def _units(self, size: int, rank: int, turn: int) -> range:
-        member = rank % self.tp
-        weights = self.weights[rank - member : rank - member + self.tp]
-        if len(set(weights)) <= 1:
-            return _deal(size, self.tp, member, turn)
-        edges = _deal_weighted(size, weights, len(self.geometry.layers))[turn]
-        return range(edges[member], edges[member + 1])
+    def addresses(self, axis: Axis) -> dict[Cell, tuple[int, int]]:
+        """Map each cell to its rank, and its position in that rank's page or slot."""
+        return {
+            cell: (rank, position)
+            for rank in range(self.ranks)
+            for position, cell in enumerate(self.cells(axis, rank))
+        }
 
     def _granules(self, size: int, granule: int, rank: int, turn: int) -> range:
-        granules = self._units(-(-size // granule), rank, turn)
-        return range(min(granules.start * granule, size), min(granules.stop * granule, size))
+        member, granules = rank % self.tp, -(-size // granule)
+        weights = self.weights[rank - member : rank - member + self.tp]
+        if len(set(weights)) <= 1:
+            own = _deal(granules, self.tp, member, turn)
+        else:
+            edges = _deal_weighted(granules, weights, len(self.geometry.layers))[turn]
+            own = range(edges[member], edges[member + 1])
+        return range(min(own.start * granule, size), min(own.stop * granule, size))
 
     @cached_property
     def _layer_edges(self) -> list[int]:

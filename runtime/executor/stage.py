@@ -27,16 +27,16 @@ from runtime.models.spec import ModelSpec
 from runtime.phase_flip.arena import WeightRefill
 
 # Larger decode batches run eagerly: their kernels take longer than their launches anyway.
-_LARGEST_BUCKET = 256
-_LARGEST_CPU_BUCKET = 16  # a tape also keeps its logits, in memory that no pool's size allows for
+_MAX_BUCKET = 256
+_MAX_CPU_BUCKET = 16  # a tape also keeps its logits, in memory that no pool's size allows for
 
 
 def buckets(max_sequences: int, device: Device) -> list[int]:
     """The batch sizes that get a graph, ascending. On a CPU padding costs, and a graph does not."""
-    largest = min(max_sequences, _LARGEST_BUCKET)
+    largest = min(max_sequences, _MAX_BUCKET)
     if not device.asynchronous:
-        return list(range(1, min(largest, _LARGEST_CPU_BUCKET) + 1))
-    sizes = (1, 2, 4, 8, *range(16, 64, 8), *range(64, _LARGEST_BUCKET, 32))
+        return list(range(1, min(largest, _MAX_CPU_BUCKET) + 1))
+    sizes = (1, 2, 4, 8, *range(16, 64, 8), *range(64, _MAX_BUCKET, 32))
     return [*(size for size in sizes if size < largest), largest]
 
 
@@ -50,11 +50,13 @@ class ForwardPass:
     refill: WeightRefill
 
     def seconds(self) -> float:
-        """Once it is done. Waiting for weights is a cost of the flip, not of the layout."""
+        """The time of a finished pass, less its wait for weights, which is a cost of the flip."""
         return self.ended.seconds_since(self.began) - self.refill.stalled_seconds()
 
 
 class Stage:
+    """Runs one rank's part of a pipeline stage: it receives, computes, and samples or sends."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -74,12 +76,12 @@ class Stage:
         self._group = transport.group(members)
         self.refill = refill
         self.finite_check = FiniteCheck(pools, layout, rank)
-        self._kernels = kernels
         self._device = device
         self._transport = transport
         self._inputs = inputs
         self._hidden = spec.hidden
-        self._frequencies = inverse_frequencies(spec.rope).to(device.target)
+        frequencies = inverse_frequencies(spec.rope).to(device.target)
+        self._rotations = lambda positions: kernels.rotations(positions, frequencies)
         # All members hold the whole residual stream, so each talks to its own peer next door.
         self._previous = rank - layout.tp if stage > 0 else None
         self._next = rank + layout.tp if stage < layout.pp - 1 else None
@@ -91,9 +93,7 @@ class Stage:
         self._decoder = Decoder(shard, spec.hidden, kernels, self._group, views)
         self._output_head: OutputHead | None = None
         if self._next is None:
-            head = None
-            if spec.draft_head:
-                head = DraftHead(spec.hidden, layout, rank, shard, kernels, self._group, views)
+            head = DraftHead(self._decoder, layout, rank) if spec.draft_head else None
             shares = [layout.vocabulary(member) for member in members]
             sampler = Sampler(kernels, self._group, shares, members.index(rank), device.target)
             self._output_head = OutputHead(
@@ -101,12 +101,12 @@ class Stage:
             )
         self._graphs: dict[int, Callable[[], Tensor]] = {}  # by bucket
         self._buckets: dict[int, int] = {}  # by batch size
-        self._graph_arrival = self._new_residual(min(inputs.largest.sequences, _LARGEST_BUCKET))
+        self._graph_arrival = self._new_residual(min(inputs.largest.sequences, _MAX_BUCKET))
         self._graph_logits = self._output_head is not None and not self._output_head.needs_residual
         self._output_width = len(layout.vocabulary(rank)) if self._graph_logits else spec.hidden
 
     def new_graph_output(self) -> Tensor:
-        """For `capture`: the largest bucket's logits or residuals. All buckets write here, since
+        """Allocate the graphs' logits or residuals, for `capture`. All buckets write here, since
         an output of a graph's own would stay allocated for as long as the graph."""
         return torch.zeros(len(self._graph_arrival), self._output_width, device=self._device.target)
 
@@ -123,9 +123,11 @@ class Stage:
     def forward(
         self, chunks: list[Chunk], settle: Callable[[], object] = lambda: None
     ) -> ForwardPass:
-        """A refill starts after the upload, which would queue behind it on the copy stream, and
+        """Launch a forward pass. `settle` waits for the previous step's samples and applies them.
+
+        A refill starts after the upload, which would queue behind it on the copy stream, and
         before the receive, so that a later stage refills while the earlier ones compute.
-        `settle` waits for the previous step's samples, and tells the guides."""
+        """
         shape = BatchShape.of(chunks)
         tokens, plain = shape.tokens, all(c.draws and not c.targets for c in chunks)
         bucket = self._buckets.get(tokens) if plain and tokens == len(chunks) else None
@@ -165,9 +167,9 @@ class Stage:
         shape = BatchShape.of(chunks)
         self._inputs.upload(chunks, shape)
         batch = as_batch(self._inputs.views(shape), chunks, self._rotations)
-        self._decoder.advance(held := accepted_rows(chunks), batch)
+        self._decoder.advance(accepted := accepted_rows(chunks), batch)
         if self._output_head is not None:
-            self._output_head.advance(held, batch)
+            self._output_head.advance(accepted, batch)
 
     def _decode(self, shape: BatchShape, output: Tensor) -> Tensor:
         arrival = None if self._previous is None else self._graph_arrival[: shape.tokens].clone()
@@ -190,9 +192,6 @@ class Stage:
             residual, as_batch(inputs, chunks, self._rotations), wait, record
         )
 
-    def _rotations(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._kernels.rotations(positions, self._frequencies)
-
     def _new_residual(self, tokens: int) -> Tensor:
         return torch.zeros(tokens, self._hidden, device=self._device.target)
 
@@ -200,5 +199,5 @@ class Stage:
         return BatchShape(size, size, self._inputs.largest.width)
 
 
-def _no_wait(part: WeightGroup) -> None:
+def _no_wait(group: WeightGroup) -> None:
     pass

@@ -78,7 +78,7 @@ def _model(spec: ModelSpec) -> Mapping[str, object]:
             "factor": _exact(scaling.factor),
             "low_freq_factor": _exact(scaling.low_freq_factor),
             "high_freq_factor": _exact(scaling.high_freq_factor),
-            "original_context": scaling.original_context,
+            "original_context": scaling.original_max_position_embeddings,
         }
     for block, layers in spec.blocks().items():
         own = block.identity(layers)

@@ -9,16 +9,14 @@ from torch import Tensor
 from runtime.devices.interface import Device
 from runtime.layout import Layout, max_cells
 from runtime.mem_cache.shapes import PoolShape
+from runtime.models.layers.tensors import ITEM_BYTES
 
-TORCH_DTYPES = {
-    "int8": torch.int8,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-}
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES}
 
 
 class BytePool:
+    """Holds one rank's KV pages or state slots as raw bytes, and gives typed views of them."""
+
     def __init__(
         self, shape: PoolShape, layouts: Iterable[Layout], rank: int, capacity: int, device: Device
     ) -> None:
@@ -29,17 +27,17 @@ class BytePool:
         self.memory = device.reserve(prod(size)).view(size)
 
     def views(self, layout: Layout, layer: int) -> dict[str, Tensor]:
-        """Each component of one layer, as [pages or slots, this rank's heads, *component shape]."""
+        """View each component of one layer, as [pages or slots, this rank's heads, *its shape]."""
         heads = layout.share(self.shape.axis, layer, self._rank)
         first = layout.cells(self.shape.axis, self._rank).index((layer, heads.start))
         return self.components(self.memory[:, first : first + len(heads)])
 
     def block(self, index: int) -> dict[str, Tensor]:
-        """Each component of one page or slot, as [cells, *component shape]."""
+        """View each component of one page or slot, as [cells, *component shape]."""
         return self.components(self.memory[index])
 
     def components(self, cells: Tensor) -> dict[str, Tensor]:
-        """Each component of some of `memory`, as [..., *component shape]."""
+        """View each component of some of `memory`, as [..., *component shape]."""
         views, offset = {}, 0
         for component in self.shape.components:
             raw = cells[..., offset : offset + component.size]

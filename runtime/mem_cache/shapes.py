@@ -34,10 +34,10 @@ def pool_shapes(
     shapes: dict[Pool, PoolShape] = {}
     for mixer in (block for block in spec.blocks() if isinstance(block, MixerSpec)):
         for pool, components in mixer.cache(page_size, kv_dtype, anchor_dtype).items():
-            assert pool not in shapes, "all layers that share a pool must have the same mixer"
             if spec.draft_head and pool != "kv":  # its hidden state, in the last layer's cells
                 components += (Component("hidden", (-(-spec.hidden // mixer.heads),), "float32"),)
-            shapes[pool] = PoolShape(mixer.axis, components)
+            shape = shapes.setdefault(pool, PoolShape(mixer.axis, components))
+            assert shape.components == components, "mixers that share a pool need equal cells"
     return {pool: shapes[pool] for pool in get_args(Pool) if pool in shapes}
 
 

@@ -1,6 +1,7 @@
 """The forward pass of one rank in one layout, for every model family."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,27 +22,29 @@ RecordInput = Callable[[Tensor], None]
 """Shown the input of each mixer that has a per-request state. It may be overwritten afterwards."""
 
 
+@dataclass
 class Decoder:
     """Runs one rank's layers: it computes its share of each block, and the stage adds them up."""
 
-    def __init__(
-        self, shard: Shard, hidden: int, kernels: Kernels, group: Group, views: CacheViews
-    ) -> None:
-        self._shard = shard
-        self._hidden = hidden
-        self._group = group
-        self._layers = [(layer, _bind(layer, kernels, views)) for layer in shard.layers]
+    shard: Shard
+    width: int  # of the residual stream
+    kernels: Kernels
+    group: Group
+    views: CacheViews
+
+    def __post_init__(self) -> None:
+        self._layers = [(layer, self._bind(layer)) for layer in self.shard.layers]
 
     def embed(self, tokens: Tensor, wait: WaitForWeights) -> Tensor:
         """Start the residual stream: [tokens] -> [tokens, hidden]."""
-        shard = self._shard
+        shard = self.shard
         if shard.embedding is None:
-            residual = torch.zeros(len(tokens), self._hidden, device=tokens.device)
+            residual = torch.zeros(len(tokens), self.width, device=tokens.device)
         else:
             wait("embedding")
             first = shard.vocabulary.start
             residual = shard.embedding.rows(tokens - first if first else tokens)
-        self._group.all_reduce(residual)
+        self.group.all_reduce(residual)
         return residual
 
     def forward(
@@ -52,7 +55,7 @@ class Decoder:
         record: RecordInput | None = None,
     ) -> Tensor:
         """Run this stage's layers on the residual stream, in place."""
-        all_reduce = self._group.all_reduce
+        all_reduce = self.group.all_reduce
         update = None
         for layer, mix in self._layers:
             wait(layer.index)
@@ -70,11 +73,11 @@ class Decoder:
             all_reduce(update)
         return residual if update is None else residual.add_(update)
 
-    def advance(self, held: Iterator[Tensor], batch: Batch) -> None:
+    def advance(self, recorded: Iterator[Tensor], batch: Batch) -> None:
         """Advance only the per-request states, through some of the rows that `record` was given."""
         for layer, mix in self._layers:
             if layer.mixer and mix and layer.mixer.spec.axis is Axis.STATE_HEAD:
-                mix(next(held), batch)
+                mix(next(recorded), batch)
 
     def extend_cache(self, residual: Tensor, batch: Batch, wait: WaitForWeights) -> None:
         """Write only the cache of a decoder that has one layer."""
@@ -85,24 +88,24 @@ class Decoder:
 
     def hidden(self, residual: Tensor) -> Tensor:
         """The final hidden state, which the output head reads."""
-        return self._shard.final_norm(residual, None)
+        return self.shard.final_norm(residual, None)
 
     def logits(self, residual: Tensor, wait: WaitForWeights) -> Tensor:
         """The float32 logits of this rank's part of the vocabulary, for each row."""
-        if self._shard.head is None:
+        if self.shard.head is None:
             return residual.new_empty(len(residual), 0)
         wait("head")
-        return self._shard.head(self.hidden(residual)).float()
+        return self.shard.head(self.hidden(residual)).float()
 
     def _feed_forward(self, layer: LayerShard, x: Tensor) -> Tensor:
         """This rank's part of the block's sum."""
         if layer.replicas is not None:
-            logits: Tensor | None = shared_logits(layer, x, self._group)
+            logits: Tensor | None = shared_logits(layer, x, self.group)
         else:
             logits = None if layer.router is None else layer.router(x)
         return torch.zeros_like(x) if layer.feed_forward is None else layer.feed_forward(x, logits)
 
-
-def _bind(layer: LayerShard, kernels: Kernels, views: CacheViews) -> MixerOp | None:
-    mixer = layer.mixer
-    return None if mixer is None else mixer.spec.bind(kernels, mixer.params, views(layer.index))
+    def _bind(self, layer: LayerShard) -> MixerOp | None:
+        if layer.mixer is None:
+            return None
+        return layer.mixer.spec.bind(self.kernels, layer.mixer.params, self.views(layer.index))

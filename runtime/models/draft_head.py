@@ -11,11 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.distributed.group import Group
-from runtime.kernels.interface import Batch, Kernels
+from runtime.kernels.interface import Batch
 from runtime.layout import Axis, Layout
 from runtime.models.decoder import CacheViews, Decoder, RecordInput, WaitForWeights
-from runtime.models.shard import Shard
 
 
 class LastHidden:
@@ -52,23 +50,13 @@ class LastHidden:
 class DraftHead:
     """Proposes draft tokens with the checkpoint's own multi-token prediction (MTP) layer."""
 
-    def __init__(
-        self,
-        hidden: int,
-        layout: Layout,
-        rank: int,
-        shard: Shard,
-        kernels: Kernels,
-        group: Group,
-        views: CacheViews,
-    ) -> None:
-        assert shard.draft_head is not None
-        self.last_hidden = LastHidden(layout, rank, views, hidden)
-        self._own = own = shard.draft_head
-        self._group = group
+    def __init__(self, model: Decoder, layout: Layout, rank: int) -> None:
+        assert model.shard.draft_head is not None
+        self.last_hidden = LastHidden(layout, rank, model.views, model.width)
+        self._own = own = model.shard.draft_head
         # It shares the model's embedding and output head.
-        layer = replace(shard, layers=[own.layer], final_norm=own.norm)
-        self._decoder = Decoder(layer, hidden, kernels, group, views)
+        shard = replace(model.shard, layers=[own.layer], final_norm=own.norm)
+        self._decoder = replace(model, shard=shard)
 
     def follow(
         self,
@@ -82,7 +70,7 @@ class DraftHead:
         if record is not None:
             record(hidden)
         before = self.last_hidden.share(batch)
-        self._group.all_reduce(before)
+        self._decoder.group.all_reduce(before)
         before = hidden.roll(1, 0).index_copy_(0, batch.starts[:-1].long(), before)
         self.last_hidden.write(hidden, batch)
         self._decoder.extend_cache(self._join(tokens, before, wait), batch, wait)

@@ -74,30 +74,29 @@ class Shard:
     draft_head: DraftHeadShard | None  # on the last stage
 
 
+@dataclass(frozen=True)
 class ShardLoader:
     """Loads one rank's `Shard` for a layout, into memory that the caller provides."""
 
-    def __init__(self, loader: Loader, kernels: Kernels, rank: int) -> None:
-        self._spec = loader.spec
-        self._loader = loader
-        self._kernels = kernels
-        self._rank = rank
+    loader: Loader
+    kernels: Kernels
+    rank: int
 
     def sizes(self, layout: Layout) -> list[int]:
         """The bytes that `load` will place, matrix by matrix."""
-        sizes = self._loader.sizes.of_rank(layout, self._rank)
-        return [size.packed_bytes(self._kernels) for size in sizes]
+        sizes = self.loader.sizes.of_rank(layout, self.rank)
+        return [size.packed_bytes(self.kernels) for size in sizes]
 
     def load(self, layout: Layout, place: PlaceWeights) -> Shard:
         """Load the weights, placing their groups in the order in which a step reads them."""
-        spec, loader, kernels = self._spec, self._loader, self._kernels
-        stage, rows = layout.stage(self._rank), layout.vocabulary(self._rank)
+        spec, loader, kernels = self.loader.spec, self.loader, self.kernels
+        stage, rows = layout.stage(self.rank), layout.vocabulary(self.rank)
         embedding = head = draft_head = None
         drafts = spec.draft_head and stage == layout.pp - 1
         if rows and (stage == 0 or drafts):
             embedding = kernels.linear(loader.embedding(rows), partial(place, "embedding"))
         layers = [
-            self._layer(layout, index, partial(place, index)) for index in layout.layers(self._rank)
+            self._layer(layout, index, partial(place, index)) for index in layout.layers(self.rank)
         ]
         if rows and loader.output_head and stage == layout.pp - 1:
             tied = embedding if spec.tied else None
@@ -109,16 +108,16 @@ class ShardLoader:
         return Shard(layers, rows, embedding, self._norm("norm"), head, draft_head)
 
     def _layer(self, layout: Layout, index: int, allocate: Allocate) -> LayerShard:
-        spec, loader, kernels = self._spec, self._loader, self._kernels
+        spec, loader, kernels = self.loader.spec, self.loader, self.kernels
         first, second = spec.layers[index]
         mixer = feed_forward = router = replicas = None
-        if heads := layout.share(first.axis, index, self._rank):
+        if heads := layout.share(first.axis, index, self.rank):
             project, params, out = loader.mixer(index, heads)
             packed = project.pack(kernels, allocate)
             mixer = MixerShard(first, packed, params, kernels.linear(out, allocate))
-        stage, router_rows = layout.members(layout.stage(self._rank)), second.router(index)
+        stage, router_rows = layout.members(layout.stage(self.rank)), second.router(index)
         shares = [spec.shares(second, layout, index, rank) for rank in stage]
-        if own := shares[stage.index(self._rank)]:
+        if own := shares[stage.index(self.rank)]:
             if router_rows:
                 router = loader.projection(router_rows, range(1)).pack(kernels, allocate)
             feed_forward = second.load(loader, kernels, index, own, allocate)
@@ -130,4 +129,4 @@ class ShardLoader:
         return LayerShard(index, norms[0], mixer, norms[1], feed_forward, router, replicas)
 
     def _norm(self, module: str) -> NormOp:
-        return self._kernels.norm(self._loader.norm(f"{module}.weight"), self._spec.norm_eps)
+        return self.kernels.norm(self.loader.norm(f"{module}.weight"), self.loader.spec.norm_eps)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from runtime.layout import GRANULE, Axis, Geometry, Layout
+from runtime.models.fields import Count, Positive
 from runtime.models.layers.block import BlockSpec, LayerSpec
 from runtime.models.layers.tensors import Tensors, TensorSpec, linear
 
@@ -18,10 +19,10 @@ DRAFT_NORMS = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
 class Llama3Scaling:
     """How Llama 3 slows the rope's low frequencies, to stretch its context."""
 
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Count
 
 
 @dataclass(frozen=True)

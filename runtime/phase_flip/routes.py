@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime.layout import Axis, Cell, Layout
+from runtime.layout import Axis, Layout
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class MoveRoutes:
 
 
 def plan_routes(source: Layout, target: Layout, axis: Axis, rank: int) -> MoveRoutes:
-    before, after = _addresses(source, axis), _addresses(target, axis)
+    before, after = source.addresses(axis), target.addresses(axis)
     sends: list[list[int]] = [[] for _ in range(source.ranks)]
     receives: list[list[int]] = [[] for _ in range(source.ranks)]
     for cell in sorted(before):
@@ -34,14 +34,5 @@ def plan_routes(source: Layout, target: Layout, axis: Axis, rank: int) -> MoveRo
 
 def crossing_cells(source: Layout, target: Layout, axis: Axis) -> int:
     """Count the cells of one page or slot that change rank, the same in both directions."""
-    before, after = _addresses(source, axis), _addresses(target, axis)
+    before, after = source.addresses(axis), target.addresses(axis)
     return sum(before[cell][0] != after[cell][0] for cell in before)
-
-
-def _addresses(layout: Layout, axis: Axis) -> dict[Cell, tuple[int, int]]:
-    """Map each cell to its (rank, position)."""
-    return {
-        cell: (rank, position)
-        for rank in range(layout.ranks)
-        for position, cell in enumerate(layout.cells(axis, rank))
-    }

@@ -23,13 +23,17 @@ _GPU_WORKING_BYTES = 512 << 20  # a move's staging, and a step's activations
 
 @dataclass(frozen=True)
 class RankMemory:
-    weights: int  # on the device, with all that a skimmer takes
+    """The bytes that one rank is predicted to hold."""
+
+    weights: int  # on the device, with all that a token scorer takes
     pools: int
     host: int  # beside a GPU; on a CPU, everything
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """The predicted memory of a job on a cluster, and the pools that it would get."""
+
     job: Job
     memories: tuple[DeviceMemory, ...]
     settings: SchedulerSettings
@@ -62,13 +66,13 @@ class Footprint:
 
 
 def predict_memory(job: Job, cluster: ClusterSpec) -> Footprint:
-    """Raises the BootError that the server would, if the job does not fit."""
+    """Size the job as the server would, and raise the same BootError if it does not fit."""
     loaded = tuple(_load(job, memory) for memory in _memories(cluster))
     return Footprint(job, loaded, make_settings(job, loaded))
 
 
 def _memories(cluster: ClusterSpec) -> list[DeviceMemory]:
-    """Each GPU, or each host, as its ranks find it when they start."""
+    """The memory of each GPU, or each host, as its ranks find it when they start."""
     ranks, size = range(len(cluster.devices)), 1 if cluster.gpu else cluster.per_node
     memories = []
     for first in ranks[::size]:
@@ -80,7 +84,7 @@ def _memories(cluster: ClusterSpec) -> list[DeviceMemory]:
 
 
 def _load(job: Job, memory: DeviceMemory) -> DeviceMemory:
-    """As they find it with the weights loaded, after the warm-up."""
+    """A memory as its ranks find it with the weights loaded, after the warm-up."""
     swapped = swapped_share(job, memory)
     taken = weight_bytes(job, memory.ranks, swapped, memory.gpu) + scorer_bytes(job, memory)
     taken += _GPU_WORKING_BYTES if memory.gpu else pinned_bytes(job, memory.ranks, swapped)

@@ -25,7 +25,7 @@ _STORED = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedJob(Job):
-    """Sizing and layouts treat it as they would the server's own."""
+    """A job whose checkpoint is only described, so that it can be sized without its weights."""
 
     described: Checkpoint
 
@@ -35,15 +35,15 @@ class PlannedJob(Job):
 
     @cached_property
     def scorer_job(self) -> Job | None:
-        if (skimmer := super().scorer_job) is None:
+        if (scorer := super().scorer_job) is None:
             return None
-        described = _describe_scorer(skimmer.config.model)
-        # It skims no prompt that is longer than its window.
-        return planned_job(replace(skimmer.config, context_length=described.spec.window), described)
+        described = _describe_scorer(scorer.config.model)
+        # It scores no prompt that is longer than its window.
+        return planned_job(replace(scorer.config, context_length=described.spec.window), described)
 
 
 def planned_job(config: ServerConfig, checkpoint: Checkpoint | None = None) -> Job:
-    """`checkpoint` is that of another job with the same model and flags for it."""
+    """Make a checked job. `checkpoint` reuses that of another with the same model flags."""
     if checkpoint is None:
         described = describe_checkpoint(config.model, config.has_draft_head)
         checkpoint = described.quantised(config.quantization)
@@ -59,7 +59,7 @@ def planned_job(config: ServerConfig, checkpoint: Checkpoint | None = None) -> J
 
 
 def describe_checkpoint(model: str, draft_head: bool = False) -> Checkpoint:
-    """What the boot would find: from the files' headers, or else the index, or else the config."""
+    """Predict what a boot finds, from the files' headers, or else the index, or the config."""
     path = Path(model).expanduser()
     if path.suffix == ".json" and not (path.name == CONFIG and path.is_file()):
         checkpoint = Checkpoint.describe(path, _stored_dtype(path), draft_head)
@@ -83,13 +83,8 @@ def _describe_source(source: CheckpointSource, draft_head: bool) -> Checkpoint:
 def _stored_dtype(path: Path) -> str:
     """The config's dtype as safetensors spells it, or bfloat16 if it names none."""
     config = read_json(path)
-    sections = config.get("text_config"), config
-    names = (
-        section.get(key)
-        for section in sections
-        if isinstance(section, dict)
-        for key in ("dtype", "torch_dtype")
-    )
+    sections = [it for it in (config.get("text_config"), config) if isinstance(it, dict)]
+    names = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
     name = str(next(filter(None, names), "bfloat16"))
     if name not in _STORED:
         raise BootError(f"{path}: dtype {name!r} is not supported; use one of {', '.join(_STORED)}")

@@ -7,24 +7,26 @@ from typing import NamedTuple
 from launcher.job.job import Job
 from launcher.job.planner.cluster import ClusterSpec
 from launcher.job.planner.steps import cluster_efficiency
-from runtime.layout import Axis, Cell, Layout
+from runtime.layout import Axis, Layout
 
 # A cell is gathered into staging and scattered from it, and each copy both reads and writes.
 _STAGING_TRAFFIC = 4
 
 
 class MoveCost(NamedTuple):
+    """The predicted cost of moving one sequence into the other layout."""
+
     size: int  # bytes that any rank sends to another
     seconds: float
 
 
 def moved_bytes(job: Job, tokens: int) -> int:
-    """What one sequence of this length sends between ranks."""
+    """The bytes that one sequence of this length sends between ranks."""
     return sum(size for (a, b), size in _traffic(job, tokens).items() if a != b)
 
 
 def predict_move(job: Job, cluster: ClusterSpec, tokens: int) -> MoveCost:
-    """Of one sequence. Links work at the same time, so the busiest one sets the pace."""
+    """Predict one sequence's move. Links work at once, so the busiest one sets the pace."""
     staged: Counter[int] = Counter()
     local: Counter[tuple[int, str]] = Counter()  # by rank and direction
     remote: Counter[tuple[int, str]] = Counter()  # by node and direction
@@ -48,7 +50,7 @@ def predict_move(job: Job, cluster: ClusterSpec, tokens: int) -> MoveCost:
 
 
 def _traffic(job: Job, tokens: int) -> Counter[tuple[int, int]]:
-    """Bytes by (sender, receiver). A rank sends to itself what only changes position."""
+    """Count bytes by (sender, receiver). A rank sends to itself what only changes position."""
     layouts, traffic = list(job.layouts.values()), Counter[tuple[int, int]]()
     blocks = {"kv": -(-tokens // job.config.page_size), "state": 1}
     for pool, shape in job.shapes.items():
@@ -61,14 +63,5 @@ def _traffic(job: Job, tokens: int) -> Counter[tuple[int, int]]:
 
 @lru_cache(maxsize=256)
 def _cells_sent(source: Layout, target: Layout, axis: Axis) -> Counter[tuple[int, int]]:
-    before, after = _addresses(source, axis), _addresses(target, axis)
+    before, after = source.addresses(axis), target.addresses(axis)
     return Counter((old[0], after[cell][0]) for cell, old in before.items() if old != after[cell])
-
-
-@lru_cache(maxsize=64)
-def _addresses(layout: Layout, axis: Axis) -> dict[Cell, tuple[int, int]]:
-    return {
-        cell: (rank, position)
-        for rank in range(layout.ranks)
-        for position, cell in enumerate(layout.cells(axis, rank))
-    }

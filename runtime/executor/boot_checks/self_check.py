@@ -2,9 +2,10 @@
 
 import logging
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -112,8 +113,11 @@ def _mix(check: MatmulCheck, layer: int, heads: range, shape: PoolShape) -> Resu
     }
     params = mixer.params_for_check(mixer.params(check.loader, layer, heads))
     mix, width = mixer.bind(check.kernels, params, cache), len(heads) * mixer.input_width
-    for batch in _batches(count // 2, pairs, target):
-        yield mixer.name, mix(noise(len(batch.captures), width), batch)
+    past, pages = [0, 0], [list(range(at, count - count % 2, 2)) for at in (0, 1)]
+    for lengths in _STEPS:
+        batch = _batch(lengths, past, pages, pairs, target)
+        yield mixer.name, mix(noise(sum(lengths), width), batch)
+        past = [before + length for before, length in zip(past, lengths, strict=True)]
     for name, component in cache.items():
         yield f"{mixer.name} ({name})", component
     if paged:
@@ -123,47 +127,30 @@ def _mix(check: MatmulCheck, layer: int, heads: range, shape: PoolShape) -> Resu
             if component.dtype is torch.int8:
                 filling = (filling * 32).clamp(-127, 127)
             component.copy_(filling.abs() / 32 if name in scales else filling)
-        batch = _long_decode(count, pairs, target)
+        batch = _batch([1], [_LONG_CONTEXT - 1], [list(reversed(range(count)))], pairs, target)
         yield f"{mixer.name} over a long context", mix(noise(1, width), batch)
 
 
-def _long_decode(pages: int, pairs: int, target: torch.device) -> Batch:
-    def ints(*values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=target)
-
-    angles = torch.linspace(0.01, 1, pairs)[None]
+def _batch(
+    lengths: Sequence[int],
+    past: list[int],
+    pages: list[list[int]],
+    pairs: int,
+    target: torch.device,
+) -> Batch:
+    """Make a batch in reversed slots. A long first sequence has its state captured into slot 2."""
+    ints, tokens = partial(torch.tensor, dtype=torch.int32, device=target), sum(lengths)
+    angles = torch.arange(1, tokens + 1)[:, None] * torch.linspace(0.01, 1, pairs)
     return Batch(
-        starts=ints(0, 1),
-        past=ints(_LONG_CONTEXT - 1),
-        pages=ints(*reversed(range(pages)))[None],
-        slots=ints(0),
-        captures=ints(-1),
+        starts=ints([0, *accumulate(lengths)]),
+        past=ints(past),
+        pages=ints(pages),
+        slots=ints(range(len(lengths))[::-1]),
+        captures=ints([2 if at == 31 else -1 for at in range(tokens)]),
         cos=angles.cos().to(target),
         sin=angles.sin().to(target),
-        longest=1,
+        longest=max(lengths),
     )
-
-
-def _batches(pages: int, pairs: int, target: torch.device) -> Iterator[Batch]:
-    past = torch.zeros(2, dtype=torch.int32)
-    for first, second in _STEPS:
-        angles = torch.arange(first + second)[:, None] * torch.linspace(0.01, 1, pairs)
-        captures = torch.full((first + second,), -1, dtype=torch.int32)
-        if first > 32:
-            captures[31] = 2
-        batch = Batch(
-            starts=torch.tensor([0, first, first + second], dtype=torch.int32),
-            past=past,
-            pages=torch.arange(2 * pages, dtype=torch.int32).view(pages, 2).T.contiguous(),
-            slots=torch.tensor([1, 0], dtype=torch.int32),
-            captures=captures,
-            cos=angles.cos(),
-            sin=angles.sin(),
-            longest=first,
-        )
-        tensors = [each.name for each in fields(batch) if each.type is Tensor]
-        yield replace(batch, **{name: getattr(batch, name).to(target) for name in tensors})
-        past = past + torch.tensor([first, second], dtype=torch.int32)
 
 
 @_blaming("the mover", "--flip-policy off")

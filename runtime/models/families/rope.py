@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from runtime.errors import BootError
-from runtime.models.fields import RESTORE, Count, Positive, convert, without_nulls
+from runtime.models.fields import RESTORE, Positive, convert, without_nulls
 from runtime.models.spec import Llama3Scaling, RopeSpec
 
 
@@ -24,15 +23,6 @@ class _Rope(Struct):
     rope_theta: Positive
     rope_type: str = "default"
     partial_rotary_factor: Positive = 1.0
-
-
-class _Llama3(Struct):
-    """The further fields of Llama 3's rope, in the order of `Llama3Scaling`."""
-
-    factor: Positive
-    low_freq_factor: Positive
-    high_freq_factor: Positive
-    original_max_position_embeddings: Count
 
 
 def read_rope(text: Mapping[str, Any], defaults: Mapping[str, Any], head_dim: int) -> RopeSpec:
@@ -71,7 +61,7 @@ def _scaling(kind: str, values: Mapping[str, Any]) -> Llama3Scaling | None:
         raise BootError(
             f"rope type {kind!r} is not supported; use a model with 'default' or 'llama3' rope"
         )
-    scaling = Llama3Scaling(*astuple(convert(values, _Llama3)))
+    scaling = convert(values, Llama3Scaling)
     if scaling.high_freq_factor < scaling.low_freq_factor:
         raise BootError(f"high_freq_factor must not be below low_freq_factor; {RESTORE}")
     return scaling

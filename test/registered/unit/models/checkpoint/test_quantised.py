@@ -195,7 +195,7 @@ def test_experts_that_the_library_stacked_read_like_separate_ones(made, tmp_path
 
 
 def test_int8_at_load_is_the_nearest_model_and_the_same_in_every_cut(monkeypatch):
-    monkeypatch.setattr(reading, "_WIDENED_AT_ONCE", 1000)
+    monkeypatch.setattr(reading, "_MAX_FLOATS", 1000)
     model = cached_model("tiny-llama")
     ours, plain = reader_of(model, "int8"), reader_of(model)
     whole, exact = ours.rows(OUT), plain.rows(OUT).dequantize()
