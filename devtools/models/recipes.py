@@ -154,6 +154,7 @@ RECIPES: Mapping[str, Recipe] = {
     "tiny-hybrid-published": Recipe("Qwen3_5ForConditionalGeneration", _TINY_HYBRID, _TINY_VISION),
     "micro-hybrid": Recipe("Qwen3_5ForCausalLM", _MICRO_HYBRID),
     "tiny-llama": Recipe("LlamaForCausalLM", _TINY_LLAMA),
+    "tiny-mistral": Recipe("MistralForCausalLM", {**_TINY, "sliding_window": None}),
     "tiny-qwen2": Recipe("Qwen2ForCausalLM", _TINY),
     "tiny-qwen3": Recipe("Qwen3ForCausalLM", _TINY),
     "tiny-qwen3-moe": Recipe("Qwen3MoeForCausalLM", _TINY_QWEN3_MOE),

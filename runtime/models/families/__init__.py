@@ -2,6 +2,7 @@
 
 from runtime.models.families.family import Family
 from runtime.models.families.llama import Llama
+from runtime.models.families.mistral import Mistral
 from runtime.models.families.qwen2 import Qwen2
 from runtime.models.families.qwen3 import Qwen3
 from runtime.models.families.qwen3_5 import Qwen3_5
@@ -11,6 +12,7 @@ from runtime.models.families.qwen3_next import Qwen3Next
 
 FAMILIES: dict[str, type[Family]] = {
     "LlamaForCausalLM": Llama,
+    "MistralForCausalLM": Mistral,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3_5ForCausalLM": Qwen3_5,

@@ -79,6 +79,7 @@ def test_a_hybrid_whose_heads_divide_nothing_is_right_in_any_layout(layout, hybr
         ("tiny-hybrid-tied", "--pp 3 --pp-layer-partition 3,1,4"),
         ("tiny-hybrid-published", "--pp 2 --pp-layer-partition 3,5"),
         ("tiny-llama", "--pp 2 --tp 3"),
+        ("tiny-mistral", "--pp 2"),
         ("tiny-qwen2", "--pp 2 --page-size 1"),
         ("tiny-qwen3", "--pp 2 --page-size 5"),
     ],
@@ -88,6 +89,7 @@ def test_every_family_is_right_across_a_flip(name, layout):
     with Server(model, *EXACT, *layout.split()) as server:
         prompts = random_prompts(name, [1, 3, 16, 40, 130])
         assert_right_and_flipped(server, Oracle(model), prompts, 20)
+        assert server.metric("flips_total") >= 1
 
 
 def test_the_reference_kernels_serve_a_pipeline_that_never_flips(hybrid, hybrid_oracle):

@@ -26,6 +26,7 @@ MODELS = [
     "tiny-hybrid-tied",
     "tiny-hybrid-published",
     "tiny-llama",
+    "tiny-mistral",
     "tiny-qwen2",
     "tiny-qwen3",
     "tiny-qwen3-moe",

@@ -36,6 +36,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+MISTRAL = LLAMA | {"architectures": ["MistralForCausalLM"], "num_key_value_heads": 2}
 QWEN2 = LLAMA | {
     "architectures": ["Qwen2ForCausalLM"],
     "num_key_value_heads": 2,
@@ -87,6 +88,8 @@ def transformers_config(config):
         LLAMA | {"rope_theta": 5.0, "rope_parameters": {"rope_theta": 7.0}},
         LLAMA | {"is_causal": True, "sliding_window": 131072, "per_layer_config": {}},
         LLAMA | {"use_sliding_window": False, "sliding_window": 4096},
+        MISTRAL,
+        MISTRAL | {"sliding_window": None, "head_dim": 64, "rope_theta": 1e6},
         QWEN2,
         without(QWEN2, "use_sliding_window"),
         QWEN2 | {"use_sliding_window": True, "max_window_layers": 8},
@@ -188,7 +191,7 @@ def test_a_published_model_is_tied_by_either_flag():
     assert parse_spec(published(HYBRID | {"tie_word_embeddings": True})).tied
 
 
-@pytest.mark.parametrize("config", [LLAMA, QWEN2, QWEN3, HYBRID])
+@pytest.mark.parametrize("config", [LLAMA, MISTRAL, QWEN2, QWEN3, HYBRID])
 def test_a_field_outside_the_familys_table_is_never_defaulted(config):
     unused = {"torch_dtype", "use_sliding_window", "sliding_window", "max_window_layers"}
     optional = FAMILIES[config["architectures"][0]].defaults

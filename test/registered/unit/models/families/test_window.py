@@ -21,6 +21,8 @@ WINDOWS = [
     ("tiny-qwen2", ON | {"layer_types": None, "max_window_layers": 1}),
     ("tiny-qwen3", ON | {"layer_types": ["full_attention", "sliding_attention"] * 2}),
     ("tiny-qwen3-moe", ON),
+    ("tiny-mistral", {"sliding_window": 64}),
+    ("tiny-mistral", {"sliding_window": 64, "use_sliding_window": False}),
 ]
 
 
@@ -39,8 +41,9 @@ def test_a_window_is_served_up_to_its_width(model_with, name, fields, find):
             find(config_of(folder, flags))
 
 
-def test_a_window_that_is_on_has_transformers_default_width(model_with):
-    folder = model_with("tiny-qwen3-moe", use_sliding_window=True, max_position_embeddings=8192)
+@pytest.mark.parametrize("name", ["tiny-qwen3-moe", "tiny-mistral"])
+def test_a_window_that_is_on_has_transformers_default_width(model_with, name):
+    folder = model_with(name, use_sliding_window=True, max_position_embeddings=8192)
     config = json.loads((folder / "config.json").read_text())
     del config["sliding_window"]
     (folder / "config.json").write_text(json.dumps(config))
