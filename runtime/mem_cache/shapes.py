@@ -38,6 +38,7 @@ def pool_shapes(
                 components += (Component("hidden", (-(-spec.hidden // mixer.heads),), "float32"),)
             shape = shapes.setdefault(pool, PoolShape(mixer.axis, components))
             assert shape.components == components, "mixers that share a pool need equal cells"
+        assert spec.geometry.size(mixer.axis) in (0, mixer.heads), "and equally many heads"
     return {pool: shapes[pool] for pool in get_args(Pool) if pool in shapes}
 
 
