@@ -36,12 +36,10 @@ _PATIENCE_SECONDS = 60.0
 
 
 class Engine:
-    """Takes the flags of `launch_server` as keywords, and returns when the ranks are ready.
+    """Runs the server's ranks inside a Python program, with no HTTP.
 
-        with Engine(model="HuggingFaceTB/SmolLM2-135M-Instruct", pp=2) as engine:
-            print(engine.generate("The capital of France is", {"max_new_tokens": 4})["text"])
-
-    Any thread may call it. A bad flag raises `BootError`, and a bad request `ApiError`.
+    It takes the flags of `launch_server` as keywords, and returns when the ranks are ready. Any
+    thread may call it. A bad flag raises `BootError`, and a bad request `ApiError`.
     """
 
     def __init__(self, model: Any = None, **flags: Any) -> None:
@@ -80,8 +78,8 @@ class Engine:
         progress: bool = True,
         **fields: Any,
     ) -> Any:
-        """The fields and the answer of `POST /generate`: a dict for one prompt, a list for a batch
-        of any size, and with `stream` an iterator of one prompt's reply so far."""
+        """Answer as `POST /generate` does, with its fields. It returns a dict for one prompt, a
+        list for a batch of any size, and with `stream` an iterator of one prompt's reply so far."""
         body = _plain({"text": prompt, "input_ids": input_ids, "sampling_params": sampling_params})
         body |= _plain(fields)
         prompts = body["input_ids"] if prompt is None else body["text"]
@@ -107,8 +105,8 @@ class Engine:
     def chat(
         self, messages: Sequence[Any], *, stream: bool = False, progress: bool = True, **fields: Any
     ) -> Any:
-        """The fields and the answer of `POST /v1/chat/completions`: a dict for one conversation, a
-        list for a list of them, and with `stream` an iterator of chunks."""
+        """Answer as `POST /v1/chat/completions` does, with its fields. It returns a dict for one
+        conversation, a list for a list of them, and with `stream` an iterator of chunks."""
         messages = _plain(messages)
         if _nested(messages):
             bodies = [{"messages": each, **fields} for each in messages]
@@ -144,7 +142,7 @@ class Engine:
             return self._thread.call(self._batch(kind, encoded, bar.update))
 
     def _check(self, kind: type[Any], data: bytes, tried: set[str]) -> None:
-        """`tried` are the grammars that have passed, as a batch tends to share one."""
+        """Raise what the request would. `tried` are the grammars that have passed in this batch."""
         requests = parse(data, kind).requests(self._frontend)
         self._frontend.prepare(requests)
         if grammars := {each.grammar for each in requests if each.grammar} - tried:
@@ -194,7 +192,7 @@ class Engine:
 
 
 async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
-    """A full queue makes the caller wait."""
+    """Retry while the queue is full."""
     while True:
         try:
             return await attempt()
@@ -218,7 +216,7 @@ def _nested(values: Any) -> bool:
 
 
 def _encode(value: Any) -> bytes:
-    """Not with msgspec, which would turn a NaN into a null, and bytes into base64."""
+    """Encode as JSON. msgspec would turn a NaN into a null, and bytes into base64."""
 
     def convert(other: Any) -> Any:
         if isinstance(other, Mapping):
@@ -240,5 +238,5 @@ def _plain(value: Any) -> Any:
 
 
 def _received(value: Any) -> Any:
-    """As a client of the server would see it."""
+    """Turn a response into plain data, as a client of the server would see it."""
     return msgspec.json.decode(b"".join(encode(value)))

@@ -9,8 +9,8 @@ _OBJECTS_PER_COLLECTION = 200_000
 
 @contextmanager
 def lasting_objects() -> Iterator[None]:
-    """Around large imports, whose objects live for ever. Collections would walk them again and
-    again: while they are made, at exit, and in forked processes, whose pages that would copy."""
+    """Freeze the objects of large imports. Collections would walk them again and again: while they
+    are made, at exit, and in forked processes, whose pages that would copy."""
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:

@@ -32,7 +32,7 @@ class _FloodFilter(logging.Filter):
 
 
 def configure_logging(level: str) -> None:
-    """Libraries stay at warnings, so that the default log is the server's own."""
+    """Set the level of the server's own loggers. Libraries stay at warnings."""
     handler = logging.StreamHandler()
     handler.addFilter(_FloodFilter())
     logging.basicConfig(

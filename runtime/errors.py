@@ -4,10 +4,8 @@ from runtime.redaction import redact
 
 
 class BootError(Exception):
-    """Stops the boot. Its message is one line that names the cause and the remedy.
-
-    It may quote a URL, whose credentials are then hidden.
-    """
+    """A fault that the user can put right, in one line that names the cause and the remedy.
+    Credentials in a URL that it quotes are hidden."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))

@@ -10,7 +10,7 @@ _SEAL_BYTES = sha256().digest_size
 
 
 def cache_folder(kind: str) -> Path:
-    """It may be missing or unwritable, so whoever can do without it ignores an OSError."""
+    """Name a folder of the cache. It may be missing or unwritable, so expect an OSError."""
     try:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     except RuntimeError:  # a container's user may have no home
@@ -31,7 +31,7 @@ def write_cached(path: Path, data: bytes, max_files: int, source: str = "") -> N
 
 
 def read_cached(path: Path, source: str = "") -> bytes | None:
-    """None if the file is missing or damaged, or was made from another `source`."""
+    """Read a file of the cache, unless it is missing, damaged or made from another `source`."""
     with suppress(OSError):
         sealed = path.read_bytes()
         if sealed[:_SEAL_BYTES] == _seal(source, data := sealed[_SEAL_BYTES:]):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class KernelBackend:
+    """What a kernel back end needs and can do, as far as the launcher must know."""
+
     needs: str | None = None  # a package that may be missing
     cpu_only: bool = False
     own_threads: bool = False  # which torch's would get in the way of

@@ -46,9 +46,8 @@ _WANTED = {
 
 
 def config_from(values: Mapping[str, Any]) -> ServerConfig:
-    """A key is any spelling of a flag. A value has the flag's type, or is text as on the command
-    line; None leaves the flag out. The key `config` names a YAML file, which the others override.
-    """
+    """Make a config of flags by any of their spellings. The key `config` names a YAML file, which
+    the others override. A value has the flag's type or is text; None leaves the flag out."""
     given = dict(values)
     path = given.pop("config", None)
     if path is not None and not (isinstance(path, str | os.PathLike) and path):
@@ -58,7 +57,7 @@ def config_from(values: Mapping[str, Any]) -> ServerConfig:
 
 
 def spelling(key: str) -> str:
-    """As `FIELDS` has it, if it is there: `max_model_len` is `--max-model-len`."""
+    """Spell a key as a flag: `max_model_len` is `--max-model-len`."""
     return key if key in FIELDS else flag_name(key.lstrip("-"))
 
 
@@ -152,7 +151,7 @@ def _as_meant(field: Field, text: str) -> str:
 
 
 def _read(path: Path) -> Iterator[_Entry]:
-    """Scalars stay text, so that the flag and not YAML decides what `off` or `0123` is."""
+    """Yield a YAML file's entries as text, so that the flag decides what `off` or `0123` is."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)

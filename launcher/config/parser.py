@@ -16,7 +16,7 @@ from runtime.errors import BootError
 
 
 class Parser(argparse.ArgumentParser):
-    """The parser of every command. Its errors are one line, and never quote a key."""
+    """The argument parser of every command. Its errors are one line, and never quote a key."""
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         words, known = bind_keys(arguments), self._option_string_actions
@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def positive(kind: type[int] | type[float], bound: float = inf) -> Callable[[str], float]:
-    """The type of a tool's flag that lies between 1 / `bound` and `bound`."""
+    """Make an argparse type for a number between 1 / `bound` and `bound`."""
 
     def convert(text: str) -> float:
         with suppress(ValueError):
@@ -66,13 +66,13 @@ def parse_config(arguments: Sequence[str], program: str = "launch_server") -> Se
 
 
 def placeholder(field: Field) -> str:
-    """What stands for a flag's value in the help. A switch has none."""
+    """Return what stands for a flag's value in the help. A switch has none."""
     shown = {bool: "", str: "TEXT", int: "N", float: "N", tuple[str, ...]: "TEXT,TEXT"}
     return "|".join(field.metadata["flag"].choices) or shown.get(value_type(field), "N,N")
 
 
 def shown_default(field: Field) -> str:
-    """Empty for a switch, and where the help says what happens without the flag."""
+    """Return the default that the help shows: none for a switch, or if the text explains it."""
     if field.default in (None, "") or value_type(field) is bool:
         return ""
     return f"{field.default:g}" if isinstance(field.default, float) else str(field.default)

@@ -27,6 +27,8 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class Flag:
+    """A server flag's help text, synonyms and allowed values."""
+
     group: str
     help: str
     aliases: tuple[str, ...] = ()
@@ -45,6 +47,8 @@ def flag_name(name: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class ServerConfig:
+    """All the flags of one server, validated."""
+
     model: str = _flag("", _MODEL, "a hub name or a folder", ("--model-path",))
     dtype: str = _flag(
         "auto",
@@ -300,7 +304,7 @@ class ServerConfig:
             raise BootError("--dist-init-addr is missing; give node 0's HOST:PORT to every node")
 
     def shared_flags(self) -> dict[str, str]:
-        """Those that must be equal on all nodes. A model's path may differ, but not the model."""
+        """Return the flags that must be equal on all nodes. A model's path may differ."""
         names = [
             each.name
             for each in fields(self)
@@ -314,7 +318,7 @@ class ServerConfig:
         }
 
     def public(self) -> dict[str, Any]:
-        """The values without their secrets."""
+        """Return the values without their secrets."""
         values = asdict(self)
         for name, value in values.items():
             if isinstance(value, str):
@@ -348,7 +352,6 @@ class ServerConfig:
 
     @property
     def has_cpu_kernels(self) -> bool:
-        """The flags name a back end that cannot use a GPU."""
         return self.kernel_backend != "auto" and BACKENDS[self.kernel_backend].cpu_only
 
     def backend(self, gpu: bool) -> str:
@@ -358,7 +361,7 @@ class ServerConfig:
         return stored if self.dtype == "auto" else self.dtype
 
     def weight_dtype(self, stored: str) -> str:
-        """16-bit weights stay as they are: widening them would only make each step slower."""
+        """Return the dtype to hold weights in. 16 bits stay, as more would only slow each step."""
         return self.cache_dtype(stored) if stored == "float32" else stored
 
 

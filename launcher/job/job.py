@@ -19,7 +19,7 @@ from runtime.protocol.plan import Phase, Pool
 
 
 def longest_request(config: ServerConfig, spec: ModelSpec) -> int:
-    """The most tokens of one request that the flags allow. Memory may allow fewer."""
+    """Return the most tokens of one request that the flags allow. Memory may allow fewer."""
     context = config.context_length or spec.context_length
     pages = -(-(config.max_total_tokens or context) // config.page_size)
     return min(context, pages * config.page_size)
@@ -41,7 +41,7 @@ def check_context(config: ServerConfig, spec: ModelSpec) -> None:
 
 @dataclass(frozen=True)
 class Topology:
-    """Where the ranks of one generation are in a cluster. Every node is told the same."""
+    """The hosts, addresses and ports of one generation of ranks in a cluster."""
 
     hosts: tuple[int, ...]  # of each rank; a host's ranks are consecutive
     names: tuple[str, ...]  # of each host, for errors
@@ -55,6 +55,8 @@ class Topology:
 
 @dataclass(frozen=True)
 class Job:
+    """A config and its model's files, from which every process derives the same layouts."""
+
     config: ServerConfig
     model_folder: str
     run_folder: str  # private to the user; holds the sockets
@@ -70,7 +72,6 @@ class Job:
         choose_layouts(self.config, self.checkpoint.spec.geometry)
 
     def weighted(self, rank_weights: tuple[float, ...] | None) -> "Job":
-        """With the weights that the ranks have settled on."""
         return replace(self, config=replace(self.config, rank_weights=rank_weights))
 
     @cached_property
@@ -81,7 +82,7 @@ class Job:
 
     @cached_property
     def scorer_job(self) -> "Job | None":
-        """Sparse prefill's model on the same ranks. Its one layout has the prefill layout's shape,
+        """The job of sparse prefill's token scorer. Its one layout has the prefill layout's shape,
         which suits the links, and its activations are the served model's."""
         if self.scorer_folder is None:
             return None
@@ -98,7 +99,7 @@ class Job:
 
     @property
     def max_scored_tokens(self) -> int:
-        """The longest prompt that the scorer scores."""
+        """The length of the longest prompt that the token scorer reads."""
         assert self.scorer_job is not None
         pooled = self.config.max_total_tokens or self.context_length
         own = self.scorer_job.checkpoint.spec.window or self.scorer_job.context_length
@@ -119,7 +120,7 @@ class Job:
         return pool_shapes(self.checkpoint.spec, config.page_size, kv_dtype, anchor_dtype)
 
     def store_identity(self) -> bytes:
-        """Of `checkpoint`'s config and the weights now in its files. It may read them all."""
+        """Hash the model for the page store's keys. It may read all the weights."""
         config, checkpoint = self.config, self.checkpoint
         return model_identity(
             checkpoint,
@@ -131,7 +132,7 @@ class Job:
 
     @property
     def context_length(self) -> int:
-        """The pools may turn out to hold less."""
+        """The context that the flags or the model ask for. The pools may turn out to hold less."""
         return self.config.context_length or self.checkpoint.spec.context_length
 
     @property

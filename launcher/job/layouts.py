@@ -9,7 +9,7 @@ from runtime.protocol.plan import Phase
 
 
 def choose_layouts(config: ServerConfig, geometry: Geometry) -> dict[Phase, Layout]:
-    """The prefill layout and the decode layout, or just one if the server never flips."""
+    """Return the prefill layout and the decode layout, or just one if the server never flips."""
     layers = len(geometry.mixers) - geometry.draft_head
     for name, stages in ("--pp", config.pp), ("--decode-pp", config.decode_pp):
         if stages > layers:

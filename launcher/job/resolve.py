@@ -19,7 +19,7 @@ _LONGEST_TEMP = 60
 
 
 def name_run_folder() -> str:
-    """A name that nobody can guess. The folder exists only while ranks do, which remove it."""
+    """Make a path that nobody can guess. The folder exists only while ranks do, which remove it."""
     parent = tempfile.gettempdir()
     if len(os.fsencode(parent)) > _LONGEST_TEMP:
         parent = "/tmp"

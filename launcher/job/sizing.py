@@ -31,7 +31,7 @@ _BALANCE = {False: 8, True: 64}  # likewise; see `SpeculationSettings`
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """A GPU or a host, and the ranks that share it."""
+    """The memory of one GPU or host, and the ranks that share it."""
 
     ranks: list[int]
     gpu: bool
@@ -41,8 +41,8 @@ class DeviceMemory:
 
 
 def swapped_share(job: Job, memory: DeviceMemory) -> float:
-    """How much of each rank's smaller layout shares its addresses with the other layout, and so is
-    refilled at each flip: 0 keeps both resident. `memory` is measured before anything is loaded."""
+    """Return the share of each rank's smaller layout that each flip refills from the host: 0 keeps
+    both layouts resident. `memory` is measured before anything is loaded."""
     config, swappable = job.config, _swappable_bytes(job, memory.ranks, memory.gpu)
     if swappable and config.flip_weights == "swap":
         return 1.0
@@ -57,14 +57,14 @@ def swapped_share(job: Job, memory: DeviceMemory) -> float:
 
 
 def weight_bytes(job: Job, ranks: Sequence[int], swapped: float = 0.0, gpu: bool = False) -> int:
-    """On the device. `swapped` is a `swapped_share`, which only `--flip-weights auto` needs."""
+    """Count these ranks' weights on the device. Only `--flip-weights auto` needs `swapped`."""
     swapped = 1.0 if job.config.flip_weights == "swap" else swapped
     both = sum(sum(_layout_bytes(job, rank, gpu)) for rank in ranks)
     return both - ceil(swapped * _swappable_bytes(job, ranks, gpu))
 
 
 def scorer_bytes(job: Job, memory: DeviceMemory) -> int:
-    """Sparse prefill's model: its weights, and the pages and the slot of one prompt."""
+    """Count the token scorer's weights, and its pages and slot for one prompt."""
     if (scorer := job.scorer_job) is None:
         return 0
     pages = -(-job.max_scored_tokens // scorer.config.page_size)
@@ -74,12 +74,12 @@ def scorer_bytes(job: Job, memory: DeviceMemory) -> int:
 
 
 def pinned_bytes(job: Job, ranks: Sequence[int], swapped: float, gpu: bool = False) -> int:
-    """On the host: each layout's version of what is swapped. A flip refills half of this."""
+    """Count the host's copies of the swapped weights of both layouts. A flip refills half."""
     return 2 * ceil(swapped * _swappable_bytes(job, ranks, gpu))
 
 
 def check_copies_fit(job: Job, gpus: Sequence[DeviceMemory], free: int) -> None:
-    """The GPUs of one host, against its free memory. Pinned memory cannot be paged out."""
+    """Refuse if one host's GPUs need more pinned memory than is free. It cannot be paged out."""
     needed = sum(pinned_bytes(job, each.ranks, each.swapped, gpu=True) for each in gpus)
     if needed > free:
         raise BootError(
@@ -90,7 +90,7 @@ def check_copies_fit(job: Job, gpus: Sequence[DeviceMemory], free: int) -> None:
 
 
 def check_weights_fit(job: Job, memories: Sequence[DeviceMemory]) -> None:
-    """Before anything is loaded."""
+    """Refuse weights that will not fit, before any are loaded."""
     for memory in memories:
         memory = replace(memory, swapped=swapped_share(job, memory))
         budget = min(memory.free, int(memory.total * job.config.mem_fraction_static))
@@ -99,7 +99,7 @@ def check_weights_fit(job: Job, memories: Sequence[DeviceMemory]) -> None:
 
 
 def make_settings(job: Job, memories: Sequence[DeviceMemory]) -> SchedulerSettings:
-    """`memories` are measured with the weights loaded, after a warm-up in both layouts."""
+    """Size the pools. `memories` are measured after the load and a warm-up in both layouts."""
     config = job.config
     found = [_capacities(job, memory) for memory in memories]
     capacities = {pool: min(each[pool] for each in found) for pool in job.shapes}
@@ -174,7 +174,7 @@ def _capacities(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
 
 
 def _layout_bytes(job: Job, rank: int, gpu: bool) -> list[int]:
-    """Some kernels hold the weights in the activations' type, even if that is wider."""
+    """Count a rank's weights in each layout. Some kernels widen them to the activations' type."""
     config, stored = job.config, job.checkpoint.dtype
     widened = BACKENDS[config.backend(gpu)].computes_in_dtype
     dtype = config.cache_dtype(stored) if widened else config.weight_dtype(stored)
@@ -182,19 +182,19 @@ def _layout_bytes(job: Job, rank: int, gpu: bool) -> list[int]:
 
 
 def _swappable_bytes(job: Job, ranks: Sequence[int], gpu: bool) -> int:
-    """What a full swap saves: on each rank, the smaller layout."""
+    """Count what a full swap saves: on each rank, the smaller layout."""
     return sum(min(_layout_bytes(job, rank, gpu)) for rank in ranks) if len(job.layouts) > 1 else 0
 
 
 def _held_bytes(job: Job, memory: DeviceMemory) -> int:
-    """On a CPU, the copies that refill the arena are in the same memory."""
+    """Count all weights in this memory. On a CPU that includes the copies that refill the arena."""
     copies = 0 if memory.gpu else pinned_bytes(job, memory.ranks, memory.swapped)
     own = weight_bytes(job, memory.ranks, memory.swapped, memory.gpu)
     return own + copies + scorer_bytes(job, memory)
 
 
 def _block_bytes(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
-    """Of one page and one slot."""
+    """Count the bytes of one page or slot of each pool."""
     layouts = job.layouts.values()
     return {
         pool: shape.cell_bytes * sum(max_cells(layouts, shape.axis, [r]) for r in memory.ranks)
@@ -223,8 +223,8 @@ def _reserved_bytes(job: Job, memory: DeviceMemory) -> dict[Pool, int]:
 
 
 def _divide_slots(job: Job, slots: int) -> dict[Pool, int]:
-    """If anchors have a pool of their own, it gets the memory of at least half the slots, but not
-    of those without which fewer requests would run than were asked for."""
+    """Divide the slots' memory between running states and anchors. An anchor pool gets at least
+    half, but not the slots without which fewer requests would run than were asked for."""
     if "anchor" not in job.shapes:
         return {"state": slots}
     maximum = job.config.running_limit * _RUNNING_SLOTS + _SHARED_SLOTS

@@ -13,7 +13,7 @@ from runtime.tokenizer_export import export_tokenizer
 
 
 def find_token_scorer(config: ServerConfig, served: Path) -> str | None:
-    """Its folder, if the flags name one. It is checked before its weights are fetched."""
+    """Check the draft model, if there is one, then fetch its weights and return its folder."""
     if (name := config.sparse_prefill_draft) is None:
         return None
     try:
@@ -33,7 +33,7 @@ def find_token_scorer(config: ServerConfig, served: Path) -> str | None:
 
 
 def _check_tokenizer(served: Path, scorer: Path) -> None:
-    """The releases of a family add special tokens, so those may be missing on either side."""
+    """Refuse another vocabulary. Added tokens may be missing, as a family's releases add some."""
     ours, theirs = _tokenizer(served), _tokenizer(scorer)
     remedy = "choose a draft model with the served model's tokenizer"
     sizes = [each.get_vocab_size(with_added_tokens=False) for each in (theirs, ours)]

@@ -21,6 +21,8 @@ LAUNCHER_CHANNELS = "updates", "store_server", "slices"
 
 @dataclass(frozen=True)
 class PortOffer:
+    """The address, run folder and ports that a node has reserved for the next ranks."""
+
     address: str
     folder: str
     ports: dict[str, int]  # by channel, and "store"
@@ -57,7 +59,7 @@ class NodeAllocation:
 
 
 def channels_of(ranks: Iterable[int]) -> list[str]:
-    """What these ranks may have to listen for."""
+    """Name the channels on which these ranks may have to listen."""
     names = []
     for rank in ranks:
         names += [f"plans-{rank}"] if rank else ["requests", "results", "store"]
@@ -72,8 +74,8 @@ def build_topology(
     kept_context: int,
     front_end: PortOffer | None = None,
 ) -> Topology:
-    """`offers` are by rank. `front_end` is given if it cannot use rank 0's folder, and otherwise
-    its ports are in rank 0's offer."""
+    """Join the ranks' offers into a topology. `front_end` is given if the launcher cannot use rank
+    0's folder, and otherwise its ports are in rank 0's offer."""
 
     def url(offer: PortOffer, channel: str) -> dict[str, str]:
         return {channel: tcp_url(offer.address, offer.ports[channel])}
@@ -107,25 +109,25 @@ def job_for_ranks(job: Job, topology: Topology, ranks: Sequence[int]) -> Job:
 
 
 def first_cause(failures: Iterable[tuple[str, str]]) -> str:
-    """Of pairs of a node and its failure. A rank's death makes its peers raise and exit, so a
-    plain exit is the least telling, and a death by a signal the most."""
+    """Pick the likeliest cause from pairs of a node and its failure. A rank's death makes its peers
+    raise and exit, so a plain exit is the least telling, and a death by a signal the most."""
     return ": ".join(min(failures, key=lambda f: ("exited with" in f[1], "was killed" not in f[1])))
 
 
 def silence_seconds(watchdog_timeout: float) -> float:
-    """After which a node counts as lost. A step may be slow, but a heartbeat never is."""
+    """Return the silence after which a node is lost. A step may be slow, but no heartbeat is."""
     return min(watchdog_timeout, _LONGEST_SILENCE)
 
 
 def address_towards(host: str, port: int) -> str:
-    """This host's IP on the route to another. Connecting a UDP socket sends nothing."""
+    """Find this host's IP on the route to another. Connecting a UDP socket sends nothing."""
     with socket.socket(_family(host), socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))
         return probe.getsockname()[0]
 
 
 def resolve(host: str) -> str:
-    """IPv4 if the name has both, so that all nodes choose alike."""
+    """Look up a host's IP: IPv4 if the name has both, so that all nodes choose alike."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
@@ -135,8 +137,8 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def _hold_port(address: str) -> socket.socket:
-    """Linux gives a bound port to nobody who asks for a free one, but lets a rank that names it
-    listen there."""
+    """Reserve a free port. Linux then gives it to nobody who asks for a free one, but lets a rank
+    that names it listen there."""
     holder = socket.socket(_family(address))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

@@ -19,10 +19,8 @@ _MAX_NAMED = 4
 
 
 def identify(job: Job) -> Identity:
-    """Of the files as they are now, which is how new ranks will find them.
-
-    The first call for a checkpoint reads all its weights.
-    """
+    """Describe a node's versions, flags and model files as they are now, as new ranks will find
+    them. The first call for a checkpoint reads all its weights."""
     job = replace(job)  # a copy opens the checkpoints again
     return {
         "the version of flipserve": version("flipserve"),
@@ -35,7 +33,7 @@ def identify(job: Job) -> Identity:
 
 
 def difference(ours: Identity, theirs: Identity) -> str | None:
-    """In words that read the same on both nodes. `ours` is that of the node which leads."""
+    """Say how a node differs from `ours`, the leading node, in words that read the same on both."""
     found = [
         f"{name} is {theirs.get(name, 'unknown')} there but {ours.get(name, 'unknown')} on the "
         "leading node"
@@ -69,7 +67,7 @@ def _leaves(prefix: str, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _weights_digest(checkpoint: Checkpoint) -> str:
-    """Of every tensor's bytes, however the checkpoint is cut into files."""
+    """Hash every tensor's bytes, however the checkpoint is cut into files."""
     files = sorted({tensor.file for tensor in checkpoint.tensors.values()})
     states = tuple(_state(file) for file in files)
     return _hash_tensors(tuple(sorted(checkpoint.tensors.items())), states)
@@ -77,7 +75,7 @@ def _weights_digest(checkpoint: Checkpoint) -> str:
 
 @lru_cache(maxsize=2)  # the model and the draft model
 def _hash_tensors(tensors: tuple[tuple[str, StoredTensor], ...], _states: object) -> str:
-    """Cached, as each start of the ranks asks again and the user's cache may not be writable."""
+    """Hash once, as each start of the ranks asks again and the user's cache may not be writable."""
     hashes = tensor_hashes(dict(tensors))
     return _short(" ".join(tensor.dtype + hashes[key] for key, tensor in tensors).encode())
 
@@ -88,7 +86,7 @@ def _state(file: Path) -> tuple[int, ...]:
 
 
 def _tokenizer_digest(checkpoint: Checkpoint) -> str:
-    """The leader spells a grammar's tokens from its own node's file."""
+    """Hash the file from which the leader, on its own node, spells a grammar's tokens."""
     try:
         return _short((checkpoint.path / "tokenizer.json").read_bytes())
     except OSError:

@@ -29,8 +29,9 @@ _TICK_SECONDS = 0.005
 
 
 class LocalRanks:
+    """Starts, watches and kills this host's rank processes. `module` must call `run_node`."""
+
     def __init__(self, job: Job, module: str) -> None:
-        """`module` calls `run_node`."""
         env = child_environment() | {"OPENBLAS_NUM_THREADS": "1"}
         env.pop(TOKEN_VARIABLE, None)
         self._folder = job.run_folder
@@ -83,10 +84,8 @@ class LocalRanks:
         return None
 
     def stop(self, patience: float = _EXIT_SECONDS) -> None:
-        """Ranks hold nothing that outlasts them, so there is no gentler way to gain by.
-
-        Blocks for up to `patience` seconds: a process in a hung driver outlives SIGKILL.
-        """
+        """Kill the ranks, which hold nothing that a gentler way would save. It blocks for up to
+        `patience` seconds: a process in a hung driver outlives SIGKILL."""
         left: list[psutil.Process] = []
         with suppress(psutil.Error):
             left.append(parent := psutil.Process(self._node.pid))

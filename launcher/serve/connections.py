@@ -56,14 +56,14 @@ def raise_file_limit() -> None:
 
 
 def connection_limit(ranks: int, places: int) -> int:
-    """How many connections this process can hold beside the files that it needs itself."""
+    """Count the connections that this process can hold beside the files that it needs itself."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     usable = max(files - _RESERVED_FILES - _RESERVED_PER_RANK * ranks, files // 4)
     return min(usable, places + SPARE_CONNECTIONS)
 
 
 class Connection(asyncio.BufferedProtocol):
-    """Stands between a socket and its HTTP protocol, and knows which side is waited for."""
+    """One client's connection to uvicorn's HTTP protocol, which tracks which side is waited for."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Connection(asyncio.BufferedProtocol):
         return not self._handlers and now - self._idle_since > HEADER_SECONDS
 
     def evictable(self, now: float) -> bool:
-        """Whether it waits for its client, and has had a fair chance."""
+        """Say whether it waits for its client, which has had a fair chance."""
         if self._has_unsent:
             return now - self.last_active > _STALL_SECONDS
         if self._handlers:
@@ -253,7 +253,7 @@ class Acceptor:
 
 
 def _is_excess(accepted: socket.socket) -> bool:
-    """Whether a connection waited long in the kernel's queue, and is silent or brings a call."""
+    """Say whether a connection queued long in the kernel, and is silent or brings a call."""
     info = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
     if _TCP_INFO.unpack(info)[0] <= 1000 * _GRACE_SECONDS:
         return False

@@ -24,10 +24,10 @@ _SHUT_DOWN = "the engine has been shut down; make a new one"
 
 
 class EngineThread:
-    """Returns when the ranks are ready, or raises why they are not.
+    """Runs an `Engine`'s front end and supervisor on a thread with its own event loop.
 
-    Its thread keeps it alive, and with it the placement, which the garbage collector would else
-    close under the running ranks.
+    Making one waits for the ranks. The thread keeps it alive, and with it the placement, which the
+    garbage collector would else close under the running ranks.
     """
 
     def __init__(self, config: ServerConfig) -> None:
@@ -53,7 +53,7 @@ class EngineThread:
         return frontend
 
     def call(self, work: Awaitable[T]) -> T:
-        """From any other thread. Ctrl-C cancels the work."""
+        """Run `work` on the loop from another thread, and wait for it. Ctrl-C cancels the work."""
 
         async def wait() -> T:
             return await work
@@ -70,7 +70,7 @@ class EngineThread:
             outcome.cancel()
 
     def soon(self, callback: Callable[[], None]) -> None:
-        """Neither waits nor locks, so a finalizer may call it: on any thread, and at exit."""
+        """Schedule a callback with no wait or lock, so a finalizer may call this, even at exit."""
         with suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(callback)
 

@@ -16,7 +16,7 @@ from runtime.errors import BootError
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use costs no wait."""
+    """Take the port. Do it before the model loads, so that a port in use costs no wait."""
     try:
         # With the protocol named, asyncio turns Nagle's algorithm off for each connection.
         family, kind, protocol, _, address = socket.getaddrinfo(
@@ -37,7 +37,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class HttpServer:
-    """Serves `app`, which may be replaced at any time, on connections that it bounds."""
+    """Serves a replaceable ASGI `app` with uvicorn, on a bounded number of connections."""
 
     def __init__(self, listener: socket.socket, max_connections: int) -> None:
         # The rest stay free for probes, operators and refusals.
@@ -68,7 +68,7 @@ class HttpServer:
         self._uvicorn.should_exit = True
 
     def disconnect(self) -> None:
-        """Handlers end as if their clients had left, where cancelling would log tracebacks."""
+        """Drop all connections, so that handlers end quietly. Cancelling would log tracebacks."""
         self._acceptor.abort_all()
 
     def _new_protocol(self, connection: Connection) -> asyncio.Protocol:

@@ -22,7 +22,7 @@ _FLUSH_SECONDS = 30
 
 
 def open_store(job: Job) -> TieredStore | None:
-    """None if the flags ask for none. A first boot reads all the weights. May raise BootError."""
+    """Open the page store, if the flags ask for one. A first boot reads all the weights."""
     config, checkpoint = job.config, job.checkpoint
     if not config.has_store:
         return None

@@ -38,8 +38,8 @@ _SHUTTING_DOWN = "it is shutting down; send the request to another server"
 
 
 def serve(config: ServerConfig, node_module: str = NODE_MODULE) -> None:
-    """Returns after SIGINT or SIGTERM, and raises KeyboardInterrupt after a second SIGINT.
-    Raises BootError if the server cannot start or go on."""
+    """Serve until SIGINT or SIGTERM; a second SIGINT raises KeyboardInterrupt. Raises BootError if
+    the server cannot start or go on."""
     configure_logging(config.log_level)
     raise_file_limit()
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -110,7 +110,7 @@ async def _serve_when_ready(supervisor: Supervisor, http: HttpServer) -> None:
 async def _drain(
     scheduler: SchedulerClient, supervising: asyncio.Task, stop: StopRequests, seconds: float
 ) -> None:
-    """The ranks are still supervised, so that a crash in these seconds loses nothing either."""
+    """Let open requests finish. The ranks are still supervised, so a crash loses none of them."""
     scheduler.stop_admitting(_SHUTTING_DOWN)
     logger.info(
         "stopping: %d open request(s) get up to %g s; Ctrl-C exits at once",

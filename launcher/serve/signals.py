@@ -13,12 +13,12 @@ _LAST_SECONDS = 2.0
 
 
 class _Stopped(BaseException):
-    """Not an Exception, so that no library's retry loop swallows it."""
+    """Unwinds the boot on a signal. It is no Exception, so that no retry loop swallows it."""
 
 
 @contextmanager
 def stop_on_signal() -> Iterator[None]:
-    """Either signal leaves the block quietly, until `StopRequests.listen` takes them over."""
+    """Leave the block quietly on either signal, until `StopRequests.listen` takes them over."""
 
     def stop(*_: object) -> None:
         ignore_signals()
@@ -34,12 +34,14 @@ def stop_on_signal() -> Iterator[None]:
 
 
 def ignore_signals() -> None:
-    """For the rest of the `stop_on_signal` block, which is only tidying up."""
+    """Ignore both for the rest of the `stop_on_signal` block, which is only tidying up."""
     for number in _NUMBERS:
         signal.signal(number, signal.SIG_IGN)
 
 
 class StopRequests:
+    """Turns SIGTERM and Ctrl-C into events: `asked` to drain, and `hurried` to exit at once."""
+
     def __init__(self) -> None:
         self.asked = asyncio.Event()
         self.hurried = asyncio.Event()  # by Ctrl-C, once a stop has been asked for

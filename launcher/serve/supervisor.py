@@ -32,7 +32,7 @@ _STORE_LOOK_SECONDS = 0.2
 
 
 async def first(*waits: Awaitable[T]) -> T:
-    """The outcome of whichever ends first. The others are cancelled, and over, on return."""
+    """Return the outcome of whichever ends first, once the others have been cancelled."""
     tasks = [asyncio.ensure_future(each) for each in waits]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -44,6 +44,8 @@ async def first(*waits: Awaitable[T]) -> T:
 
 
 class Supervisor:
+    """Boots the ranks, and restarts them all when one dies or hangs."""
+
     def __init__(
         self, placement: Placement, scheduler: SchedulerClient, store: TieredStore | None = None
     ) -> None:
@@ -59,7 +61,7 @@ class Supervisor:
         self._failed_boots = 0  # in a row
 
     async def run(self) -> NoReturn:
-        """Until it is cancelled, or raises BootError. Either way, `stop` must follow."""
+        """Supervise until cancelled, or raise BootError. Either way, `stop` must follow."""
         fruitless = 0
         while True:
             reason = await self._run_generation()
@@ -83,7 +85,7 @@ class Supervisor:
             await asyncio.sleep(min(2**self._failed_boots - 1, longest))
 
     async def stop(self) -> None:
-        """The scheduler client must have let go of the channels."""
+        """Stop this generation. The scheduler client must have let go of the channels."""
         server, self._store_server = self._store_server, None
         if server is not None:
             server.close()
@@ -93,7 +95,7 @@ class Supervisor:
             self._context = None
 
     async def _run_generation(self) -> str:
-        """Returns why it ended."""
+        """Start and watch one generation of ranks, and return why it ended."""
         self._context = zmq.Context()
         self._failed_boots += 1
         try:
@@ -117,7 +119,7 @@ class Supervisor:
         return await first(self._placement.failure(), self._boot_and_watch(), self._serve_store())
 
     async def _serve_store(self) -> str:
-        """Returns only if the server fails, which leaves requests waiting for it."""
+        """Run the store server, and return only if it fails, which leaves requests waiting."""
         if self._store is None:
             return await asyncio.Future()
         endpoints, ranks = self._placement.endpoints, self.job.config.ranks

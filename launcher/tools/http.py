@@ -35,7 +35,7 @@ def one_line(text: str) -> str:
 
 
 def http_url(text: str) -> str:
-    """With a scheme, and without a final slash."""
+    """Return a typed address with a scheme, and without a final slash."""
     try:
         parsed = httpx.URL(text if "://" in text else f"http://{text}")
         good = parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 1 << 16
@@ -48,7 +48,7 @@ def http_url(text: str) -> str:
 
 
 def bearer(flag: str, key: str | None) -> dict[str, str]:
-    """The headers that send it."""
+    """Return the headers that send a pasted key."""
     if not key or not key.strip():
         return {}
     if not (key.isascii() and key.strip().isprintable()):

@@ -55,13 +55,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BootedRank:
+    """A rank that is ready to run: its executor, the leader's settings, and every rank's facts."""
+
     executor: Executor
     settings: SchedulerSettings
     everyone: list[RankInfo]
 
 
 def boot_rank(job: Job, hardware: Hardware, world: World) -> BootedRank:
-    """Returns when every rank is warm."""
+    """Boot this rank, and return when every rank is warm."""
     try:
         return _Assembly(job, hardware, world).finish()
     except torch.OutOfMemoryError as error:
@@ -73,8 +75,8 @@ def boot_rank(job: Job, hardware: Hardware, world: World) -> BootedRank:
 
 
 def group_by_device(facts: list[tuple[int, str, int, int]], gpu: bool) -> list[DeviceMemory]:
-    """From each rank's (host, device identity, free, total). A GPU's identity is its UUID, which
-    is the same for two nodes that run on one machine."""
+    """Group the ranks by the memory they share, from each one's (host, device identity, free,
+    total). A GPU's identity is its UUID, which is the same for two nodes on one machine."""
     found: dict[tuple[int | None, str], DeviceMemory] = {}
     for rank, (host, identity, free, total) in enumerate(facts):
         key = None if gpu else host, identity
@@ -83,6 +85,8 @@ def group_by_device(facts: list[tuple[int, str, int, int]], gpu: bool) -> list[D
 
 
 class _Assembly:
+    """Builds one rank: it loads the weights when made, and `finish` sizes and makes the rest."""
+
     def __init__(self, job: Job, hardware: Hardware, world: World) -> None:
         began = time.monotonic()
         self.job, self.world, self.rank = job, world, world.rank
@@ -201,7 +205,7 @@ class _Assembly:
         return BootedRank(executor, settings, self._share(info, RankInfo))
 
     def _checked_loader(self, job: Job) -> Loader:
-        """For the served model or the scorer, once the kernels have proved right on its shapes."""
+        """Make a model's loader, once the kernels have proved right on its shapes."""
         checkpoint = job.checkpoint
         loader = Loader(checkpoint, TORCH_DTYPES[job.config.weight_dtype(checkpoint.dtype)])
         for layout in job.layouts.values() if self.kernels.name != "reference" else ():
@@ -270,7 +274,7 @@ class _Assembly:
         return graph_outputs
 
     def _has_graphs(self, phase: Phase) -> bool:
-        """A collective that is staged through the host cannot be recorded."""
+        """Say whether a layout's decode steps are recorded. A staged collective cannot be."""
         config = self.job.config
         staged = isinstance(self.transport, StagedTransport) and self.job.layouts[phase].tp > 1
         decodes = phase == list(self.job.layouts)[-1] or not config.policy.separates

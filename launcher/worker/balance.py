@@ -19,8 +19,8 @@ _MATRIX = 8192, 4096  # beyond any cache
 
 
 def default_rank_weights(job: Job, hardware: Hardware, world: World) -> tuple[float, ...] | None:
-    """All ranks call this together. Devices of one kind are never timed, so that noise cannot make
-    their shares differ."""
+    """Weigh the ranks by speed, or return None if their devices are of one kind, whose shares noise
+    must not make differ. All ranks call this together."""
     everyone, local = world.group(range(world.size)), world.local_ranks
     at = local.index(world.rank)
     device, threads = hardware.device(at), share_cores(usable_cores(), len(local), at).threads
@@ -38,8 +38,8 @@ def default_rank_weights(job: Job, hardware: Hardware, world: World) -> tuple[fl
 
 
 def weigh(speeds: Sequence[float], memories: Sequence[int], needed: float) -> tuple[float, ...]:
-    """Shares that follow the speeds, as far as each device has memory for its share of `needed`.
-    If all together have less, they follow the memories."""
+    """Share the work by speed, as far as each device has memory for its share of `needed`. If all
+    together have less, the shares follow the memories."""
     limits = [memory / min(needed, sum(memories)) for memory in memories]
     shares, left, speed_left = [0.0] * len(speeds), 1.0, sum(speeds)
     for rank in sorted(range(len(speeds)), key=lambda rank: limits[rank] / speeds[rank]):
@@ -49,7 +49,7 @@ def weigh(speeds: Sequence[float], memories: Sequence[int], needed: float) -> tu
 
 
 def _speed(device: Device, threads: int) -> float:
-    """One number serves both phases, so it is the geometric mean of a decode's and a prefill's."""
+    """Measure one speed for both phases: the geometric mean of a decode's and a prefill's."""
     torch.set_num_threads(threads)
     dtype = torch.float32 if device.target.type == "cpu" else torch.float16
     weight = torch.ones(_MATRIX, dtype=dtype, device=device.target)

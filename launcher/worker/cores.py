@@ -11,6 +11,8 @@ from runtime.devices.cgroup import cpu_quota
 
 @dataclass(frozen=True)
 class CoreShare:
+    """The threads and CPUs that one rank gets of its host's cores."""
+
     threads: int
     cpus: frozenset[int]  # to pin the rank to; none if it has no cores of its own
 
@@ -24,7 +26,7 @@ def processor_name() -> str:
 
 
 def usable_cores() -> list[frozenset[int]]:
-    """Each physical core as its logical CPUs. Under a quota, that many cores with no CPUs named."""
+    """List each physical core's logical CPUs. Under a quota, list that many cores with none."""
     cores: dict[str, set[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -35,6 +37,6 @@ def usable_cores() -> list[frozenset[int]]:
 
 
 def share_cores(cores: list[frozenset[int]], ranks: int, rank: int) -> CoreShare:
-    """Equal shares, because a tensor group is as fast as its slowest rank."""
+    """Give a rank an equal share, because a tensor group is as fast as its slowest rank."""
     count = len(cores) // ranks
     return CoreShare(max(1, count), frozenset().union(*cores[rank * count : (rank + 1) * count]))

@@ -30,8 +30,8 @@ _UNCOUNTED = 255  # an exit status
 
 
 def _count_gpus() -> int:
-    """Without NVML, or with MIG, counting initialises CUDA, which no process forked afterwards
-    could use. So a child counts, and answers with its exit status."""
+    """Count the GPUs in a child, which answers with its exit status. Without NVML, or with MIG,
+    counting initialises CUDA, which no process forked afterwards could use."""
     if not torch.version.cuda:
         return torch.cuda.device_count()
     if (pid := os.fork()) == 0:
@@ -48,12 +48,14 @@ def _count_gpus() -> int:
 
 @dataclass(frozen=True)
 class Hardware:
+    """A host's GPUs and kernel back end, which make each rank's device, kernels and transport."""
+
     gpus: int  # in use on this host; 0 on the CPU
     backend: str
 
     @classmethod
     def find(cls, config: ServerConfig) -> "Hardware":
-        """Does not initialise CUDA, so ranks can be forked afterwards."""
+        """Look at this host without initialising CUDA, so that ranks can be forked afterwards."""
         on_cpu = config.device == "cpu" or config.has_cpu_kernels
         gpus = 0 if on_cpu else _count_gpus()
         if config.device == "cuda" and not gpus:
@@ -79,7 +81,7 @@ class Hardware:
         return CudaDevice(local_rank % self.gpus) if self.gpus else CpuDevice()
 
     def precompile(self, job: Job) -> None:
-        """What is better compiled once, before the ranks are forked, than in each."""
+        """Compile the kernels once, before the ranks are forked."""
         if self.backend == "cpu":
             from runtime.kernels import cpu
 
@@ -109,14 +111,15 @@ class Hardware:
         raise NotImplementedError(f"nothing makes the {self.backend} kernels; add their case")
 
     def can_record(self, device: Device) -> bool:
-        """Whether decode steps can be recorded and replayed."""
+        """Say whether decode steps can be recorded and replayed."""
         backend = BACKENDS[self.backend]
         return backend.graphs if device.asynchronous else backend.tapes
 
     def transport(
         self, job: Job, world: World, device: Device, activations: torch.dtype, shared: bool
     ) -> Transport:
-        """`shared`: some ranks, anywhere, have a device in common."""
+        """Choose the ranks' transport. `shared` says that some, anywhere, have a device in
+        common."""
         if not device.asynchronous or world.size == 1:
             return world
         if shared:

@@ -98,7 +98,7 @@ def _hold_lifeline(job: Job, children: Iterable[int]) -> None:
 
 
 def _leave(job: Job, children: Iterable[int]) -> NoReturn:
-    """A stopped rank cannot see its lifeline close, so the parent kills them all."""
+    """Kill the children and exit. A stopped rank could not see its own lifeline close."""
     pids = list(children)
     for pid in pids:
         with suppress(ProcessLookupError):

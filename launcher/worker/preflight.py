@@ -20,8 +20,8 @@ _OPEN_PORTS = "let the nodes reach each other on all TCP ports"
 def preflight(
     job: Job, hardware: Hardware, loop: LeaderLoop | FollowerLoop, join: Callable[[], World]
 ) -> World:
-    """A fault of one host is raised only there, so its launcher can name it. That goes for its
-    shared memory too, which `join` reserves. Only the leader keeps time."""
+    """Check memory and connections, and join the world. A fault of one host, as of the shared
+    memory that `join` reserves, is raised only there, so its launcher can name it."""
     topology = job.topology
     assert topology is not None
     if not hardware.gpus:
@@ -48,7 +48,7 @@ def preflight(
 
 
 def _compare(topology: Topology, hardware: Hardware, world: World) -> World:
-    """The small collective. `auto` flags are equal on all nodes, but what they find may not be."""
+    """Check in a small collective that the `auto` flags have found the same on all nodes."""
     own = f"{hardware.backend} kernels on {'a GPU' if hardware.gpus else 'the CPU'}"
     for rank, found in enumerate(all_gather_object(world.group(range(world.size)), own, str)):
         if world.rank == 0 and found != own:

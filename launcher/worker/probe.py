@@ -43,8 +43,8 @@ _MAX_CACHED = 256
 def measure_costs(
     job: Job, settings: SchedulerSettings, executor: Executor, world: World, ranks: list[RankInfo]
 ) -> Costs:
-    """A link may have changed since the last boot, so moves are always measured. Steps are taken
-    from the cache if the same ranks had a link of about that speed before."""
+    """Measure what moves and steps take. A link may have changed, so moves are always measured;
+    steps come from the cache if the same ranks had a link of about that speed before."""
     everyone = world.group(range(world.size))
     with _scratch_ledger(executor, settings):
         probe = _Probe(job, settings, executor, everyone)
@@ -61,8 +61,8 @@ def measure_costs(
 
 @contextmanager
 def _scratch_ledger(executor: Executor, settings: SchedulerSettings) -> Iterator[None]:
-    """The probe's plans name bytes that mean nothing. Their refusals change no work, and go into
-    a ledger that is thrown away."""
+    """Lend the executor a ledger to throw away. The probe's plans name bytes that mean nothing, and
+    their refusals change no work."""
     plan_checker, quiet = executor.plan_checker, MarkerLog(logger, anchors=False)
     executor.plan_checker = PlanChecker(
         settings.capacities, settings.page_size, settings.first_phase, quiet
@@ -74,6 +74,8 @@ def _scratch_ledger(executor: Executor, settings: SchedulerSettings) -> Iterator
 
 
 class _Probe:
+    """Times moves and steps at boot, by running made-up plans on every rank."""
+
     def __init__(
         self, job: Job, settings: SchedulerSettings, executor: Executor, everyone: Group
     ) -> None:
@@ -83,7 +85,7 @@ class _Probe:
         self._phase = settings.first_phase
 
     def run(self, operations: list[Operation]) -> tuple[list[float], float]:
-        """Each rank's seconds for the forward pass, and the longest for the moves."""
+        """Run a plan. Return each rank's seconds for the forward pass, and the longest move's."""
         self._executor.launch(plan.StepPlan(next(self._steps), operations))
         result = self._executor.finish()
         times = self._everyone.all_gather(torch.tensor([result.seconds, result.move_seconds]))
@@ -101,7 +103,7 @@ class _Probe:
             pages = min(4 * pages, most)
 
     def steps(self, seconds_per_byte: float) -> tuple[Costs, bool]:
-        """Also says whether a second round bore the quickest out, as it will on a quiet machine."""
+        """Time steps in both layouts, and say whether a second round bore the quickest out."""
         settings = self._settings
         streams = min(_STREAMS, settings.max_running)
         flips: list[float] = []
@@ -115,7 +117,7 @@ class _Probe:
         chunk = max(2, min(max(2 * settings.min_chunk, 4 * bend), settings.chunk_size))
 
         def batches() -> Iterator[list[int]]:
-            """Lazily, as the first steps may cut the chunk down."""
+            """Yield the batches lazily, as the first steps may cut the chunk down."""
             yield from ([1], [1] * streams)
             if streams < bend < chunk:
                 yield [bend]
@@ -145,7 +147,7 @@ class _Probe:
         return Costs(layouts, seconds_per_byte, min(flips)), steady
 
     def _step(self, phase: Phase, counts: list[int]) -> tuple[list[float], float]:
-        """Each stage's seconds for sequences that bring these many tokens, and the flip's."""
+        """Time each stage for sequences that bring these many tokens, and the flip before it."""
         settings, numbers = self._settings, range(len(counts))
         pages, slots = settings.capacities["kv"], settings.capacities.get("state", 0)
         operations: list[Operation] = [] if phase == self._phase else [Flip(phase)]
@@ -172,7 +174,7 @@ def _layout_costs(points: dict[int, list[float]], link: float) -> LayoutCosts:
     link *= stages > 1
 
     def curve(seconds: list[float]) -> TimeCurve:
-        """A step that seemed slower than a larger one was disturbed."""
+        """Fit a rising curve: a step that seemed slower than a larger one was disturbed."""
         return TimeCurve(tokens, tuple(min(seconds[at:]) for at in range(len(seconds))))
 
     return LayoutCosts(

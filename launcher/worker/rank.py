@@ -32,7 +32,7 @@ _CPU_FLOPS, _GPU_FLOPS = 5e10, 2e13
 
 
 def precompile(job: Job, hardware: Hardware) -> None:
-    """Done once, before the ranks are forked."""
+    """Compile the collectives and the kernels once, before the ranks are forked."""
     if job.config.ranks > 1:
         precompile_collectives(across_hosts=job.topology is not None)
     hardware.precompile(job)
@@ -82,7 +82,7 @@ def run_rank(job: Job, hardware: Hardware, rank: int) -> NoReturn:
 
 
 def _token_seconds(job: Job, hardware: Hardware, settings: SchedulerSettings) -> float:
-    """What a prompt's token takes: as the probe found, or else guessed from the parameters."""
+    """Estimate a prompt token's time: as the probe found, or else from the parameters."""
     phase, chunk = settings.first_phase, settings.chunk_size
     if settings.costs is not None:
         return settings.costs.layouts[phase].prefill_seconds(chunk, chunk) / chunk

@@ -14,6 +14,8 @@ from runtime.protocol.plan import ScoreTokens
 
 
 class TokenScorerAssembly:
+    """Builds sparse prefill's token scorer on one rank, for the served model's `job`."""
+
     def __init__(
         self,
         job: Job,
@@ -23,7 +25,6 @@ class TokenScorerAssembly:
         transport: Transport,
         gpu: bool,
     ) -> None:
-        """`job` is the served model's, and `loader` reads its scorer's checkpoint."""
         assert job.scorer_job is not None
         model, rank = job.scorer_job, transport.rank
         spec, ((phase, layout),) = model.checkpoint.spec, model.layouts.items()
@@ -52,6 +53,6 @@ class TokenScorerAssembly:
         self._piece = min(job.chunk_size, self._rehearsed)
 
     def warm_up(self) -> None:
-        """Its first piece and its last. What lies between them is still zeros."""
+        """Run a prompt's first piece and its last. What lies between them is still zeros."""
         for start in sorted({0, self._rehearsed - self._piece}):
             self.scorer.run(ScoreTokens(start, [0] * self._piece, self._rehearsed))

@@ -23,7 +23,7 @@ def prefill(job: Job, tokens: int) -> Chunk:
 
 
 def largest_batches(job: Job) -> list[list[Chunk]]:
-    """Those that need the most memory: with a whole chunk and every draft, and plain decodes."""
+    """Make the batches that need most memory: a whole chunk with every draft, and plain decodes."""
     config = job.config
     sequence = _sequence(job, 2 * MAX_TENTATIVE)
     decodes = [Chunk(sequence, 0, [0], 0, [])] * (config.running_limit - 1)

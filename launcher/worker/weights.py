@@ -32,7 +32,7 @@ def load_shards(
 
 
 def _fingerprint(target: torch.device) -> str:
-    """Ranks with different fingerprints may get different bits from the same product."""
+    """Describe what decides how a rank rounds: ranks that differ may get different bits."""
     if target.type == "cuda":
         card = torch.cuda.get_device_properties(target)
         device = f"{card.name} x{card.multi_processor_count}"

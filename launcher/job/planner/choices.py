@@ -11,7 +11,7 @@ from runtime.errors import BootError
 
 
 def choices(job: Job, ranks: int) -> Iterator[Job]:
-    """Each single layout and each pair of layouts, with the job's other flags."""
+    """Yield a job for each single layout and each pair of layouts, with this job's other flags."""
     layers = len(job.checkpoint.spec.layers)
     stages = [count for count in range(1, min(ranks, layers) + 1) if ranks % count == 0]
     for pp in stages:

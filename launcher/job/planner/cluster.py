@@ -10,7 +10,7 @@ _PAYLOAD = 0.95  # of a link's rate; the rest carries headers and acknowledgemen
 
 @dataclass(frozen=True)
 class DeviceSpec:
-    """A GPU, or the cores and the share of a host's memory that one rank gets."""
+    """The memory and rates of a GPU, or of the cores and memory that one rank gets on a CPU."""
 
     memory: int
     bandwidth: float
@@ -19,6 +19,8 @@ class DeviceSpec:
 
 @dataclass(frozen=True)
 class LinkSpec:
+    """The rate and latency of a connection between devices or nodes."""
+
     rate: float  # in each direction at once
     latency: float  # of one small message, software included
 
@@ -26,7 +28,7 @@ class LinkSpec:
         return trips * self.latency + size / (self.rate * _PAYLOAD)
 
     def all_reduce_seconds(self, size: float, members: int) -> float:
-        """Two members swap their terms. More sum a share each, up a binary tree and down again."""
+        """Time an all-reduce. Two members swap their terms; more sum a share each, over a tree."""
         trips = members - 1 if members <= 2 else 2 * floor(log2(members))
         return self.seconds(2 * size * (members - 1) / members, trips)
 
@@ -46,12 +48,14 @@ HOST_RATE = 25e9
 
 
 def shared_memory(bandwidth: float) -> LinkSpec:
-    """A message is copied in and copied out, and each copy both reads and writes."""
+    """Describe shared memory as a link: two copies, each of which both reads and writes."""
     return LinkSpec(bandwidth / 4, 5e-6)
 
 
 @dataclass(frozen=True)
 class ClusterSpec:
+    """The devices and links for which the planner predicts."""
+
     devices: tuple[DeviceSpec, ...]  # by rank
     per_node: int
     gpu: bool
@@ -64,7 +68,7 @@ class ClusterSpec:
         return rank // self.per_node
 
     def nodes(self, ranks: Iterable[int]) -> Counter[int]:
-        """How many of these ranks each node has."""
+        """Count these ranks by node."""
         return Counter(map(self.node, ranks))
 
     def bandwidth(self, device: DeviceSpec, readers: int) -> float:

@@ -14,6 +14,8 @@ from runtime.protocol.plan import Phase
 
 @dataclass(frozen=True)
 class Speed:
+    """How fast one layout prefills and decodes a workload."""
+
     prefill_seconds: float  # of all the prompts
     decode_seconds: float  # of all the output
     prefill_tokens_per_second: float
@@ -26,6 +28,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class WorkloadTime:
+    """The predicted time of a workload: in each layout, for its flips, and in all."""
+
     speeds: dict[Phase, Speed]  # of the whole workload in one layout
     flip_bytes: int  # sent by the flip to the decode layout
     flip_seconds: float
@@ -35,7 +39,7 @@ class WorkloadTime:
 
 
 def predict_outcome(job: Job, costs: Costs, workload: Workload, gpu: bool = False) -> WorkloadTime:
-    """`costs` may be measured ones. `gpu` selects the smallest chunk that the leader cuts."""
+    """Time a workload from predicted or measured costs. `gpu` selects the smallest chunk."""
     tokens, streams, speeds = workload.streams * workload.prompt, workload.streams, {}
     for phase, layout in costs.layouts.items():
         chunk = chunk_tokens(tokens, layout.stages, MIN_CHUNK[gpu], job.chunk_size)
@@ -58,7 +62,7 @@ def predict_outcome(job: Job, costs: Costs, workload: Workload, gpu: bool = Fals
 
 
 def break_even(job: Job, cluster: ClusterSpec, cached: int, refilled_bytes: int) -> int | None:
-    """The shortest lone prompt whose faster prefill repays the flips there and back, if any."""
+    """Find the shortest lone prompt whose faster prefill repays both flips, if any."""
 
     def pays(prompt: int) -> bool:
         workload = Workload(prompt, 1, 1, cached)

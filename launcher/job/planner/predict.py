@@ -13,7 +13,7 @@ from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 
 @dataclass(frozen=True)
 class Workload:
-    """`streams` requests that arrive together, each with these numbers of tokens."""
+    """The load to plan for: `streams` equal requests that arrive together."""
 
     prompt: int = 4096  # to prefill
     output: int = 512

@@ -19,6 +19,8 @@ WORTH_FLIPPING = 1.05
 
 @dataclass(frozen=True)
 class Prediction:
+    """The predicted memory and time of one choice of layouts."""
+
     job: Job
     footprint: Footprint
     costs: Costs
@@ -26,7 +28,7 @@ class Prediction:
 
 
 def predict(job: Job, cluster: ClusterSpec, workload: Workload) -> Prediction:
-    """Raises BootError if the model, or the workload beside it, does not fit."""
+    """Predict one choice, or raise BootError if the model or the workload does not fit."""
     footprint = predict_memory(job, cluster)
     slots = footprint.settings.capacities.get("state", workload.streams)
     if workload.streams * workload.length > footprint.kv_tokens or workload.streams > slots:
@@ -41,7 +43,7 @@ def predict(job: Job, cluster: ClusterSpec, workload: Workload) -> Prediction:
 
 
 def rank_choices(job: Job, cluster: ClusterSpec, workload: Workload) -> list[Prediction]:
-    """Those that fit, fastest first. A pair of layouts that would never flip is left out."""
+    """Predict the choices that fit, fastest first, without pairs of layouts that never flip."""
     found, refusals = [], []
     for choice in choices(job, len(cluster.devices)):
         try:
@@ -63,7 +65,7 @@ def recommend(ranking: Sequence[Prediction]) -> Prediction:
 
 
 def _predict_with_room(job: Job, cluster: ClusterSpec, workload: Workload) -> Prediction:
-    """A server that is asked for a larger KV pool keeps fewer weights twice, to make room."""
+    """Predict, if need be with a larger KV pool, for which a server keeps fewer weights twice."""
     try:
         return predict(job, cluster, workload)
     except BootError:

@@ -25,7 +25,7 @@ _WORKLOADS = Workload(256, 256), Workload(4096, 256), Workload(1024, 256, stream
 
 
 def layout_warning(job: Job, costs: Costs, gpu: bool = False) -> str | None:
-    """`costs` are the probe's. Silent unless one set of rates explains all that it measured.
+    """Name far faster layouts, if one set of rates explains all the costs that the probe measured.
     One layout alone cannot tell a slow device from a slow link."""
     ranks = job.config.ranks
     if len(costs.layouts) == 1 or job.checkpoint.weight_bytes < _MIN_WEIGHTS * ranks:
@@ -66,8 +66,8 @@ def layout_warning(job: Job, costs: Costs, gpu: bool = False) -> str | None:
 
 
 def _infer_cluster(job: Job, costs: Costs, gpu: bool) -> ClusterSpec | None:
-    """Equal devices on equal links. The layout with the most stages says most about the devices,
-    and the other one about the links."""
+    """Fit equal devices on equal links to the costs. The layout with the most stages says most
+    about the devices, and the other one about the links."""
     wide, deep = sorted(costs.layouts, key=lambda phase: costs.layouts[phase].stages)
     # The links to infer are those between nodes; on one node, those between its ranks.
     ranks, nodes = job.config.ranks, len(job.topology.names) if job.topology else job.config.nnodes

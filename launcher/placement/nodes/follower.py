@@ -42,7 +42,7 @@ _FAULT_SECONDS = 10  # for which a node that cannot take part tries to tell node
 
 
 def follow(config: ServerConfig, node_module: str = NODE_MODULE) -> None:
-    """Returns when node 0 shuts down, or on SIGINT or SIGTERM. Raises BootError if refused."""
+    """Run this node until node 0 shuts down, or SIGINT or SIGTERM. Raises BootError if refused."""
     configure_logging(config.log_level)
     follower = _FollowerNode(config, messages.read_keys(), node_module)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -83,7 +83,7 @@ class _Connection:
             self._socket.send(msgspec.msgpack.encode(message), zmq.DONTWAIT)
 
     def receive(self) -> ToFollower | None:
-        """None after a moment of quiet. What node 0 said last comes before the loss of it."""
+        """Return a message, or None after a moment. Node 0's last one comes before its loss."""
         lost = self._events.poll(0)
         if self._socket.poll(_TICK_MS):
             return decode(self._decoder, self._socket.recv())
@@ -97,6 +97,8 @@ class _Connection:
 
 
 class _FollowerNode:
+    """Joins node 0, and starts and stops this node's ranks when told to."""
+
     def __init__(self, config: ServerConfig, keys: ClusterKeys, node_module: str) -> None:
         self._config, self._keys, self._allocation = config, keys, NodeAllocation(node_module)
         self._ranks = messages.ranks_of(config, config.node_rank)
@@ -151,7 +153,7 @@ class _FollowerNode:
         return None
 
     def _generation(self, connection: _Connection, job: Job) -> bool:
-        """Returns whether another may follow."""
+        """Serve one generation of ranks, and return whether another may follow."""
         offer = self._allocation.reserve(connection.address, channels_of(self._ranks))
         objection, reported, next_status = None, False, 0.0
         try:
@@ -181,7 +183,7 @@ class _FollowerNode:
             self._allocation.stop()
 
     def _start(self, job: Job, order: messages.StartRanks) -> str | None:
-        """Returns why not, if the ranks would load another model than the leader's."""
+        """Start the ranks, or return why not if they would load another model than the leader's."""
         try:
             if problem := difference(order.identity, identify(job)):
                 return problem

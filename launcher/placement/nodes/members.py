@@ -25,6 +25,8 @@ _HANG_UP_SECONDS, _HANG_UP_TICK_MS = 5, 50
 
 @dataclass
 class JoinedNode:
+    """Node 0's record of another node: its connection, its ports and its latest status."""
+
     peer: bytes  # ZMQ's name for its connection
     node_rank: int
     name: str
@@ -39,6 +41,8 @@ class JoinedNode:
 
 
 class NodeRegistry:
+    """Admits the other nodes at node 0, exchanges messages with them, and notices who leaves."""
+
     def __init__(self, config: ServerConfig, address: SecureAddress) -> None:
         self._nodes = config.nnodes
         self._silence = silence_seconds(config.watchdog_timeout)
@@ -59,7 +63,7 @@ class NodeRegistry:
         return {member.node_rank: member for member in reversed(self._members.values())}
 
     def listen(self, identity: Identity) -> list[str]:
-        """Take in what has happened. Returns why nodes were refused."""
+        """Handle the messages that have come, and return why nodes were refused."""
         refusals = []
         while self._listener.socket.poll(0):
             peer, frame, *_ = self._listener.socket.recv_multipart()
@@ -130,7 +134,7 @@ class NodeRegistry:
         return refusal
 
     def _send(self, peer: bytes, message: ToFollower) -> bool:
-        """A peer that has ZMQ's 1,000 messages waiting for it counts as gone."""
+        """Return whether it was sent. A peer with 1,000 unread messages counts as gone."""
         try:
             self._listener.socket.send_multipart(
                 [peer, msgspec.msgpack.encode(message)], zmq.DONTWAIT

@@ -22,7 +22,7 @@ _SHORTEST_TOKEN = 16
 
 
 class NodeHello(Struct, tag="Hello"):
-    """Every version must be able to read this and `Goodbye`, to say that the versions differ."""
+    """A node's request to join. Every version must read this and `Goodbye`, to name a mismatch."""
 
     node_rank: int
     host: str
@@ -31,35 +31,41 @@ class NodeHello(Struct, tag="Hello"):
 
 
 class NodeIdle(Struct, tag=True):
-    """No rank runs here, and these ports are kept for the next."""
+    """Tells node 0 that no rank runs on a node, and which ports it keeps for the next."""
 
     offer: PortOffer
 
 
 class RanksFailed(Struct, tag=True):
+    """Tells node 0 why a node's ranks died or could not start."""
+
     reason: str
 
 
 class NodeStatus(Struct, tag=True):
-    """This launcher runs, and so do its ranks unless `stall` names one."""
+    """Tells node 0 that a node's launcher runs, and so do its ranks unless `stall` names one."""
 
     stall: str | None
 
 
 class StartRanks(Struct, tag=True):
+    """Tells a node to start its ranks."""
+
     topology: Topology
     identity: Identity  # a model's files may have changed since the nodes met
 
 
 class StopRanks(Struct, tag=True):
-    pass
+    """Tells a node to kill its ranks."""
 
 
 class Ping(Struct, tag=True):
-    """Sending it tells the leading launcher whether the connection still exists."""
+    """An empty message, whose sending tells node 0 whether a connection still exists."""
 
 
 class Goodbye(Struct, tag="Farewell"):
+    """Tells a node to exit: node 0 has shut down, or has refused it."""
+
     error: str | None = None
 
 
@@ -79,13 +85,13 @@ def read_keys() -> ClusterKeys:
 
 
 def heartbeats(config: ServerConfig) -> dict[int, int]:
-    """ZMQ's own thread sends and answers them, so a busy interpreter is not taken for dead."""
+    """Return the socket options for ZMQ's own heartbeats, which a busy interpreter cannot delay."""
     quarter = int(silence_seconds(config.watchdog_timeout) * 250)
     return {zmq.HEARTBEAT_IVL: quarter, zmq.HEARTBEAT_TIMEOUT: 3 * quarter}
 
 
 def hosts_of(config: ServerConfig) -> list[int]:
-    """The node of each rank. Where they do not divide, the shares differ by one."""
+    """Return the node of each rank. Where they do not divide, the shares differ by one."""
     return [rank * config.nnodes // config.ranks for rank in range(config.ranks)]
 
 

@@ -38,6 +38,8 @@ _ECHO_SECONDS = 0.3  # for the failure that caused the first one heard
 
 
 class NodePlacement(Placement):
+    """Runs the ranks on `--nnodes` nodes, by directing their launchers from node 0."""
+
     def __init__(self, job: Job, node_module: str, address: str, members: NodeRegistry) -> None:
         super().__init__(job, node_module)
         self._address, self._members = address, members
@@ -84,7 +86,7 @@ class NodePlacement(Placement):
         return next((f"{name}: {stall}" for name, stall in found.items() if stall), None)
 
     async def stop(self) -> None:
-        """The next start waits until each node has said that its ranks are gone."""
+        """Stop the ranks. The next start waits until each node has said that its own are gone."""
         running, self._running = self._running, []
         for member in running:
             self._members.tell(member, StopRanks())
@@ -109,7 +111,7 @@ class NodePlacement(Placement):
             await asyncio.sleep(_TICK_SECONDS)
 
     def _listen(self) -> None:
-        """A wrong node ends the first boot, but it cannot take down a server that has run."""
+        """Hear the nodes. A wrong one ends the first boot, but cannot end a server that has run."""
         for refusal in self._members.listen(self._identity):
             if not self._has_started:
                 raise BootError(refusal)

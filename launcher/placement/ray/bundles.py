@@ -9,7 +9,7 @@ Resources = Mapping[str, float]
 
 
 def choose_device(config: ServerConfig, nodes: Sequence[Resources]) -> str:
-    """Ray shows an actor only the GPUs that it asked for, so a rank cannot settle `auto`."""
+    """Settle `--device auto`. A rank cannot, as Ray shows an actor only the GPUs it asked for."""
     if config.device != "auto":
         return config.device
     has_gpus = any(node.get("GPU", 0) for node in nodes)
@@ -17,13 +17,13 @@ def choose_device(config: ServerConfig, nodes: Sequence[Resources]) -> str:
 
 
 def needs(config: ServerConfig) -> dict[str, float]:
-    """Of one rank."""
+    """Return the resources of one rank."""
     return {"CPU": 1, "GPU": 1} if config.device == "cuda" else {"CPU": 1}
 
 
 def bundle_sizes(config: ServerConfig, nodes: Sequence[Resources]) -> list[int]:
-    """Ranks to a bundle, best first; none if the nodes are too small. A bundle stays on one node,
-    so that of a whole stage keeps its all-reduces off the network."""
+    """List the numbers of ranks to a bundle that fit the nodes, best first. A bundle stays on one
+    node, so that of a whole stage keeps its all-reduces off the network."""
     rooms = [_room(config, node) for node in nodes]
     return [
         size
@@ -46,7 +46,7 @@ def shortage(config: ServerConfig, nodes: Sequence[Resources], free: Resources) 
 
 
 def assign_bundles(bundle_nodes: Sequence[str], size: int, tp: int) -> list[int]:
-    """The bundle of each rank, such that a node's ranks are consecutive. Nodes that hold whole
+    """Give each rank a bundle, such that a node's ranks are consecutive. Nodes that hold whole
     stages come first, where no other can shift their edges. The fullest of them leads."""
     ranks = Counter(node for node in bundle_nodes for _ in range(size))
 

@@ -45,11 +45,15 @@ _TICK_SECONDS = 0.2
 
 
 class _PlacedActor(NamedTuple):
+    """A rank's Ray actor, and the name of its node."""
+
     node: str  # its name
     handle: Any
 
 
 class RayPlacement(Placement):
+    """Runs each rank as the child of a Ray actor, in one placement group."""
+
     def __init__(self, job: Job, node_module: str) -> None:
         super().__init__(job, node_module)
         self._silence = silence_seconds(job.config.watchdog_timeout)
@@ -97,7 +101,7 @@ class RayPlacement(Placement):
         return next(filter(None, await asyncio.gather(*map(ask, self._actors))), None)
 
     async def stop(self) -> None:
-        """An actor that cannot be told takes its rank with it when Ray ends it."""
+        """Stop the ranks. An actor that cannot be told takes its rank with it when Ray ends it."""
         stops = [each.handle.call.remote("stop") for each in self._actors]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*stops, return_exceptions=True), _STOP_SECONDS)
@@ -108,7 +112,7 @@ class RayPlacement(Placement):
         self.allocation.stop()
 
     async def _control(self, call: Callable[..., T], *arguments: Any) -> T:
-        """Ray's control calls block, and raise errors of any type while a node is being lost."""
+        """Call Ray in a thread. Its calls block, and raise errors of any type as a node is lost."""
 
         def in_turn() -> T:
             # A call outlives a wait that is cancelled, and `stop` must find the group it made.
@@ -124,7 +128,7 @@ class RayPlacement(Placement):
             ) from None
 
     def _release(self) -> None:
-        """Removing the group ends its actors. If that fails, it is kept for another try."""
+        """Remove the group, which ends its actors. If that fails, it is kept for another try."""
         self._actors = []
         if self._group is not None:
             ray.util.remove_placement_group(self._group)
@@ -140,7 +144,7 @@ class RayPlacement(Placement):
         return granted
 
     async def _reserve(self) -> int:
-        """Returns the ranks to a bundle. Only a server that has run waits for nodes to return."""
+        """Claim a group, and return the ranks to a bundle. Only a restart waits for nodes."""
         config, warned = self.job.config, False
         while True:
             nodes = [node["Resources"] for node in (await self._control(_nodes)).values()]
@@ -172,7 +176,6 @@ class RayPlacement(Placement):
             self._actors.append(_PlacedActor(name, actor))
 
     async def _call_all(self, method: str, *arguments: Any) -> list[Any]:
-        """Call a method of every `RayRank`, and return the answers by rank."""
         calls = [each.handle.call.remote(method, *arguments) for each in self._actors]
         answers = await asyncio.gather(*calls, return_exceptions=True)
         for each, answer in zip(self._actors, answers, strict=True):
@@ -200,7 +203,7 @@ class RayPlacement(Placement):
 
 @contextmanager
 def open_ray(config: ServerConfig, node_module: str) -> Iterator[RayPlacement]:
-    """The group and the actors belong to this process, so Ray ends them however it ends."""
+    """Join Ray. The group and actors belong to this process, so Ray ends them however it ends."""
     config = replace(
         config,
         model=_for_actors(config.model),
@@ -218,7 +221,7 @@ def open_ray(config: ServerConfig, node_module: str) -> Iterator[RayPlacement]:
 
 
 def _for_actors(model: str) -> str:
-    """An actor has another working directory."""
+    """Make a folder's path absolute, as an actor has another working directory."""
     return os.path.abspath(model) if os.path.isdir(model) else model
 
 

@@ -21,7 +21,7 @@ _KEEP_ALIVE_SECONDS = 2
 
 @dataclass
 class TimedReply:
-    """Times are `time.perf_counter`'s, and counts are the server's."""
+    """One streamed reply, with `time.perf_counter` times and the server's token counts."""
 
     sent: float
     ended: float = 0.0
@@ -42,6 +42,8 @@ class TimedReply:
 
 
 class _Delta(Struct, gc=False):
+    """The new part of a streamed chat message."""
+
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -49,6 +51,8 @@ class _Delta(Struct, gc=False):
 
 
 class _Choice(Struct, gc=False):
+    """One choice of a streamed completion or chat chunk."""
+
     text: str | None = None
     delta: _Delta | None = None
     logprobs: Any = None
@@ -56,16 +60,22 @@ class _Choice(Struct, gc=False):
 
 
 class _Details(Struct, gc=False):
+    """The `prompt_tokens_details` of a usage report."""
+
     cached_tokens: int | None = None
 
 
 class _Usage(Struct, gc=False):
+    """The token counts that a server reports for a request."""
+
     prompt_tokens: int
     completion_tokens: int
     prompt_tokens_details: _Details | None = None
 
 
 class _Event(Struct, gc=False):
+    """One server-sent event of an OpenAI-style stream."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -75,11 +85,12 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class _Failure(Exception):
-    """Of one request."""
+    """The failure of one request, which does not end the run."""
 
 
 class BenchClient:
-    """An async context manager. `defaults` are fields for every request that lacks them."""
+    """Sends streaming requests to an OpenAI-style server, and times their replies. `defaults` are
+    fields for every request that lacks them."""
 
     def __init__(
         self,
@@ -112,7 +123,7 @@ class BenchClient:
         await self._http.aclose()
 
     async def ask(self, body: Body) -> TimedReply:
-        """A failure is reported in the reply, and not raised."""
+        """Stream one request. A failure is reported in the reply, and not raised."""
         route = "chat/completions" if "messages" in body else "completions"
         stream = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         content = msgspec.json.encode({**self._defaults, **body, **stream})
@@ -154,7 +165,7 @@ class BenchClient:
 
 
 def _api_root(url: str) -> str:
-    """Takes the server's address, with or without /v1 or a whole route."""
+    """Find the API's root from an address, with or without /v1 or a whole route."""
     root = http_url(url).removesuffix("/completions").removesuffix("/chat")
     return root if root.endswith("/v1") else f"{root}/v1"
 
@@ -183,7 +194,7 @@ async def _read_stream(answer: httpx.Response, reply: TimedReply) -> None:
 
 
 async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[float, _Event]]:
-    """Splits bytes, because httpx's lines also end at characters that a token can hold."""
+    """Yield timed events. It splits bytes, as httpx's lines also end at characters in tokens."""
     rest = b""
     async for chunk in chunks:
         now = time.perf_counter()

@@ -140,7 +140,7 @@ def _write(path: Path, mode: str, data: bytes) -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Returns 1 if any request failed."""
+    """Run the benchmark, and return 1 if any request failed."""
     options = _parse(arguments)
     rng = random.Random(options.seed)
     conversations = _conversations(options, rng)

@@ -12,12 +12,14 @@ from launcher.tools.bench.loads import Turns
 
 @dataclass(frozen=True)
 class BenchRun:
+    """All the replies of one benchmark run, and its duration."""
+
     replies: Sequence[TimedReply]
     seconds: float
 
 
 async def converse(client: BenchClient, turns: Turns) -> AsyncIterator[TimedReply]:
-    """One reply for each turn. A turn is sent only when its reply is asked for."""
+    """Yield a reply for each turn. A turn is sent only when its reply is asked for."""
     history: list[Any] = []
     failed = False
     for body in turns:
@@ -40,7 +42,7 @@ async def drive(
     arrivals: Sequence[float] | None = None,
     on_reply: Callable[[TimedReply], object] = lambda _: None,
 ) -> BenchRun:
-    """Starts conversations in order, each when it has arrived and fewer than `clients` are open."""
+    """Start conversations in order, each when it has arrived and fewer than `clients` are open."""
     replies: list[TimedReply] = []
     free = asyncio.Semaphore(clients)
 

@@ -33,5 +33,5 @@ def chat_turn(rng: random.Random, words_in: int, tokens_out: int) -> Body:
 
 
 def poisson_arrivals(rng: random.Random, rate: float, count: int) -> list[float]:
-    """Seconds from the start, at which the first one comes."""
+    """Draw arrival times in seconds, the first of which is 0."""
     return list(accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0))

@@ -14,7 +14,7 @@ _EXAMPLE = 'write one object a line, such as {"prompt": "Hello", "max_tokens": 1
 
 
 class _Checked(msgspec.Struct):
-    """The server judges the other fields."""
+    """The fields of a request file's line that are checked here. The server judges the rest."""
 
     prompt: Annotated[str, _NOT_EMPTY] | Annotated[list[int], _NOT_EMPTY] | None = None
     messages: Annotated[list[dict[str, Any]], _NOT_EMPTY] | None = None
@@ -23,7 +23,7 @@ class _Checked(msgspec.Struct):
 
 
 def read_requests(path: Path, max_tokens: int) -> list[Body]:
-    """`max_tokens` is for the lines that give no limit."""
+    """Read a JSONL file of requests. `max_tokens` is for the lines that give no limit."""
     try:
         text = path.read_text("utf-8-sig")
     except OSError as error:

@@ -13,6 +13,8 @@ _ERRORS_SHOWN = 5
 
 
 class Spread(Struct, frozen=True):
+    """The mean, percentiles and maximum of one measurement."""
+
     mean: float
     p50: float
     p90: float
@@ -21,7 +23,7 @@ class Spread(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """Times are in seconds. A failed request adds no tokens and no latency, but its time counts."""
+    """A benchmark run's figures, in seconds. A failed request adds only its time to them."""
 
     completed: int
     failed: int

@@ -21,6 +21,8 @@ _CHOSEN = "model", "pp", "tp", "decode_pp", "flip_policy"
 
 @dataclass(frozen=True)
 class PlanQuery:
+    """What `flipserve plan` was asked: the server's flags, the hardware and the workload."""
+
     config: ServerConfig  # with one rank, if the layouts are left to the planner
     cluster: ClusterSpec
     workload: Workload
@@ -133,7 +135,7 @@ def _kv_tokens_without_flips(job: Job, cluster: ClusterSpec) -> int:
 
 
 def _command(config: ServerConfig, cluster: ClusterSpec) -> str:
-    """With every other flag of launch_server that the planner was given."""
+    """Write the launch command, with every other flag that the planner was given."""
     words = ["launch_server", "--model", config.model.removesuffix("/config.json")]
     words += layout_flags(config).split()
     for each in fields(config):

@@ -38,7 +38,6 @@ _positive = positive(float, bound=1e9)  # so that no prediction overflows
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Raises BootError for bad input, and for layouts that do not fit."""
     query = parse_query(arguments)
     found = answer(query)
     print(json.dumps(found, indent=2) if query.json else render(found))

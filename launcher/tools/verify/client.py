@@ -24,10 +24,12 @@ _Entry = tuple[float | None, int, str | None]  # JSON has null for a NaN
 
 
 class KeyRefused(BootError):
-    """The server wants another key."""
+    """The server answered 401 or 403, and wants another API key."""
 
 
 class ServerInfo(Struct):
+    """The fields of `/server_info` that `flipserve verify` reads."""
+
     served_model_name: str
     dtype: str
     anchor_dtype: str
@@ -39,11 +41,13 @@ class ServerInfo(Struct):
 
     @property
     def policy(self) -> FlipPolicy:
-        """A newer server's may be unknown here, and is then steered from outside."""
+        """The server's flip policy. One that is unknown here is treated as `manual`."""
         return POLICIES.get(self.flip_policy, POLICIES["manual"])
 
 
 class PhaseInfo(Struct):
+    """The fields of `/phase` that `flipserve verify` reads."""
+
     phase: Phase
     paused: bool
     layouts: dict[Phase, Any]
@@ -51,12 +55,16 @@ class PhaseInfo(Struct):
 
 @dataclass(frozen=True)
 class TokenChoice:
+    """One generated token, and the logprobs of the likeliest tokens at its position."""
+
     token: int
     logprobs: dict[int, float]  # of the likeliest tokens
 
 
 @dataclass(frozen=True)
 class GreedyReply:
+    """A server's greedy reply to one prompt, token by token."""
+
     prompt: list[int]
     choices: list[TokenChoice]
     cached_tokens: int
@@ -68,22 +76,28 @@ class GreedyReply:
 
 
 class _Meta(Struct):
+    """The `meta_info` of a `/generate` response."""
+
     id: str
     cached_tokens: int
     output_top_logprobs: list[list[_Entry]] = []
 
 
 class _Generated(Struct):
+    """A `/generate` response."""
+
     output_ids: list[int]
     meta_info: _Meta
 
 
 class _Tokenized(Struct):
+    """A `/tokenize` response."""
+
     tokens: list[int]
 
 
 class VerifyClient:
-    """A context manager."""
+    """Calls the routes that `flipserve verify` needs, and turns each failure into a BootError."""
 
     def __init__(self, url: str, key: str | None, admin_key: str | None, timeout: float) -> None:
         self.url = http_url(url).removesuffix("/v1")
@@ -114,7 +128,7 @@ class VerifyClient:
         return self._call("/tokenize", _Tokenized, body).tokens
 
     def generate(self, prompt: list[int], count: int, salt: str) -> GreedyReply:
-        """Exactly `count` greedy tokens, whatever the checkpoint's sampling defaults are."""
+        """Get exactly `count` greedy tokens, whatever the checkpoint's sampling defaults are."""
         greedy = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
         body = {
             "input_ids": prompt,
@@ -137,7 +151,7 @@ class VerifyClient:
         return GreedyReply(prompt, choices, meta.cached_tokens, meta.id)
 
     def counters(self) -> Counter[str]:
-        """Each metric's sum by its name, and the computed tokens also as `<kind> <phase>`."""
+        """Sum each metric by its name, and the computed tokens also as `<kind> <phase>`."""
         sums: Counter[str] = Counter()
         for family in text_string_to_metric_families(self._send("/metrics").text):
             for sample in family.samples if family.type == "counter" else ():

@@ -85,7 +85,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _judge(
     turns: list[VerifyTurn], reference: ColdReference, cold: float, resumed: float
 ) -> Iterator[str]:
-    """Prints a row for each turn, and yields the first divergence."""
+    """Print a row for each turn, and yield the first divergence."""
     print(_ROW.format("answer", "prompt", "cached", "prefill", "decode", "moves", "largest error"))
     diverged = False
     for turn in turns:
@@ -113,7 +113,7 @@ def _divergence(turn: VerifyTurn, found: Comparison) -> str:
 
 
 def _gaps(conversation: VerifyConversation, info: ServerInfo, can_flip: bool) -> Iterator[str]:
-    """What this server can do, and was not seen to."""
+    """Yield the hits and moves that this server can make, and was not seen to."""
     turns, caching = conversation.turns, not info.disable_radix_cache
     if caching and (missed := [turn.name for turn in turns[1:] if not turn.answer.cached_tokens]):
         yield (

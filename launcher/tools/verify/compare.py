@@ -15,20 +15,20 @@ _ROUNDED_ANCHORS = {"int8": 1.0}
 
 
 def default_tolerance(dtype: str, kernel_backend: str) -> float:
-    """Kernels that do not compute in the dtype round just the KV cache to it."""
+    """Choose the tolerance. Kernels that do not compute in the dtype round just the KV cache."""
     backend = BACKENDS.get(kernel_backend, KernelBackend())  # a newer server's may be unknown here
     rounded = _ROUNDED_ACTIVATIONS if backend.computes_in_dtype else _ROUNDED_CACHE
     return rounded.get(dtype, _FLOAT32)
 
 
 def resumed_tolerance(cold: float, anchor_dtype: str) -> float:
-    """Only an answer that had a hit has read an anchor."""
+    """Widen the tolerance for an answer that had a hit, and so may have read a rounded anchor."""
     return max(cold, _ROUNDED_ANCHORS.get(anchor_dtype, 0))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of one token of a reply."""
+    """One token of a reply beside a cold prefill's choice there, and their logprob error."""
 
     index: int
     choice: TokenChoice
@@ -37,15 +37,15 @@ class Comparison:
 
 
 class ColdReference:
-    """Asks for one token after the answer's own tokens, so a near tie ends no comparison. Such a
-    request is a prefill and nothing else, whatever the policy."""
+    """Checks a reply's tokens against cold one-token requests, which are prefills under any policy.
+    Each follows the reply's own tokens, so a near tie ends no comparison."""
 
     def __init__(self, client: VerifyClient) -> None:
         self._client = client
         self._known: dict[tuple[int, ...], TokenChoice] = {}
 
     def compare(self, answer: GreedyReply, tolerance: float) -> Comparison:
-        """The first token beyond the tolerance, or else the one nearest to it."""
+        """Find the first token beyond the tolerance, or else the one nearest to it."""
         comparisons = []
         for index, choice in enumerate(answer.choices):
             reference = self._after(*answer.prompt, *answer.tokens[:index])
@@ -61,7 +61,7 @@ class ColdReference:
 
 
 def difference(one: TokenChoice, two: TokenChoice) -> float:
-    """The least by which some token's logprob must differ between the two."""
+    """Return the least by which some token's logprob must differ between the two."""
     errors = []
     for mine, theirs in (one, two), (two, one):
         if mine.token not in mine.logprobs or any(map(isnan, mine.logprobs.values())):

@@ -27,6 +27,8 @@ _TURNS = 3
 
 @dataclass(frozen=True)
 class VerifyTurn:
+    """One turn of `flipserve verify`: its reply, the layouts it ran in, and its moves."""
+
     name: str
     answer: GreedyReply
     prefilled: Phase | None  # None if the counters do not tell
@@ -35,11 +37,13 @@ class VerifyTurn:
 
 
 def fresh_salt() -> str:
-    """Nothing is cached under it, on any tier."""
+    """Make a cache salt under which nothing is cached, on any tier."""
     return f"verify-{secrets.token_hex(16)}"
 
 
 class VerifyConversation:
+    """Holds a greedy conversation that takes its pages and state through hits and flips."""
+
     def __init__(
         self, client: VerifyClient, info: ServerInfo, input_tokens: int, output_tokens: int
     ) -> None:
@@ -116,7 +120,7 @@ def phase_restored(client: VerifyClient, phase: Phase) -> Iterator[None]:
 
 
 def _only_layout(grown: Counter[str], kind: str) -> Phase | None:
-    """Others' requests are counted too, but if all tokens ran in one layout, so did ours."""
+    """Name the one layout in which all counted tokens ran, and so ours too, if there is one."""
     phases: tuple[Phase, ...] = "pp", "tp"
     used = [phase for phase in phases if grown[f"{kind} {phase}"]]
     return used[0] if len(used) == 1 else None
