@@ -89,12 +89,12 @@ tests:
       - {series: 'flipserve_requests_waiting{instance="busy"}', values: 0x9}
       - {series: 'flipserve_paused{instance="busy"}', values: 0x9}
       - {series: 'flipserve_ready{instance="busy"}', values: 1x9}
-      - {series: 'flipserve_computed_tokens_total{instance="skimming", phase="pp", kind="prefill"}', values: 0x9}
-      - {series: 'flipserve_skimmed_tokens_total{instance="skimming"}', values: 0+9x9}
-      - {series: 'flipserve_requests_running{instance="skimming"}', values: 2x9}
-      - {series: 'flipserve_requests_waiting{instance="skimming"}', values: 0x9}
-      - {series: 'flipserve_paused{instance="skimming"}', values: 0x9}
-      - {series: 'flipserve_ready{instance="skimming"}', values: 1x9}
+      - {series: 'flipserve_computed_tokens_total{instance="scoring", phase="pp", kind="prefill"}', values: 0x9}
+      - {series: 'flipserve_skimmed_tokens_total{instance="scoring"}', values: 0+9x9}
+      - {series: 'flipserve_requests_running{instance="scoring"}', values: 2x9}
+      - {series: 'flipserve_requests_waiting{instance="scoring"}', values: 0x9}
+      - {series: 'flipserve_paused{instance="scoring"}', values: 0x9}
+      - {series: 'flipserve_ready{instance="scoring"}', values: 1x9}
       - {series: 'flipserve_computed_tokens_total{instance="idle", phase="tp", kind="decode"}', values: 0x9}
       - {series: 'flipserve_requests_running{instance="idle"}', values: 0x9}
       - {series: 'flipserve_requests_waiting{instance="idle"}', values: 0x9}

@@ -16,6 +16,8 @@ _HEAD = """\
 
 <!-- Written by `python -m devtools.flag_reference`. Change the code, and run that. -->
 
+Look up a flag here, or with `launch_server --help`.
+
 These are the flags of `launch_server` and `flipserve serve`, the keys of a
 [`--config` file](operations.md#the-config-file), and the keyword arguments of `Engine`. `_` may
 stand for `-` in a name. On the command line, `--no-canary` turns off a file's `canary: true`, and

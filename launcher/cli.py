@@ -10,15 +10,12 @@ from launcher.gc_freeze import lasting_objects
 from launcher.logs import redact_hub_logs
 from runtime.errors import BootError
 
-# Each module has a `main(arguments) -> int`.
+# Each module of launcher.tools has a `main(arguments) -> int`.
 _TOOLS = {
-    "plan": ("launcher.tools.plan.command", "predict both layouts from a model's config"),
-    "bench": ("launcher.tools.bench.command", "load any OpenAI-style URL"),
-    "verify": (
-        "launcher.tools.verify.command",
-        "compare a server's cold, cached and flipped answers",
-    ),
-    "store": ("launcher.tools.store", "look after a page store"),
+    "plan": ("plan.command", "predict both layouts from a model's config"),
+    "bench": ("bench.command", "load any OpenAI-style URL"),
+    "verify": ("verify.command", "compare a server's cold, cached and flipped answers"),
+    "store": ("store", "look after a page store"),
 }
 
 
@@ -45,13 +42,13 @@ def _flipserve(arguments: Sequence[str]) -> int:
     command = parser.parse(arguments[:1]).command
     if command == "serve":
         return _serve(arguments[1:], "flipserve serve")
-    return import_module(_TOOLS[command][0]).main(arguments[1:])
+    return import_module(f"launcher.tools.{_TOOLS[command][0]}").main(arguments[1:])
 
 
-def _exit_status(command: Callable[[], int]) -> int:
+def _exit_status(command: Callable[..., int], arguments: Sequence[str] | None, *more: str) -> int:
     redact_hub_logs()
     try:
-        return command()
+        return command(sys.argv[1:] if arguments is None else arguments, *more)
     except BootError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -60,8 +57,8 @@ def _exit_status(command: Callable[[], int]) -> int:
 
 
 def launch_server(arguments: Sequence[str] | None = None, program: str = "launch_server") -> int:
-    return _exit_status(lambda: _serve(sys.argv[1:] if arguments is None else arguments, program))
+    return _exit_status(_serve, arguments, program)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return _exit_status(lambda: _flipserve(sys.argv[1:] if arguments is None else arguments))
+    return _exit_status(_flipserve, arguments)

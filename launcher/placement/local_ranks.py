@@ -46,9 +46,10 @@ class LocalRanks:
             start_new_session=True,  # Ctrl-C is for the launcher, which stops the ranks in order
         )
         assert self._node.stdin is not None and self._node.stdout is not None
-        os.set_blocking(self._node.stdout.fileno(), False)
-        self._node.stdin.write(msgspec.json.encode(job) + b"\n")
-        self._node.stdin.flush()
+        self._lifeline, self._reports = self._node.stdin, self._node.stdout
+        os.set_blocking(self._reports.fileno(), False)
+        self._lifeline.write(msgspec.json.encode(job) + b"\n")
+        self._lifeline.flush()
 
     def poll(self) -> str | None:
         """Say why a rank or their parent has died, or return None while all are alive."""
@@ -105,13 +106,11 @@ class LocalRanks:
                 ", ".join(str(each.pid) for each in left),
                 patience,
             )
-        assert self._node.stdin is not None
-        self._node.stdin.close()
+        self._lifeline.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _read_reports(self) -> None:
-        assert self._node.stdout is not None
-        while report := (self._node.stdout.readline() or b"").decode().strip():
+        while report := (self._reports.readline() or b"").decode().strip():
             if report.startswith(PID_REPORT):
                 rank, pid = map(int, report.removeprefix(PID_REPORT).split())
                 self._pids[rank] = pid

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 _NUMBERS = signal.SIGINT, signal.SIGTERM
 # If tidying up after a second Ctrl-C takes longer, the ranks' lifeline has to do the rest.
@@ -24,13 +24,10 @@ def stop_on_signal() -> Iterator[None]:
         ignore_signals()
         raise _Stopped
 
-    before = [signal.signal(number, stop) for number in _NUMBERS]
-    try:
-        with suppress(_Stopped):
-            yield
-    finally:
-        for number, handler in zip(_NUMBERS, before, strict=True):
-            signal.signal(number, handler)
+    with ExitStack() as restore, suppress(_Stopped):
+        for number in _NUMBERS:
+            restore.callback(signal.signal, number, signal.signal(number, stop))
+        yield
 
 
 def ignore_signals() -> None:

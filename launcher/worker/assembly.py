@@ -6,7 +6,6 @@ import os
 import time
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 
@@ -47,8 +46,6 @@ from runtime.phase_flip.mover import Mover
 from runtime.protocol.messages import RankInfo
 from runtime.protocol.plan import MAX_DRAFTS, Phase, Pool
 from runtime.scheduler.settings import SchedulerSettings
-
-T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +98,7 @@ class _Assembly:
         self.kernels = hardware.kernels(job, self.device, self.cores.threads)
         self.recordable = hardware.can_record(self.device)
         host_free, _ = CpuDevice().memory()  # before the wait in `_measure`, so before any loads
+        self._share = partial(all_gather_object, world.group(range(world.size)))
         self.unloaded = [replace(it, swapped=swapped_share(job, it)) for it in self._measure()]
         check_weights_fit(job, self.unloaded)
         if self.gpu:
@@ -284,6 +282,3 @@ class _Assembly:
         self._share(None, type(None))  # until all have allocated what they are going to
         own = self.world.local_ranks[0], self.device.identity, *self.device.memory()
         return group_by_device(self._share(own, tuple[int, str, int, int]), self.gpu)
-
-    def _share(self, fact: T, kind: type[T]) -> list[T]:
-        return all_gather_object(self.world.group(range(self.world.size)), fact, kind)

@@ -118,8 +118,7 @@ class Hardware:
     def transport(
         self, job: Job, world: World, device: Device, activations: torch.dtype, shared: bool
     ) -> Transport:
-        """Choose the ranks' transport. `shared` says that some, anywhere, have a device in
-        common."""
+        """Choose the ranks' transport. `shared` is true if any ranks have a device in common."""
         if not device.asynchronous or world.size == 1:
             return world
         if shared:

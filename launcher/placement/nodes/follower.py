@@ -168,7 +168,7 @@ class _FollowerNode:
                         if message.error is not None:
                             raise BootError(message.error)
                         return False
-                    case messages.Ping() | None:
+                    case messages.NodePing() | None:
                         pass
                     case _:
                         assert_never(message)

@@ -100,7 +100,7 @@ class NodeRegistry:
         while peers and time.monotonic() < deadline:
             if self._listener.socket.poll(_HANG_UP_TICK_MS):
                 self._listener.socket.recv_multipart()
-            peers = [peer for peer in peers if self._send(peer, messages.Ping())]
+            peers = [peer for peer in peers if self._send(peer, messages.NodePing())]
         self._listener.close(_FAREWELL_MS)
 
     def _greet(self, peer: bytes, hello: NodeHello, identity: Identity) -> list[str]:
@@ -118,7 +118,7 @@ class NodeRegistry:
     def _probe(self) -> list[str]:
         self._probed = time.monotonic()
         for member in list(self._members.values()):
-            self.tell(member, messages.Ping())
+            self.tell(member, messages.NodePing())
         # A node that returns can be ahead of the end of its own last connection, but not by this.
         holders, overdue = self.by_node(), self._probed - 1.5 * self._silence
         return [

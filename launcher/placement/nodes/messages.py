@@ -59,7 +59,7 @@ class StopRanks(Struct, tag=True):
     """Tells a node to kill its ranks."""
 
 
-class Ping(Struct, tag=True):
+class NodePing(Struct, tag=True):
     """An empty message, whose sending tells node 0 whether a connection still exists."""
 
 
@@ -70,7 +70,7 @@ class Goodbye(Struct, tag="Farewell"):
 
 
 FromFollower = NodeHello | NodeIdle | RanksFailed | NodeStatus
-ToFollower = StartRanks | StopRanks | Ping | Goodbye
+ToFollower = StartRanks | StopRanks | NodePing | Goodbye
 
 
 def read_keys() -> ClusterKeys:

@@ -204,12 +204,8 @@ class RayPlacement(Placement):
 @contextmanager
 def open_ray(config: ServerConfig, node_module: str) -> Iterator[RayPlacement]:
     """Join Ray. The group and actors belong to this process, so Ray ends them however it ends."""
-    config = replace(
-        config,
-        model=_for_actors(config.model),
-        sparse_prefill_draft=config.sparse_prefill_draft
-        and _for_actors(config.sparse_prefill_draft),
-    )
+    draft = config.sparse_prefill_draft and _for_actors(config.sparse_prefill_draft)
+    config = replace(config, model=_for_actors(config.model), sparse_prefill_draft=draft)
     job = find_job(config)
     _connect(config)
     with ExitStack() as stack:

@@ -50,7 +50,7 @@ class _Delta(Struct, gc=False):
     tool_calls: list[Any] | None = None
 
 
-class _Choice(Struct, gc=False):
+class _ChunkChoice(Struct, gc=False):
     """One choice of a streamed completion or chat chunk."""
 
     text: str | None = None
@@ -76,7 +76,7 @@ class _Usage(Struct, gc=False):
 class _Event(Struct, gc=False):
     """One server-sent event of an OpenAI-style stream."""
 
-    choices: list[_Choice] | None = None
+    choices: list[_ChunkChoice] | None = None
     usage: _Usage | None = None
     error: Any = None
 
@@ -89,8 +89,7 @@ class _Failure(Exception):
 
 
 class BenchClient:
-    """Sends streaming requests to an OpenAI-style server, and times their replies. `defaults` are
-    fields for every request that lacks them."""
+    """Sends streaming requests to an OpenAI-style server, and times their replies."""
 
     def __init__(
         self,
@@ -100,6 +99,7 @@ class BenchClient:
         api_key: str | None = None,
         timeout: float = 600,
     ) -> None:
+        """`defaults` are fields for every request that lacks them."""
         self.model = model
         self._url, self._defaults, self._timeout = _api_root(url), defaults, timeout
         self._http = httpx.AsyncClient(

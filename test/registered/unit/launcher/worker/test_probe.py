@@ -91,7 +91,7 @@ def test_a_probe_on_a_busy_machine_is_not_kept(probe):
 
 def test_experts_are_probed_with_varied_tokens_and_at_the_bend(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    model = Path(__file__).parents[4] / "devtools" / "configs" / "qwen3-30b-a3b"
+    model = Path(__file__).parents[5] / "devtools" / "configs" / "qwen3-30b-a3b"
     job = planned_job(parse_config(["--model", str(model), "--pp", "2"]))
     settings = make_settings(job, [DeviceMemory([0, 1], False, 1 << 40, 1 << 40)])
     executor = Timed(1e-6, 1.0)

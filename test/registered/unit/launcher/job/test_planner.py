@@ -36,7 +36,7 @@ from runtime.errors import BootError
 from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
 from runtime.scheduler.reporter import crossing_bytes
 
-ROOT = Path(__file__).parents[4]
+ROOT = Path(__file__).parents[5]
 EXPERTS = ROOT / "devtools" / "configs" / "qwen3-30b-a3b"
 CORE = DeviceSpec(4 << 30, 17e9, 82e9)
 CORES = "--device cpu --memory-gib 4 --bandwidth-gbs 17 --total-bandwidth-gbs 27.8 --tflops 0.082"
