@@ -43,6 +43,8 @@ def make_drafting_model(hybrid: Path, folder: Path) -> Path:
 
 
 class HeadOracle:
+    """Checks draft tokens against a draft head that is run with transformers' layers."""
+
     def __init__(self, oracle: Oracle, folder: Path) -> None:
         """`oracle` is that of the model in `folder`."""
         self._model = model = oracle.model

@@ -12,6 +12,8 @@ _REMEMBERED_ANSWERS = 4096
 
 
 class Oracle:
+    """Scores answers with transformers, and checks that they are its own greedy ones."""
+
     def __init__(self, model: str | Path, dtype: torch.dtype = torch.float32) -> None:
         architecture = transformers.AutoConfig.from_pretrained(model).architectures[0]
         self.model, report = getattr(transformers, architecture).from_pretrained(

@@ -28,6 +28,8 @@ _MLP_MULTIPLE = 32  # the library wants whole groups, and the test models' MLPs 
 
 @dataclass(frozen=True)
 class QuantisedPair:
+    """The folders of a quantised test model and of its dequantized copy."""
+
     quantised: Path
     widened: Path  # the same model in float32, for transformers
 

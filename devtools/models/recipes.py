@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Recipe:
+    """The architecture and config from which a test model is made."""
+
     architecture: str
     config: Mapping[str, Any]  # of the text model
     vision: Mapping[str, Any] | None = None  # makes it as published: sharded, with a draft head

@@ -10,6 +10,8 @@ from runtime.executor.sparse.attention_hook import QUERY_TOKENS
 
 
 class DraftOracle:
+    """Computes with transformers the token scores that sparse prefill should find."""
+
     def __init__(self, draft: str | Path) -> None:
         self._model = Oracle(draft).model
         self._model.set_attn_implementation("eager")  # the others give no attention out
