@@ -73,7 +73,7 @@ class Request:
         self, sample: Sample | None, error: str | None = None, retryable: bool = False
     ) -> RequestOutput:
         logprobs = None
-        if sample is not None:
+        if self.prompt_logprobs is not None and sample is not None:
             logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         key, cached, skipped = self.submit.key, self.cached_tokens, self.skipped_tokens
         return RequestOutput(key, sample, cached, self.finish, error, logprobs, skipped, retryable)

@@ -178,10 +178,10 @@ class RequestTable:
         request = attempt.request
         submit, tokens = request.submit, request.chain.tokens
         table = request.prompt_logprobs
-        prompt_logprobs = table.logprobs(range(len(table))) if table else ()
+        finite = table is None or all(map(isfinite, table.logprobs(range(len(table)))))
         if request.finish is not None:
             self._release_if_done(attempt)
-        elif sample.error or not all(map(isfinite, [sample.logprobs[-1], *prompt_logprobs])):
+        elif sample.error or not (finite and isfinite(sample.logprobs[-1])):
             self.finish(request, "error", error=sample.error or _NOT_FINITE)
         elif tokens[-1] in submit.stop_tokens:
             self.finish(request, "stop", sample)

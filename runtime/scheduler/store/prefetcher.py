@@ -91,6 +91,8 @@ class StorePrefetcher(LeaderComponent):
 
     def discard_unwanted(self) -> None:
         """Give up the reads and prefetches of requests that have ended."""
+        if not (self._reads or self._prefetches):
+            return
         for ticket, read in self._reads.items():
             if read.requests[0].finish is not None and not read.cancelled:
                 read.cancelled = True
