@@ -19,7 +19,9 @@ import torch
 REPORT = Path("gpu-report.md")
 
 
-class Part(NamedTuple):
+class CheckPart(NamedTuple):
+    """One command of the GPU check, with its share of the time."""
+
     title: str
     arguments: Sequence[str]  # of python
     seconds: float  # its share of the whole; it also gets what the earlier parts left
@@ -29,11 +31,13 @@ class Part(NamedTuple):
 _PARALLEL = "-n", "auto", "--maxprocesses", "6"
 # Their shares add up to under eight minutes, with room to start and to clean up.
 PARTS = [
-    Part("Serving", ["-m", "pytest", "-q", "-rP", "test/registered/gpu/test_serving.py"], 160),
-    Part("Kernels", ["-m", "pytest", "-q", *_PARALLEL, "test/registered/gpu/test_kernels.py"], 100),
-    Part("Decode", ["-m", "devtools.bench.gpu_decode"], 90),
-    Part("Kernel benchmarks", ["-m", "devtools.bench.gpu_kernels"], 80),
-    Part("Product benchmarks", ["-m", "devtools.bench.gpu_products"], 20),
+    CheckPart("Serving", ["-m", "pytest", "-q", "-rP", "test/registered/gpu/test_serving.py"], 160),
+    CheckPart(
+        "Kernels", ["-m", "pytest", "-q", *_PARALLEL, "test/registered/gpu/test_kernels.py"], 100
+    ),
+    CheckPart("Decode", ["-m", "devtools.bench.gpu_decode"], 90),
+    CheckPart("Kernel benchmarks", ["-m", "devtools.bench.gpu_kernels"], 80),
+    CheckPart("Product benchmarks", ["-m", "devtools.bench.gpu_products"], 20),
 ]
 
 
@@ -53,7 +57,7 @@ def describe_machine() -> str:
     return "\n".join(lines)
 
 
-def run_part(part: Part, deadline: float, scratch: str) -> tuple[bool, str]:
+def run_part(part: CheckPart, deadline: float, scratch: str) -> tuple[bool, str]:
     began = time.monotonic()
     process = subprocess.Popen(
         [sys.executable, "-u", *part.arguments],
@@ -77,7 +81,7 @@ def run_part(part: Part, deadline: float, scratch: str) -> tuple[bool, str]:
     return verdict == "passed", f"{heading}\n\n````\n{output[-20_000:].strip()}\n````"
 
 
-def check(parts: Sequence[Part], report: Path) -> bool:
+def check(parts: Sequence[CheckPart], report: Path) -> bool:
     deadline = time.monotonic()
     sections, passed = ["# Flipserve GPU check", describe_machine()], True
     for part in parts:

@@ -16,7 +16,7 @@ from devtools.rigs.browser import chromium
 from devtools.rigs.server import SMOLLM, Server
 
 _USERS = 3
-_MOST_BYTES = 200_000
+_MAX_BYTES = 200_000
 
 
 @contextmanager
@@ -63,8 +63,8 @@ def main() -> None:
     with Server(SMOLLM, *flags) as server:
         picture = Image.open(io.BytesIO(photograph(server)))
     picture.convert("RGB").quantize(dither=Image.Dither.NONE).save(file, optimize=True)
-    if (size := file.stat().st_size) > _MOST_BYTES:
-        raise SystemExit(f"{file} has {size:,} bytes, over {_MOST_BYTES:,}; lower the scale factor")
+    if (size := file.stat().st_size) > _MAX_BYTES:
+        raise SystemExit(f"{file} has {size:,} bytes, over {_MAX_BYTES:,}; lower the scale factor")
     print(f"{file}: {size:,} bytes")
 
 

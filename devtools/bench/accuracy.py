@@ -26,11 +26,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "int8 weights": {"quantization": "int8"},
     "int8 KV": {"kv_cache_dtype": "int8"},
 }
-MOST_RISE = 0.02
+MAX_RISE = 0.02
 
 
 @dataclass(frozen=True)
 class Scores:
+    """What one model made of each token of the text."""
+
     logprobs: list[float]  # of the text's tokens
     best: list[int]  # the model's own first choice at each
 
@@ -58,8 +60,8 @@ def report(options: argparse.Namespace) -> None:
         theirs = _llama_perplexities(options.llama_perplexity, options.gguf, text)
         for name, value in theirs.items():
             print(f"| llama.cpp {name} | {value:.3f} | {value / theirs['f16'] - 1:+.2%} | | | |")
-    if scores["int8 weights"].perplexity >= (1 + MOST_RISE) * plain.perplexity:
-        raise SystemExit(f"int8 weights raise the perplexity by {MOST_RISE:.0%} or more")
+    if scores["int8 weights"].perplexity >= (1 + MAX_RISE) * plain.perplexity:
+        raise SystemExit(f"int8 weights raise the perplexity by {MAX_RISE:.0%} or more")
 
 
 def sample_text() -> str:

@@ -26,6 +26,8 @@ _CLUSTERS = {
 
 @dataclass(frozen=True)
 class Agents:
+    """The lengths and pauses of the simulated agents' turns."""
+
     contexts: tuple[int, ...] = tuple(30_000 + 90_000 * number // 7 for number in range(8))
     system: int = 8_000  # the tokens that they all begin with
     new: int = 2_000
@@ -43,6 +45,8 @@ class Agents:
 
 @dataclass(frozen=True)
 class Result:
+    """The figures of one server under the agents' load."""
+
     turn_seconds: float
     first_token_seconds: float
     longest_gap: float

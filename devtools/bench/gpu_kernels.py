@@ -31,7 +31,7 @@ _PEER_SECONDS = 35
 
 @dataclass(frozen=True)
 class Sizes:
-    """By default, the 27B model on one card."""
+    """The shapes to time kernels at: by default, the 27B model's on one card."""
 
     hidden: int = 5120
     mlp: int = 17408
@@ -67,6 +67,8 @@ def microseconds(run: Callable[[], object], device: torch.device) -> float:
 
 
 class Bench:
+    """Times each kind of Triton kernel, and its peers, on one device."""
+
     def __init__(self, device: torch.device, sizes: Sizes) -> None:
         self._device = device
         self._sizes = sizes

@@ -21,7 +21,7 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Sizes:
-    """By default, the 27B model's down projection, and a layer of 256 experts."""
+    """The matmuls to time: by default, the 27B model's down projection and 256 experts."""
 
     rows: int = 5120
     columns: int = 17408

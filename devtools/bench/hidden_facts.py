@@ -31,6 +31,8 @@ _NO_LIMIT = 1 << 30
 
 @dataclass(frozen=True)
 class Question:
+    """A prompt with hidden facts, and the answer to its question."""
+
     prompt: list[int]
     answer: str
 

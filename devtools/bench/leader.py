@@ -20,7 +20,7 @@ _SAMPLE = Sample([1], [-1.0])
 
 
 class Driver:
-    """Answers for two ranks that accept every plan."""
+    """Drives a leader, answering for two ranks that accept every plan."""
 
     def __init__(self, leader: Leader) -> None:
         self.leader = leader

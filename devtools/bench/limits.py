@@ -11,6 +11,8 @@ _VALUE_BYTES = 2
 
 @dataclass(frozen=True)
 class Limits:
+    """A machine's memory bandwidth and peak arithmetic, which bound any server's speed."""
+
     bandwidth: float  # bytes a second
     flops: float
 

@@ -24,13 +24,15 @@ def open_model(name: str) -> Checkpoint:
 
 @dataclass(frozen=True)
 class Timing:
+    """How long a load took."""
+
     first: float  # seconds until the first token of any stream
     whole: float  # and until the last
 
 
 @dataclass(frozen=True)
 class Load:
-    """All clients begin together, and decode greedily."""
+    """Greedy requests that all begin together, on which peers are compared."""
 
     clients: int
     tokens_in: int

@@ -50,6 +50,8 @@ def peak_flops(cores: int, steps: int = 100_000_000) -> float:
 
 
 class Bandwidth:
+    """Measures how fast some cores read memory."""
+
     def __init__(self, cores: int) -> None:
         self._cpus = sorted(os.sched_getaffinity(0))[:cores]
         shape = _STREAMS, _BYTES_PER_CORE // _STREAMS // 8

@@ -16,9 +16,9 @@ def _run_node() -> NoReturn:
 
     generator = torch.Generator().manual_seed(0)
 
-    def guess(_: TokenScorer, skim: ScoreTokens) -> torch.Tensor | None:
-        last = skim.start + len(skim.tokens) == skim.length
-        return torch.rand(skim.length, generator=generator) if last else None
+    def guess(_: TokenScorer, operation: ScoreTokens) -> torch.Tensor | None:
+        last = operation.start + len(operation.tokens) == operation.length
+        return torch.rand(operation.length, generator=generator) if last else None
 
     with patch.object(TokenScorer, "run", guess):
         run_node(run_rank)

@@ -9,6 +9,8 @@ from devtools.rigs.server import Server
 
 @dataclass(frozen=True)
 class StreamTimes:
+    """When each event of one stream arrived."""
+
     seconds: list[float]  # from the request to each event
     counts: list[int]  # of the tokens so far, at each
 

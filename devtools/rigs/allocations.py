@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 
 class RefuseNewTensors(TorchDispatchMode):
-    """Storages are told apart by identity, since those of meta tensors have no address."""
+    """Fails any torch operation that allocates. Storages are told apart by identity, since those
+    of meta tensors have no address."""
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -18,7 +18,7 @@ _EXIT_SECONDS = 30
 
 
 class Cluster:
-    """`server` is node 0, and `follower` is node 1's launcher."""
+    """A server on two nodes: `server` is node 0, and `follower` is node 1's launcher."""
 
     server: Server
     follower: subprocess.Popen

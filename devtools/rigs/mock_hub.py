@@ -13,7 +13,7 @@ REPOSITORY = "owner/model"
 
 
 class MockHub:
-    """Use it in a `with` block, and give the client `url` as its endpoint."""
+    """A model hub on a loopback port, for a `with` block. Give the client `url` as its endpoint."""
 
     def __init__(self) -> None:
         self.commits: dict[str, dict[str, bytes]] = {}  # the last is the newest
@@ -44,11 +44,15 @@ class MockHub:
 
 
 class _Server(ThreadingHTTPServer):
+    """The HTTP server of a `MockHub`."""
+
     request_queue_size = 64
     hub: MockHub
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one request to a `MockHub`."""
+
     server: _Server
 
     def do_GET(self) -> None:

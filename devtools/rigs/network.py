@@ -20,11 +20,13 @@ _LINK = "link0"
 
 # What the shaper lets through at once after a pause. With more, small messages would cost nothing.
 _BURST_SECONDS = 250e-6
-_LEAST_BURST_BYTES = 3200  # two frames
+_MIN_BURST_BYTES = 3200  # two frames
 
 
 @dataclass(frozen=True)
 class Hosts:
+    """Two hosts on this machine, and how to run a command on each."""
+
     addresses: tuple[str, str]  # at which the hosts reach each other
     prefixes: tuple[list[str], list[str]]  # put before a command to run it on a host
     client_address: str  # host 0's, on an unshaped link to the calling process
@@ -75,7 +77,7 @@ def bits_per_second(rate: str) -> float:
 
 
 def _shaper(rate: str) -> str:
-    burst = max(_LEAST_BURST_BYTES, int(bits_per_second(rate) / 8 * _BURST_SECONDS))
+    burst = max(_MIN_BURST_BYTES, int(bits_per_second(rate) / 8 * _BURST_SECONDS))
     return f"tbf rate {rate} burst {burst} latency 50ms"
 
 

@@ -18,6 +18,8 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 class Prometheus:
+    """A client of a running Prometheus."""
+
     def __init__(self, http: httpx.Client) -> None:
         self._http = http
 

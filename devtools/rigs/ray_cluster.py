@@ -64,6 +64,8 @@ def _be_node(host: str, address: str, head: str, port: str, cpus: str, folder: s
     from ray._private.parameter import RayParams
 
     class NodeWithoutDashboard(Node):
+        """A Ray node that starts no dashboard."""
+
         def start_api_server(self, **_: object) -> None:
             self._webui_url = ""
 

@@ -19,6 +19,8 @@ _PORT_ATTEMPTS = 3
 
 
 class RedisServer:
+    """A redis-server process that a test can start and stop."""
+
     def __init__(self, folder: Path, options: tuple[str, ...]) -> None:
         self.port = 0
         self.socket = folder / "redis.sock"

@@ -37,6 +37,8 @@ _AXES: dict[Pool, Axis] = {"kv": Axis.KV_HEAD, "state": Axis.STATE_HEAD}
 
 
 class SabotagedServer(Server):
+    """A server whose ranks can be ordered to fail."""
+
     def __init__(self, model: str | Path, *flags: str) -> None:
         self._orders = tempfile.TemporaryDirectory()
         self._order = Path(self._orders.name, "order")

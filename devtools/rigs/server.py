@@ -26,6 +26,8 @@ _SETTLE_SECONDS = 60
 
 @dataclass(frozen=True)
 class Answer:
+    """A server's reply to one prompt, as token ids and their logprobs."""
+
     prompt: list[int]
     tokens: list[int]
     logprobs: list[float]
@@ -69,7 +71,7 @@ def _answer(prompt: list[int], reply: dict[str, Any]) -> Answer:
 
 
 class Server:
-    """A context manager. The server listens on a free loopback port."""
+    """Runs `launch_server` on a free loopback port for the length of a `with` block."""
 
     def __init__(
         self,

@@ -70,12 +70,12 @@ def prefix(pages: int = PAGES) -> TokenPrefix:
     return TokenPrefix("", array("i", TOKENS[: pages * PAGE]).tobytes())
 
 
-def stored(folder: Path, ranks: "Generation", pool: Pool, length: int) -> Path:
+def stored(folder: Path, ranks: "StoreRig", pool: Pool, length: int) -> Path:
     name = ranks.store.prefix_keys(prefix()).key(pool, length).hex()
     return folder / "flipserve-store" / name[:2] / name
 
 
-class Generation:
+class StoreRig:
     """One store server and its ranks, until `stack` closes."""
 
     def __init__(

@@ -34,7 +34,7 @@ def toy_entry(key: Key, position: int, shape: EntryShape) -> StoreEntry:
 
 @dataclass(frozen=True)
 class ToyPrefix:
-    """A page holds one token."""
+    """A prefix of a made-up model, in which a page holds one token."""
 
     chain: EntryChain
     page_shape: EntryShape

@@ -16,6 +16,8 @@ Masks = Sequence[Sequence[int]] | None
 
 @dataclass(frozen=True)
 class _Reply:
+    """One answer in a conversation, with the masks of its grammar."""
+
     rid: str
     answer: Answer
     masks: Masks
@@ -23,6 +25,8 @@ class _Reply:
 
 @dataclass
 class Conversation:
+    """A chat of the soak, whose replies the oracle judges in one pass."""
+
     tokens: list[int]
     salt: str = ""
     ends: list[int] = field(default_factory=list)  # of its turns

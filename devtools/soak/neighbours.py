@@ -24,7 +24,7 @@ _PAUSE_SECONDS = 1.0  # before a client starts again, as Retry-After asks
 
 
 class Neighbours:
-    """Each public method is one visit of one kind of client, and returns what came of it."""
+    """The bad neighbours. Each public method is one client's visit, and returns its outcome."""
 
     def __init__(self, url: str) -> None:
         self._address = urlsplit(url)

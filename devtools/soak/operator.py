@@ -20,6 +20,8 @@ _KILL_SECONDS = 45.0  # so far apart that the longest turn advances between two
 
 
 class Growth(NamedTuple):
+    """One measure of one process, early and late in the soak."""
+
     process: str
     measure: str
     early: float
@@ -27,6 +29,8 @@ class Growth(NamedTuple):
 
 
 class Operator:
+    """Asks for flips, kills ranks and measures the processes during the soak."""
+
     def __init__(self, server: SabotagedServer, seconds: float, over: threading.Event) -> None:
         self.seen: Counter[str] = Counter()
         self._server, self._seconds, self._over = server, seconds, over

@@ -49,6 +49,8 @@ _METRICS: dict[str, tuple[str, dict[str, str]]] = {
 
 @dataclass(frozen=True)
 class Outcome:
+    """The figures and the log of one soak."""
+
     seconds: float
     counts: Counter[str]
     largest_error: float  # of a logprob

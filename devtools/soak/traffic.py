@@ -36,6 +36,8 @@ _UNWANTED_REPLY = 20_000
 
 
 class Client:
+    """One client of the soak, which judges its own answers."""
+
     def __init__(self, server: Server, oracle: Oracle, name: str, over: threading.Event) -> None:
         self.seen: Counter[str] = Counter()
         self.largest_error = 0.0

@@ -35,7 +35,9 @@ from runtime.errors import BootError
 _POOL_TOKENS = 8192  # at scale 1. Default pools, of three servers, would not fit one machine
 
 
-class Bench:
+class FlipBench:
+    """Runs the flip benchmark's servers and loads over a link."""
+
     def __init__(self, setup: Setup, repeat: int) -> None:
         self._setup, self._repeat = setup, repeat
         self._model = _model_folder(setup.model)
@@ -168,7 +170,7 @@ def _measure(options: argparse.Namespace) -> Results:
                 f"{options.output} is for {results.setup}, so a part cannot be merged into it; "
                 "give another --output"
             )
-    bench = Bench(setup, options.repeat)
+    bench = FlipBench(setup, options.repeat)
     for link in options.links or ([ONE_HOST] if gpu else LINKS):
         found = results.links.setdefault(link, LinkResults())
         bench.run(link, options.loads or [*LOADS, FLIPS], found)

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from itertools import cycle
 
-from devtools.bench.flip.results import SERVERS, Cell
+from devtools.bench.flip.results import SERVERS, LoadResult
 from devtools.rigs.server import Server
 from launcher.tools.bench.client import BenchClient
 from launcher.tools.bench.driver import BenchRun, converse, drive
@@ -22,13 +22,15 @@ _MIXED_OUT = (6, 24, 6, 10, 20, 4, 16, 24, 4, 12, 8, 8)
 
 
 @dataclass(frozen=True)
-class Load:
+class FlipLoad:
+    """The requests of one load of the flip benchmark."""
+
     lengths: tuple[tuple[int, int], ...]  # in and out, of each request of a round
     rounds: int
     chat: bool = False  # if so, a round is one conversation, and lengths in are words
     clients: int = 1
 
-    def scaled(self, scale: float, repeat: int) -> "Load":
+    def scaled(self, scale: float, repeat: int) -> "FlipLoad":
         lengths = [(max(1, round(a * scale)), max(2, round(b * scale))) for a, b in self.lengths]
         return replace(self, lengths=tuple(lengths), rounds=self.rounds * repeat)
 
@@ -43,17 +45,17 @@ class Load:
         return [turns] if self.chat else [[each] for each in turns]
 
 
-WARM_UP = Load(((16, 4),), rounds=1)
+WARM_UP = FlipLoad(((16, 4),), rounds=1)
 
 
-def load_for(name: str, link: str) -> Load:
+def load_for(name: str, link: str) -> FlipLoad:
     """Each takes two cores 5 to 12 s, except the long one on the slow link, which takes 40."""
     return {
-        "chat": Load(((24, 20),), rounds=4, chat=True),
-        "prompt": Load(((384, 8),), rounds=2),
-        "long": Load(((1024, 512) if link == "100mbit" else (512, 96),), rounds=1),
-        "turns": Load(((80, 16),) * 4, rounds=1, chat=True),
-        "mixed": Load(tuple(zip(_MIXED_IN, _MIXED_OUT, strict=True)), rounds=2, clients=8),
+        "chat": FlipLoad(((24, 20),), rounds=4, chat=True),
+        "prompt": FlipLoad(((384, 8),), rounds=2),
+        "long": FlipLoad(((1024, 512) if link == "100mbit" else (512, 96),), rounds=1),
+        "turns": FlipLoad(((80, 16),) * 4, rounds=1, chat=True),
+        "mixed": FlipLoad(tuple(zip(_MIXED_IN, _MIXED_OUT, strict=True)), rounds=2, clients=8),
     }[name]
 
 
@@ -63,8 +65,8 @@ def orders() -> Iterator[tuple[str, ...]]:
 
 
 async def compare(
-    servers: Mapping[str, Server], load: Load, seed: str, order: Iterator[tuple[str, ...]]
-) -> dict[str, Cell]:
+    servers: Mapping[str, Server], load: FlipLoad, seed: str, order: Iterator[tuple[str, ...]]
+) -> dict[str, LoadResult]:
     """Every server gets the same prompts, and only one works at a time."""
     rng = random.Random(seed)
     rounds = [load.conversations(rng) for _ in range(load.rounds)]
@@ -99,10 +101,10 @@ async def _turns(
                 yield BenchRun([reply], reply.ended - reply.sent)
 
 
-def _cell(runs: list[BenchRun], flips: int) -> Cell:
+def _cell(runs: list[BenchRun], flips: int) -> LoadResult:
     replies = [reply for run in runs for reply in run.replies]
     seconds = [run.seconds for run in runs]
-    return Cell(
+    return LoadResult(
         summarize(BenchRun(replies, sum(seconds))),
         seconds,
         prefill_seconds=sum(reply.ttft for reply in replies),

@@ -18,7 +18,7 @@ _PASSES = 7
 
 
 class Gauge:
-    """A reading takes about half a second, so that there can be one between any two loads."""
+    """Reads the machine's speed in about half a second, between any two loads."""
 
     def __init__(self) -> None:
         torch.set_num_threads(1)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from devtools.bench.flip.results import Flip, Flips
+from devtools.bench.flip.results import FlipCost, Flips
 from devtools.rigs.load import ask_together, random_prompts
 from devtools.rigs.server import Server
 from runtime.layout import Axis, Geometry, Layout
@@ -64,7 +64,7 @@ def _layout(geometry: Geometry, described: Mapping[str, Any]) -> Layout:
     return Layout(geometry, partition, described["tp"], weights)
 
 
-def _time_flip(server: Server, prompt: list[int], shares: Mapping[str, float]) -> Flip:
+def _time_flip(server: Server, prompt: list[int], shares: Mapping[str, float]) -> FlipCost:
     def counters() -> list[float]:
         return [
             server.metric("flips_total", direction="pp_to_tp"),
@@ -84,4 +84,4 @@ def _time_flip(server: Server, prompt: list[int], shares: Mapping[str, float]) -
     server.wait_until_idle()
     flips, seconds, moving, busiest = (b - a for a, b in zip(before, counters(), strict=True))
     assert flips == 1, f"one request made {flips} flips to the decode layout"
-    return Flip(seconds, moving, busiest, fullness)
+    return FlipCost(seconds, moving, busiest, fullness)

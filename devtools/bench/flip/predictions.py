@@ -17,6 +17,8 @@ _PHASES: tuple[Phase, ...] = ("pp", "tp")
 
 @dataclass(frozen=True)
 class Predictions:
+    """Asks the planner what it predicts for the hardware that was measured."""
+
     setup: Setup
     folder: str  # of the model
     card: str | None

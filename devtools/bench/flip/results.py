@@ -22,7 +22,7 @@ FLIPS = "flips"  # run like a load, on a server of its own
 
 
 class Setup(Struct, frozen=True):
-    """Results belong together only if this is the same."""
+    """The model and hardware of a run. Results belong together only if it is the same."""
 
     model: str
     device: str
@@ -32,13 +32,15 @@ class Setup(Struct, frozen=True):
 
 
 class Machine(Struct, frozen=True):
+    """One reading of the machine's memory bandwidth and arithmetic."""
+
     one_core_bandwidth: float  # bytes a second
     two_core_bandwidth: float
     core_flops: float
 
 
-class Cell(Struct, frozen=True):
-    """One server under one load."""
+class LoadResult(Struct, frozen=True):
+    """The figures of one server under one load."""
 
     summary: Summary
     turn_seconds: list[float]
@@ -51,7 +53,9 @@ class Cell(Struct, frozen=True):
         return self.summary.output_tokens_per_second
 
 
-class Flip(Struct, frozen=True):
+class FlipCost(Struct, frozen=True):
+    """The time and the bytes of one request's flip."""
+
     seconds: float
     move_seconds: float
     busiest_bytes: float  # from one rank to another
@@ -59,20 +63,24 @@ class Flip(Struct, frozen=True):
 
 
 class Flips(Struct, frozen=True):
-    """Each moves one request into the decode layout."""
+    """The flips of one request into the decode layout, with an empty and a full cache."""
 
     prompt_tokens: int
-    empty: list[Flip]
-    full: list[Flip]
+    empty: list[FlipCost]
+    full: list[FlipCost]
 
 
 class LinkResults(Struct):
-    loads: dict[str, dict[str, Cell]] = {}  # by load and server
+    """All that was measured over one link."""
+
+    loads: dict[str, dict[str, LoadResult]] = {}  # by load and server
     flips: Flips | None = None
     machine: dict[str, Machine] = {}  # around each load; none for GPUs
 
 
 class Results(Struct, frozen=True):
+    """A saved run of the flip benchmark."""
+
     setup: Setup
     links: dict[str, LinkResults]
 
@@ -90,6 +98,6 @@ class Results(Struct, frozen=True):
         return [(link, self.links[link]) for link in LINKS if link in self.links]
 
 
-def against_static(cells: dict[str, Cell], server: str) -> float:
+def against_static(cells: dict[str, LoadResult], server: str) -> float:
     """A server's throughput over that of the better static layout."""
     return cells[server].throughput / max(cells["pp"].throughput, cells["tp"].throughput)

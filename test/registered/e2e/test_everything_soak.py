@@ -14,7 +14,7 @@ FEATURES = [
     "long turns that resumed",
 ]
 # The longest prefix is 32 MiB, and any read or write of it may set a new high-water mark.
-MOST_GROWTH = {"MiB": 32, "connections": 12, "other descriptors": 2, "threads": 2}
+MAX_GROWTH = {"MiB": 32, "connections": 12, "other descriptors": 2, "threads": 2}
 # In a shorter run, the warm-up does not fill the pools and the store.
 MINUTES_TO_SETTLE = 15
 
@@ -37,4 +37,4 @@ def test_every_feature_at_once(pytestconfig, tmp_path):
     if minutes >= MINUTES_TO_SETTLE:
         measured = {each.process for each in outcome.growths}
         assert measured == {"launcher", "helpers", "rank 0", "rank 1"}
-        assert [it for it in outcome.growths if it.late > it.early + MOST_GROWTH[it.measure]] == []
+        assert [it for it in outcome.growths if it.late > it.early + MAX_GROWTH[it.measure]] == []

@@ -288,7 +288,7 @@ def test_every_layout_reads_what_a_pipeline_wrote(kind, hybrid, hybrid_oracle, t
 def test_a_small_pool_under_load_with_flips_on_request_gives_right_answers(
     hybrid, hybrid_oracle, tmp_path
 ):
-    """Parcels wait for memory and cross flips, while every tier evicts."""
+    """Prefetches wait for memory and cross flips, while every tier evicts."""
     more = "--pp 2 --flip-policy manual --max-total-tokens 512 --max-mamba-cache-size 8 --canary"
     more += " --hicache-size 0.002 --hicache-storage-size 0.02"
     rng, stems = random.Random(0), random_prompts("stems", [160] * 12)

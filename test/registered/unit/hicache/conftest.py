@@ -9,7 +9,7 @@ from devtools.rigs.store_rig import (
     GEOMETRY,
     PAGE,
     SHAPES,
-    Generation,
+    StoreRig,
     flipping,
 )
 from runtime.hicache import reads, wire
@@ -58,7 +58,7 @@ def open_tier(request, tmp_path):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Starts a `Generation`. All of a test's share one directory."""
+    """Starts a `StoreRig`. All of a test's share one directory."""
     monkeypatch.setattr(wire, "_FRAME_BYTES", 512)  # entries span frames, and frames entries
     monkeypatch.setattr(reads, "_BATCH_BYTES", 3000)
     monkeypatch.setattr(reads, "_UNSENT_BYTES", 1500)
@@ -70,7 +70,7 @@ def start(tmp_path, monkeypatch):
         store = store or TieredStore(
             lambda: b"model", shapes, PAGE, {tier: opened[tier] for tier in tiers}
         )
-        return Generation(stack, store, layouts or flipping(2, 1), **options)
+        return StoreRig(stack, store, layouts or flipping(2, 1), **options)
 
     with ExitStack() as stack:
         yield start

@@ -58,9 +58,9 @@ def test_16_bit_activations_pass_through_drafts_experts_and_a_skim(tmp_path):
         "--device cpu --dtype float16 --kernel-backend triton --speculative-algorithm NEXTN "
         "--context-length 256 --sparse-prefill-threshold 150"
     )
-    skimmer = "--sparse-prefill-draft", str(cached_model("tiny-llama"))
+    scorer = "--sparse-prefill-draft", str(cached_model("tiny-llama"))
     short, long = random_prompts("half", [19, 160])
-    with Server(model, *flags.split(), *skimmer, env={"TRITON_INTERPRET": "1"}) as server:
+    with Server(model, *flags.split(), *scorer, env={"TRITON_INTERPRET": "1"}) as server:
         answers = ask_together(server, [short], 5)
         server.generate(long, 1)
         assert server.metric("spec_draft_tokens_total") > 0
