@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from runtime.errors import BootError
 from runtime.models.families.rope import read_rope
@@ -26,7 +26,6 @@ class _EitherLevel(Struct):
     model_type: str | None = None
     is_causal: bool = True
     tie_word_embeddings: bool = False
-    attention_chunk_size: Annotated[int, Meta(ge=0)] = 0
 
 
 class _TextConfig(Struct):
@@ -57,6 +56,7 @@ class Family(ABC):
 
     def __init__(self, outer: Mapping[str, Any], text: Mapping[str, Any]) -> None:
         self._levels = [self._level(without_nulls(each)) for each in (outer, text)]
+        self._chunked = [each for each in (outer, text) if each.get("attention_chunk_size")]
         self.values = self.defaults | without_nulls(text)
         # Null turns the window off, whereas a missing one may have a width.
         self.has_window = text.get("sliding_window", self.values["sliding_window"]) is not None
@@ -75,7 +75,7 @@ class Family(ABC):
         self.check_silu("hidden_act")
         self._check_layer_types()
         layers = tuple(map(self.layer, range(config.num_hidden_layers)))
-        windows = [level.attention_chunk_size for level in self._levels]
+        windows = [convert_field(each, "attention_chunk_size", Count) for each in self._chunked]
         windows.append(self.count("sliding_window") if self.slides() else 0)
         return ModelSpec(
             architecture=architecture,

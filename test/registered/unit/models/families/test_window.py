@@ -41,6 +41,12 @@ def test_a_window_is_served_up_to_its_width(model_with, name, fields, find):
             find(config_of(folder, flags))
 
 
+@pytest.mark.parametrize("off", [None, 0, False])
+def test_an_attention_chunk_that_is_off_is_no_window(model_with, off):
+    folder = model_with("tiny-llama", attention_chunk_size=off)
+    assert find_job(config_of(folder, "")).checkpoint.spec.window is None
+
+
 @pytest.mark.parametrize("name", ["tiny-qwen3-moe", "tiny-mistral"])
 def test_a_window_that_is_on_has_transformers_default_width(model_with, name):
     folder = model_with(name, use_sliding_window=True, max_position_embeddings=8192)
@@ -52,7 +58,7 @@ def test_a_window_that_is_on_has_transformers_default_width(model_with, name):
 
 
 @pytest.mark.parametrize("find", [find_job, planned_job])
-def test_a_draft_model_skims_no_prompt_beyond_its_window(model_with, find):
+def test_a_draft_model_scores_no_prompt_beyond_its_window(model_with, find):
     draft = model_with("tiny-llama", sliding_window=64)
     job = find(config_of(cached_model("tiny-llama"), f"--sparse-prefill-draft {draft}"))
     assert job.max_scored_tokens == 64
