@@ -37,7 +37,7 @@ _SLICES = [r'[^"\\\x00-\x1F\x7F]+']
 
 
 class GrammarError(Exception):
-    """No grammar can be followed with this checkpoint's tokenizer."""
+    """Raised when a checkpoint's tokenizer cannot be used to enforce any grammar."""
 
 
 class _AddedToken(msgspec.Struct):

@@ -23,7 +23,7 @@ class Axis(Enum):
 
 
 class Split(NamedTuple):
-    """One axis of one layer: the heads, columns or experts that are dealt out to ranks."""
+    """Describes one axis of a layer: how many heads, columns or experts ranks have to divide."""
 
     axis: Axis
     size: int

@@ -63,7 +63,7 @@ def connection_limit(ranks: int, places: int) -> int:
 
 
 class Connection(asyncio.BufferedProtocol):
-    """One client's connection to uvicorn's HTTP protocol, which tracks which side is waited for."""
+    """Wraps uvicorn's protocol for one client, and tracks whether client or server is awaited."""
 
     def __init__(
         self,

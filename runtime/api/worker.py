@@ -26,7 +26,7 @@ def stop_if_abandoned() -> None:
 
 
 class JobThread:
-    """A thread beside the event loop, for jobs that would hold up every stream.
+    """A thread beside the event loop, for slow work such as tokenizing that would stall streams.
 
     It runs one job at a time, small ones first. Cancelling `run` drops its job. Each job belongs to
     a call, so the calls' budget bounds the queue.

@@ -17,7 +17,7 @@ from runtime.models.decoder import CacheViews, Decoder, RecordInput, WaitForWeig
 
 
 class LastHidden:
-    """Keeps the hidden state after a slot's last token, cut up among one layer's cells."""
+    """Keeps each sequence's last hidden state in its state slot, for the draft head to read."""
 
     def __init__(self, layout: Layout, rank: int, views: CacheViews, hidden: int) -> None:
         layer, all_heads = layout.geometry.last_state_layer, layout.geometry.size(Axis.STATE_HEAD)

@@ -16,7 +16,7 @@ from runtime.models.spec import EMBEDDING, HEAD
 
 
 class Projection(NamedTuple):
-    """A matrix in one part for each format. A head's rows are its rows of each part in turn."""
+    """A mixer's input matrix or a router, in one part per format. A head has rows in each."""
 
     parts: tuple[Matrix, ...]
     heads: int
@@ -37,7 +37,7 @@ class MixerWeights(NamedTuple):
 
 
 class Loader:
-    """Reads the heads, columns or rows of a checkpoint that a caller names, which are never none.
+    """Reads a rank's heads, columns or rows from a checkpoint. No range may be empty.
 
     Matrices come as `sizes` says, unquantised ones in `dtype`. All else is float32, and norm
     weights are plain factors. Every tensor is contiguous and in memory of its own.

@@ -143,7 +143,7 @@ class ScoreTokens(WireStruct, frozen=True, tag=True):
 
 
 class SkipTokens(WireStruct, frozen=True, tag=True):
-    """Operation: make a sequence sparse. A gap is (cache row, positions left out before it)."""
+    """Operation: leave gaps in a sparse prompt, each as (cache row, positions skipped before)."""
 
     sequence: int
     gaps: list[tuple[int, int]]

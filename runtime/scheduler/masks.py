@@ -12,7 +12,7 @@ MAX_COMPILING_CALLS = 16
 
 @dataclass(slots=True)
 class _Constrained:
-    """A request with a grammar, which the mask server knows."""
+    """The leader's record of a request whose grammar the mask server is following."""
 
     request: Request
     sent_tokens: int  # of its tokens, the prompt's included

@@ -20,7 +20,7 @@ from runtime.models.spec import HEAD
 
 @dataclass(frozen=True)
 class Efficiency:
-    """The shares of a device's rates that a step reaches, and the time that no rate explains."""
+    """The shares of a device's peak rates that a step reaches, and its fixed overheads."""
 
     reading: float
     matrices: float
@@ -71,7 +71,7 @@ class _Weights(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One axis of a block, as a stage divides it."""
+    """One axis of a half layer, as a stage's ranks divide it, for predicting its time."""
 
     split: Split
     unit: _Weights
@@ -79,7 +79,7 @@ class _Part(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """What a stage computes between two all-reduces."""
+    """A half layer whose time is predicted: what a stage computes between two all-reduces."""
 
     spec: BlockSpec
     router: _Weights  # which every member holds whole

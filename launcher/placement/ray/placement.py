@@ -47,7 +47,7 @@ _TICK_SECONDS = 0.2
 class _PlacedActor(NamedTuple):
     """A rank's Ray actor, and the name of its node."""
 
-    node: str  # its name
+    node: str
     handle: Any
 
 

@@ -14,7 +14,7 @@ _EXAMPLE = 'write one object a line, such as {"prompt": "Hello", "max_tokens": 1
 
 
 class _Checked(msgspec.Struct):
-    """The fields of a request file's line that are checked here. The server judges the rest."""
+    """The fields of a `--file` request that `bench` validates. The server judges the rest."""
 
     prompt: Annotated[str, _NOT_EMPTY] | Annotated[list[int], _NOT_EMPTY] | None = None
     messages: Annotated[list[dict[str, Any]], _NOT_EMPTY] | None = None
