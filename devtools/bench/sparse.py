@@ -44,11 +44,15 @@ def _report_speed(name: str, length: int, rounds: int) -> None:
                 began = time.perf_counter()
                 _ask(server, prompt, 1, sparse)
                 seconds[sparse].append(time.perf_counter() - began)
-    dense, sparse = seconds[False], seconds[True]
+    dense, sparse_seconds = seconds[False], seconds[True]
     print_spreads(
         f"First token after {length:,}, {name} with SmolLM2 drafting, keep {KEEP}, --pp 2\n"
         f"on {processor_name()}; {rounds} rounds",
-        {"dense (s)": dense, "sparse (s)": sparse, "dense / sparse": ratios(dense, sparse)},
+        {
+            "dense (s)": dense,
+            "sparse (s)": sparse_seconds,
+            "dense / sparse": ratios(dense, sparse_seconds),
+        },
     )
 
 

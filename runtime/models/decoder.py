@@ -22,7 +22,7 @@ RecordInput = Callable[[Tensor], None]
 """Shown the input of each mixer that has a per-request state. It may be overwritten afterwards."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Decoder:
     """Runs one rank's layers: it computes its share of each block, and the stage adds them up."""
 
