@@ -50,7 +50,7 @@ def test_a_server_skips_what_it_says_unless_the_request_opts_out(hybrid, hybrid_
 
 @pytest.mark.soak
 @pytest.mark.parametrize(("cards", "pp", "tp"), [(3, 3, 1), (4, 2, 2), (1, 2, 1)])
-def test_on_the_gpu_path_skims_change_no_answer_and_cannot_deadlock(
+def test_on_the_gpu_path_token_scoring_changes_no_answer_and_cannot_deadlock(
     cards, pp, tp, hybrid, hybrid_oracle, tmp_path
 ):
     env = {"EMULATOR_CARDS": str(cards), "EMULATOR_RECORDS": str(tmp_path)}

@@ -116,7 +116,7 @@ async def test_a_replay_is_dense_and_usage_is_that_of_the_first_token(puppet):
     assert [await rig.metric(f"{name}_total") for name in names] == [32, 7, 3]
 
 
-async def test_the_watchdog_takes_a_skim_for_progress(rig):
+async def test_the_watchdog_takes_token_scoring_for_progress(rig):
     for scored, steps in (512, 1), (512, 1), (1024, 2):
         rig.tell(scored_tokens=scored)
         await rig.settle()

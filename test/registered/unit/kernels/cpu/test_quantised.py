@@ -37,7 +37,7 @@ def test_a_matrix_stands_for_its_values_less_the_offsets_times_the_scales():
 
 @every_format
 @pytest.mark.parametrize("columns", [1, 139])
-def test_products_match_the_reference_for_every_tile_height(
+def test_matmuls_match_the_reference_for_every_tile_height(
     cpu, reference, make_matrix, format, columns
 ):
     depth = depth_for(format)

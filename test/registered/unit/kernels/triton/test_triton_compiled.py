@@ -71,7 +71,7 @@ def test_no_loop_keeps_a_tile_outside_the_registers(parts):
         assert used["spills_in_a_loop"] <= (32 if name == "_solve" else 0), name
 
 
-def test_attention_chunked_gdn_and_products_use_tensor_cores(parts):
+def test_attention_chunked_gdn_and_matmuls_use_tensor_cores(parts):
     for name, used in variants(parts):
         assert used["tensor_cores"] == (name in ON_TENSOR_CORES), name
 

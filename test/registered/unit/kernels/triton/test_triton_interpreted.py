@@ -57,5 +57,5 @@ def test_the_benchmark_times_the_kernels_and_reports_a_broken_peer(check):
 
 
 @pytest.mark.soak
-def test_the_benchmark_of_products_times_every_format(check):
+def test_the_benchmark_of_matmuls_times_every_format(check):
     check("products_benchmark")

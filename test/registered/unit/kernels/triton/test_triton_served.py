@@ -50,7 +50,7 @@ def test_stored_fp8_and_plain_experts_answer_as_transformers_does_with_a_draft_h
         assert server.metric("spec_draft_tokens_total") > 0
 
 
-def test_16_bit_activations_pass_through_drafts_experts_and_a_skim(tmp_path):
+def test_16_bit_activations_pass_through_drafts_experts_and_token_scoring(tmp_path):
     """A card runs in 16 bits, where a float32 tensor in the wrong place is no longer harmless.
     It takes one rank, as the host's collectives add up only float32."""
     model = make_drafting_model(cached_model("tiny-qwen3-next"), tmp_path / "model")
