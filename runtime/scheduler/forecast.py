@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from runtime.phase_flip.controller import FlipController
@@ -26,11 +26,15 @@ class Forecaster(LeaderComponent):
         self._prompts: tuple[object, int] = None, 0
 
     def forecast(
-        self, controller: FlipController, step: int, in_flight: Iterable[InFlightStep]
+        self,
+        controller: FlipController,
+        step: int,
+        in_flight: Iterable[InFlightStep],
+        decodes: Collection[Attempt],
     ) -> WorkForecast:
         phase, epoch = controller.phase, controller.epoch
         requests, size = self.requests, self.settings.page_size
-        prefills, decodes = requests.prefilling, requests.decoding.values()
+        prefills = requests.prefilling
         unmoved = sum([each.epoch != epoch for each in decodes])
         key = epoch, unmoved, len(decodes), len(requests.attempts), step // _REFRESH_STEPS
         if key != self._streams[0]:

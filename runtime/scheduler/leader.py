@@ -178,11 +178,11 @@ class Leader:
     def _build_batch(self, plan: PlanBuilder, drained: bool, now: float) -> bool:
         """Flip if the policy says so, and add rows. Returns False if a flip awaits the drain."""
         controller, requests, forecast = self._controller, self.requests, None
-        if self._forecaster:
-            forecast = self._forecaster.forecast(controller, plan.step, self.in_flight)
         streams: Collection[Attempt] = requests.decoding.values()
         if requests.prefilling:  # no prompt waits for the turn of a stream that cannot take it
             streams = [each for each in streams if not each.request.lacks_mask]
+        if self._forecaster:
+            forecast = self._forecaster.forecast(controller, plan.step, self.in_flight, streams)
         stall = self._stalls.longest(streams, now)
         decision = controller.decide(requests.prefill_tokens(), len(streams), stall, forecast, now)
         if decision.phase != controller.phase:

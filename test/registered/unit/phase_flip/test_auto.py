@@ -10,6 +10,9 @@ from devtools.simulator.timed import TOKEN, TimedServer
 from runtime.mem_cache.shapes import PoolShape
 from runtime.models.layers.tensors import Component
 from runtime.phase_flip.costs import Costs, LayoutCosts, TimeCurve
+from runtime.protocol.masks import MaskReply
+from runtime.protocol.messages import AbortRequest
+from runtime.protocol.plan import Sampling
 from runtime.scheduler.settings import SparseSettings
 
 SLOW, FAST = 100e6 / 8, 20e9 / 8  # bytes a second, each way
@@ -234,3 +237,23 @@ def test_a_prompt_that_is_scored_goes_in_smaller_chunks_beside_a_stream():
         return max(sizes)
 
     assert largest_chunk(wants_prompt_logprobs=True) <= largest_chunk() / 2 + 1
+
+
+def test_a_stream_that_awaits_its_mask_in_the_other_layout_holds_up_no_prompt():
+    server = serve(costs_at(SLOW))
+    leader, schedule = server.leader, server.leader.schedule
+
+    def with_only_first_masks(now):
+        plan = schedule(now)
+        asked = [each for each in leader.masks.take_requests() if getattr(each, "grammar", None)]
+        for request in asked:
+            leader.masks.receive(MaskReply(request.key, [b"mask"]))
+        return plan or (schedule(now) if asked else None)
+
+    leader.schedule = with_only_first_masks
+    stuck = server.submit(text(0, 1000), 8, sampling=Sampling(grammar="slow"))
+    server.submit(text(1, 1000), 2000)
+    late = server.submit(text(2, 16), 8, at=40.0, then=lambda _: leader.receive(AbortRequest(0)))
+    server.run()
+    assert server.flips[0].phase == "tp" and stuck.times[0] < late.sent
+    assert late.times[0] - late.sent < 2
