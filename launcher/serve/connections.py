@@ -18,6 +18,7 @@ import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runtime.api.errors import unavailable
+from runtime.observability.log_limit import LogLimit
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,6 @@ _GRACE_SECONDS, _BODY_GRACE_SECONDS = 1.0, 0.25
 _STALL_SECONDS = 2.0  # after which a client that reads nothing may lose its place
 _SWEEP_SECONDS = 1.0
 _RETRY_SECONDS = 0.02
-_LOG_SECONDS = 60.0
 # These two bound one turn of the event loop, and a connection's buffers.
 _ACCEPTS_PER_TURN = 64
 _BUFFER_BYTES = 32 << 10
@@ -173,7 +173,7 @@ class Acceptor:
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))  # each read is passed on at once
         self._open: set[Connection] = set()
         self._opening: set[asyncio.Task] = set()
-        self._logged_at = -_LOG_SECONDS
+        self._log_limit = LogLimit()
         listener.setblocking(False)
         self._resuming = self._loop.call_soon(self._resume)
         self._sweeping = self._loop.call_soon(self._sweep)
@@ -235,8 +235,7 @@ class Acceptor:
         for each in victims:
             each.evict()
             self._on_refusal()
-        if now - self._logged_at >= _LOG_SECONDS:
-            self._logged_at = now
+        if self._log_limit.admit("full") is not None:
             logger.warning(
                 "%d connections are open and more are waiting, so idle ones are being closed; "
                 "raise the limit on open files and --max-queued-requests if they are all wanted",

@@ -189,12 +189,12 @@ class CallReply:
                     wait = min(max_wait, _HOLD_SECONDS)
                 if choice.finish:
                     del unfinished[at]
-            failed = next((each for each in unfinished.values() if each.failure), None)
-            if failed:
+            failure = next((each.failure for each in unfinished.values() if each.failure), None)
+            if failure:
                 self.abort()  # the other choices need not wait for a slow reader
             yield deltas
-            if failed and failed.failure:
-                raise copy(failed.failure)  # the inbox must not keep a traceback alive
+            if failure:
+                raise copy(failure)  # the inbox must not keep a traceback alive
             if not room:
                 self._updated.set()
                 await asyncio.sleep(0)
