@@ -40,8 +40,8 @@ class _TrialQueue:
 class GrammarChecker:
     """Compiles a call's grammars on trial, and raises a 400 for one that cannot be enforced.
 
-    They queue one at a time, and one that proves slow moves to a second queue. So neither many
-    grammars nor costly ones hold up another client's.
+    They queue one at a time, and one that proves slow moves to a second queue. So one call holds
+    up another's grammar for one trial at most.
     """
 
     def __init__(self, facts: ServerFacts) -> None:
