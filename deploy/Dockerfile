@@ -1,8 +1,8 @@
 # Untested: this image has never been built.
-#   docker build -f deploy/Dockerfile -t flipserve:0.1.0 .
+#   docker build -f deploy/Dockerfile -t flipserve:0.2.0 .
 #   docker run --gpus all --init --shm-size 2g --ulimit memlock=-1 --stop-timeout 40 \
 #       --health-cmd 'wget -qO- localhost:30000/health' --health-start-period 30m \
-#       -p 127.0.0.1:30000:30000 -v models:/models flipserve:0.1.0 \
+#       -p 127.0.0.1:30000:30000 -v models:/models flipserve:0.2.0 \
 #       launch_server --model Qwen/Qwen3-0.6B --pp 2 --host 0.0.0.0
 FROM python:3.11-slim
 

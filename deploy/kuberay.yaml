@@ -24,7 +24,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: flipserve:0.1.0
+              image: flipserve:0.2.0
               resources:
                 limits: {cpu: 4, memory: 16Gi}
     workerGroupSpecs:
@@ -37,7 +37,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: flipserve:0.1.0
+                image: flipserve:0.2.0
                 resources:
                   limits: {cpu: 16, memory: 96Gi, nvidia.com/gpu: 4}
 ---
