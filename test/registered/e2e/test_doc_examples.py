@@ -24,7 +24,7 @@ RELEASED = examples(Path(__file__).with_name("released_examples.txt"))
 
 
 def test_the_examples_are_found():
-    assert {"engine-0", "agents-0"} <= set(CURRENT.values())
+    assert {"engine-0", "tools-0"} <= set(CURRENT.values())
     assert len(RELEASED) == 2
 
 
