@@ -157,8 +157,9 @@ def _devices(values: Namespace, config: ServerConfig) -> tuple[DeviceSpec, ...]:
                 "give one for all, or one for each"
             )
     if "card" not in lists and len(lists) < len(_DEVICE_FLAGS):
+        cards = "" if config.device == "cpu" else f"--card {'|'.join(CARDS)}, or "
         raise BootError(
-            f"the devices are not described; give --card {'|'.join(CARDS)}, or all of "
+            f"the devices are not described; give {cards}all of "
             "--memory-gib, --bandwidth-gbs and --tflops"
         )
 

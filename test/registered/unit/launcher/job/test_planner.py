@@ -345,6 +345,7 @@ def test_rank_weights_apply_to_layouts_that_the_planner_chooses(small, plan):
     ("flags", "message"),
     [
         ("--pp 3", "give --card"),
+        ("--pp 3 --device cpu", "give all of --memory-gib"),
         ("--card rtx9", "not one of rtx3090"),
         ("--card a100 --device cpu", "describes a GPU"),
         ("--card a100 --pp 2 --devices 3", "2 ranks but there are 3"),
