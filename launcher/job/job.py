@@ -16,7 +16,7 @@ from runtime.mem_cache.budget import blocks_per_slab
 from runtime.mem_cache.shapes import PoolShape, pool_shapes
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.kv_scales import with_kv_scales
-from runtime.models.layers.window import WindowSpec
+from runtime.models.checkpoint.source import CheckpointSource
 from runtime.models.spec import ModelSpec
 from runtime.protocol.plan import Phase, Pool
 
@@ -80,7 +80,7 @@ class Job:
     def check(self) -> None:
         """Raise what can be known to be wrong without starting a rank."""
         check_context(self.config, self.checkpoint.spec)
-        windowed = any(isinstance(block, WindowSpec) for block in self.checkpoint.spec.blocks())
+        windowed = any(mixer.reach for mixer, _ in self.checkpoint.spec.layers)
         if windowed and self.config.sparse_prefill_draft is not None:
             raise BootError(
                 "--sparse-prefill-draft does not work with sliding windows, which would reach "
@@ -101,8 +101,7 @@ class Job:
         config = self.config
         stored = Checkpoint.open(self.model_folder, config.has_draft_head, config.hf_overrides)
         stored = stored.headless() if self.headless else stored
-        stored = with_kv_scales(stored) if config.kv_cache_dtype == "fp8" else stored
-        return as_served(config, stored)
+        return as_served(config, with_needed_scales(config, stored))
 
     @cached_property
     def scorer_job(self) -> "Job | None":
@@ -194,6 +193,13 @@ class Job:
             # The transport's peers show this to each other, so it must not lead to the keys.
             ClusterKeys(topology.secret).derive("tensors").hex(),
         )
+
+
+def with_needed_scales(
+    config: ServerConfig, stored: Checkpoint, source: CheckpointSource | None = None
+) -> Checkpoint:
+    """Add the checkpoint's KV scales if the cache's format uses them, and refuse unsound ones."""
+    return with_kv_scales(stored, source) if config.kv_cache_dtype == "fp8" else stored
 
 
 def as_served(config: ServerConfig, stored: Checkpoint) -> Checkpoint:

@@ -6,12 +6,11 @@ import tempfile
 from pathlib import Path
 
 from launcher.config.server_config import ServerConfig
-from launcher.job.job import Job, as_served, check_context
+from launcher.job.job import Job, as_served, check_context, with_needed_scales
 from launcher.job.planner.model import planned_job
 from launcher.job.token_scorer import find_token_scorer
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.config import read_spec
-from runtime.models.checkpoint.kv_scales import with_kv_scales
 from runtime.models.checkpoint.source import CONFIG, CheckpointSource, read_config
 from runtime.models.sizes import check_formats
 from runtime.tokenizer_export.tekken_template import TEKKEN
@@ -33,8 +32,7 @@ def find_job(config: ServerConfig) -> Job:
     source = CheckpointSource.find(config.model, revision=config.revision)
     check_context(config, read_spec(source.folder / CONFIG, config.hf_overrides))
     stored = Checkpoint.inspect(source, config.has_draft_head, config.hf_overrides)
-    stored = with_kv_scales(stored, source) if config.kv_cache_dtype == "fp8" else stored
-    checkpoint = as_served(config, stored)
+    checkpoint = as_served(config, with_needed_scales(config, stored, source))
     check_formats(checkpoint)
     planned_job(config, checkpoint)  # so that the boot refuses all that the planner does
     if source.unfetched(checkpoint.files):  # otherwise these load while the ranks boot

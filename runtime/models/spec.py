@@ -8,7 +8,6 @@ from runtime.errors import BootError
 from runtime.layout import GRANULE, Axis, Geometry, Layout
 from runtime.models.layers.block import BlockSpec, LayerSpec, MixerSpec
 from runtime.models.layers.tensors import Tensors, TensorSpec, linear
-from runtime.models.layers.window import WindowSpec
 from runtime.models.rope_spec import RopeSpec
 
 EMBEDDING = "embed_tokens.weight"
@@ -79,17 +78,12 @@ class ModelSpec:
     def within(self, tokens: int) -> "ModelSpec":
         """The model for requests of at most so many tokens. If none outgrows its windows, and all
         its attention is then alike, that is paged like any other."""
-        layers = tuple(
-            LayerSpec(mixer.unlimited(), rest)
-            if isinstance(mixer, WindowSpec) and mixer.window >= tokens
-            else LayerSpec(mixer, rest)
-            for mixer, rest in self.layers
-        )
+        layers = tuple(LayerSpec(mixer.within(tokens), rest) for mixer, rest in self.layers)
         return replace(self, layers=layers) if len({mixer for mixer, _ in layers}) == 1 else self
 
     def cut_to_window(self) -> "ModelSpec":
         """The model for sequences that fit its narrowest window, which becomes `window`."""
-        widths = {mixer.window for mixer, _ in self.layers if isinstance(mixer, WindowSpec)}
+        widths = {mixer.reach for mixer, _ in self.layers if mixer.reach}
         if not widths:
             return self
         width = min(*widths, self.window or self.context_length)

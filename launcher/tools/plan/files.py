@@ -1,10 +1,9 @@
 """Checks the files besides the weights that a boot needs, where the planner can see them."""
 
-from launcher.job.job import Job
+from launcher.job.job import Job, with_needed_scales
 from launcher.job.planner.model import find_source
 from launcher.job.resolve import check_text_files
 from launcher.job.token_scorer import check_token_scorer
-from runtime.models.checkpoint.kv_scales import with_kv_scales
 
 
 def check_files(job: Job) -> None:
@@ -12,8 +11,7 @@ def check_files(job: Job) -> None:
     config = job.config
     if _has_weights(job) and (source := find_source(config.model, config.revision, tokenizer=True)):
         check_text_files(source.folder, config)
-        if config.kv_cache_dtype == "fp8":
-            with_kv_scales(job.checkpoint, source)
+        with_needed_scales(config, job.checkpoint, source)
         if job.scorer_job and _has_weights(job.scorer_job):
             check_token_scorer(config, source.folder)
 

@@ -116,6 +116,15 @@ class MixerSpec(BlockSpec):
     def params(self, loader: Loader, layer: int, heads: range) -> Any:
         """Read what the kernel needs of these heads, in float32."""
 
+    @property
+    def reach(self) -> int | None:
+        """How many of the last tokens a token sees, if a window hides the earlier ones."""
+        return None
+
+    def within(self, tokens: int) -> MixerSpec:
+        """The simplest mixer that computes the same for sequences of at most so many tokens."""
+        return self
+
     def scale_keys(self, layer: int) -> list[str]:
         """The keys of an fp8 cache's K and V scales, which a checkpoint need not have."""
         return []

@@ -25,9 +25,12 @@ class WindowSpec(AttentionSpec):
     def of(cls, attention: AttentionSpec, window: int) -> "WindowSpec":
         return cls(**_traits(attention), window=window)
 
-    def unlimited(self) -> AttentionSpec:
-        """The same attention without a window."""
-        return AttentionSpec(**_traits(self))
+    @property
+    def reach(self) -> int:
+        return self.window
+
+    def within(self, tokens: int) -> AttentionSpec:
+        return AttentionSpec(**_traits(self)) if self.window >= tokens else self
 
     def cache(self, page_size: int, kv_dtype: str, anchor_dtype: str) -> Cache:
         return {"state": self.components(self.window, kv_dtype)}

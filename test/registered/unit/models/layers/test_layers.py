@@ -30,9 +30,12 @@ from runtime.models.loader import Loader
 
 ROOT = Path(runtime.__file__).parents[1]
 MAY_KNOW = "runtime/models/layers/", "runtime/models/families/", "runtime/kernels/"
+# Every other module of `layers/` is a kind, so that one added later is searched for too.
+KIND_MODULES = {it.stem for it in (ROOT / MAY_KNOW[0]).glob("[!_]*.py")} - {"block", "tensors"}
 KINDS = re.compile(
     r"\b(Attention|Gdn|Mlp|Experts?)(Spec|Params|Op)\b|\bAxis\.(MLP|EXPERT|SHARED_EXPERT)\b"
     r"|\.(attention|gdn|mlp|swiglu|experts|expert_bytes)$"
+    rf"|^runtime\.models\.layers\.({'|'.join(KIND_MODULES)})$"
 )
 # It wraps the attention kernel, in order to read a draft model's scores, and no other.
 WRAPS_A_KERNEL = "runtime/executor/sparse/attention_hook.py"
@@ -58,6 +61,7 @@ def kinds_named(source):
         "kernels.attention(params)",
         "from runtime.models.layers import gdn",
         "from runtime.models.layers.mlp import helper",
+        "from runtime.models.layers.window import WindowSpec",
     ],
 )
 def test_the_search_finds_code_that_names_a_kind(source):
@@ -66,8 +70,8 @@ def test_the_search_finds_code_that_names_a_kind(source):
 
 def test_no_other_code_names_a_kind_of_block():
     files = [file for top in ("runtime", "launcher") for file in (ROOT / top).rglob("*.py")]
-    found = {str(file.relative_to(ROOT)): kinds_named(file.read_text()) for file in files}
-    outside = {path: it for path, it in found.items() if it and not path.startswith(MAY_KNOW)}
+    paths = [it for file in files if not (it := str(file.relative_to(ROOT))).startswith(MAY_KNOW)]
+    outside = {path: names for path in paths if (names := kinds_named((ROOT / path).read_text()))}
     assert outside.pop(WRAPS_A_KERNEL)
     assert outside == {}
 
