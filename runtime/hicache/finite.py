@@ -15,6 +15,10 @@ _SHORT_NOT_FINITE = 0x7C00, 0x7E00, 0x7F80, 0x7FC0, 0x7FFF
 _HUGE = 0x5F800000  # 2**64 as float32
 # Read as float32, about a third of int8 levels are huge, and they end at a whole number of words.
 _MIN_HUGE_SHARE, _LEVEL_WORDS = 0.02, 8
+# Without the sign, these bytes are 320 to 416 in fp8, just short of where it saturates, and rare.
+# In wider floats and in int8 levels, at least one in 64 of the bytes that are not zero is one.
+_FP8_TOP = slice(0x7A, 0x7E)
+_MAX_FP8_TOP_SHARE, _MIN_FP8_SAMPLE = 1 / 256, 2048
 
 
 def all_finite(cells: Cells, shape: PoolShape) -> bool:
@@ -31,18 +35,19 @@ def all_finite(cells: Cells, shape: PoolShape) -> bool:
     return True
 
 
-def seems_finite(cells: Cells, page: bool) -> bool:
+def seems_finite(cells: Cells) -> bool:
     """Like `all_finite` without the model, as an entry does not name its number formats.
 
-    A page may be all 16-bit floats. Anything else is read as float32, after int8 levels if it has
-    any. That finds only some of what is not finite in fp8, or in a window's 16-bit anchor.
+    A page or a ring may be all fp8, or all 16-bit floats. Anything else is read as float32, after
+    int8 levels if it has any.
     """
-    if page:
-        # The halves of float32 and pairs of int8 are this large too, but in all sorts of patterns.
-        sizes = cells[:, cells.shape[1] % 2 :].view("<u2") & 0x7FFF
-        large = sizes[sizes >= _INFINITY["float16"]]
-        if not len(large) or np.isin(large, _SHORT_NOT_FINITE).all():
-            return not len(large)
+    if _is_fp8_with_nan(cells):
+        return False
+    # The halves of float32 and pairs of int8 are this large too, but in all sorts of patterns.
+    sizes = cells[:, cells.shape[1] % 2 :].view("<u2") & 0x7FFF
+    large = sizes[sizes >= _INFINITY["float16"]]
+    if not len(large) or np.isin(large, _SHORT_NOT_FINITE).all():
+        return not len(large)
     words = cells[:, cells.shape[1] % 4 :].view("<u4") & 0x7FFFFFFF
     not_finite = words >= _INFINITY["float32"]
     huge = (words >= _HUGE) & ~not_finite
@@ -50,3 +55,14 @@ def seems_finite(cells: Cells, page: bool) -> bool:
     if huge.sum() < _MIN_HUGE_SHARE * np.count_nonzero(words[:, :levels]):  # a ring may be empty
         levels = 0
     return not not_finite[:, levels + -levels % _LEVEL_WORDS :].any()
+
+
+def _is_fp8_with_nan(cells: Cells) -> bool:
+    """fp8's NaN is a common byte in other formats, where the bytes next to it are common too."""
+    counts = np.bincount((cells & 0x7F).ravel(), minlength=0x80)
+    sample = int(counts[1:].sum())
+    if sample < _MIN_FP8_SAMPLE or not counts[_INFINITY["float8_e4m3fn"]]:
+        return False
+    # Subnormal float16 has few large bytes as well, but its high bytes are all but zero.
+    in_both_halves = np.count_nonzero(cells[:, 1::2] & 0x7F) > sample / 3
+    return bool(in_both_halves and counts[_FP8_TOP].sum() < _MAX_FP8_TOP_SHARE * sample)

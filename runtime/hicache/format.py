@@ -143,8 +143,7 @@ def examine(data: memoryview, key: Key) -> EntryCondition:
     """Check what a tier holds under a key, as far as that is possible without the model."""
     if (condition := _integrity(data, key)) is not EntryCondition.SOUND:
         return condition
-    finite = seems_finite(_cells(data), page=kind_of(bytes(data[:HEADER_BYTES])) == "kv")
-    return EntryCondition.SOUND if finite else EntryCondition.NOT_FINITE
+    return EntryCondition.SOUND if seems_finite(_cells(data)) else EntryCondition.NOT_FINITE
 
 
 def _integrity(data: memoryview, key: Key) -> EntryCondition:

@@ -31,8 +31,9 @@ def anchor(dtype):
 
 KINDS = {
     f"{dtype} page of {size}": page(dtype, size, dim)
-    for dtype, (size, dim) in product(sorted(TORCH_DTYPES.keys() - {FP8}), [(16, 32), (5, 128)])
+    for dtype, (size, dim) in product(TORCH_DTYPES, [(16, 32), (5, 128)])
 } | {f"{dtype} anchor": anchor(dtype) for dtype in ("float32", "int8")}
+KINDS |= {f"{dtype} ring": ("state", page(dtype, 64, 32)[1]) for dtype in TORCH_DTYPES}
 
 
 def random_parts(components, scale):
@@ -41,6 +42,7 @@ def random_parts(components, scale):
     for component in components:
         x = scale * torch.randn(CELLS, *component.shape)
         x[..., 1] *= 20
+        x = x.clamp(-448, 448) if component.dtype == FP8 else x
         parts.append(quantize(x)[0] if component.dtype == "int8" else x)
     return [x.to(TORCH_DTYPES[each.dtype]) for x, each in zip(parts, components, strict=True)]
 
@@ -71,7 +73,8 @@ def test_one_value_that_is_not_finite_makes_a_miss_and_is_reported(kind):
     torch.manual_seed(0)
     pool, components = KINDS[kind]
     floats = [at for at, each in enumerate(components) if each.dtype != "int8"]
-    for at, place, bad in product(floats, [0, 1, -2, -1], [torch.inf, -torch.inf, torch.nan]):
+    infinities = [] if components[0].dtype == FP8 else [torch.inf, -torch.inf]
+    for at, place, bad in product(floats, [0, 1, -2, -1], [*infinities, torch.nan, -torch.nan]):
         parts = random_parts(components, 1)
         parts[at].view(-1)[place] = bad
         assert judged(pool, components, parts) == (False, EntryCondition.NOT_FINITE), (
@@ -87,6 +90,19 @@ def test_a_server_takes_the_greatest_finite_values(dtype):
     parts, greatest = random_parts(components, 1), torch.finfo(TORCH_DTYPES[dtype]).max
     parts[0][0], parts[1][0] = greatest, -greatest
     assert judged(pool, components, parts)[0]
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_rows_of_nan_are_reported_in_fp8_that_is_calibrated_to_its_range(nan, rows):
+    torch.manual_seed(0)
+    pool, components = page(FP8, 16, 128)
+    parts = [(90 * torch.randn(CELLS, 16, 128)).clamp(-448, 448) for _ in components]
+    parts = [part.to(TORCH_DTYPES[FP8]).view(torch.uint8) for part in parts]
+    assert judged(pool, components, parts) == (True, EntryCondition.SOUND)
+    for part in parts:
+        part[:, :rows] = nan
+    assert judged(pool, components, parts) == (False, EntryCondition.NOT_FINITE)
 
 
 @pytest.mark.parametrize("nan", [0x7F, 0xFF])
