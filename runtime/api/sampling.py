@@ -22,7 +22,7 @@ _GREEDY_BELOW = 1e-5  # dividing logits by less can overflow
 
 
 class _Suppressed(msgspec.Struct):
-    """The field of a generation config that holds whatever a request or the operator asks for."""
+    """A generation config's list of tokens that are never sampled, whatever a request asks for."""
 
     suppress_tokens: list[int] | None
 

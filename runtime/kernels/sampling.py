@@ -82,7 +82,7 @@ class Filters(NamedTuple):
 
 
 class Shortlists(NamedTuple):
-    """Every member's `shortlist`, with the step's table."""
+    """The candidate tokens that each rank of a stage has put forward, with the draws' table."""
 
     table: Tensor
     filters: Filters

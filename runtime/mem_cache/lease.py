@@ -6,7 +6,7 @@ from runtime.mem_cache.radix import PrefixCache
 
 
 class Favour(IntEnum):
-    """How late a leased block is evicted: after all whose leases' favours add up to less."""
+    """A lease's weight against eviction. The block whose leases weigh the least goes first."""
 
     NONE = 0
     EXPECTED = 1  # a next turn will probably read it

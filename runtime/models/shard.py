@@ -37,7 +37,7 @@ class RouterReplicas:
 
 @dataclass(frozen=True)
 class BranchShard:
-    """One rank's part of a `Branch`. Every rank has its norms, whether it computes any or not."""
+    """One rank's part of a feed-forward `Branch`. It has the norms even if it computes nothing."""
 
     norm: NormOp | None
     compute: FeedForwardOp | None

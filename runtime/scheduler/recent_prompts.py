@@ -8,7 +8,7 @@ _SPANS = 128  # that the whole budget holds, at least; a prompt is remembered in
 
 
 class RecentPrompts:
-    """Tells which tokens of a prompt a cache would hold only with the decode layout parked.
+    """Counts the tokens of each prompt that would be hits only with the decode layout parked.
 
     It models, by digests alone, a cache of the whole budget that evicts the least recently used.
     The part of it that was used last is the cache beside both layouts. So the answer is the same

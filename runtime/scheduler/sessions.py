@@ -40,7 +40,7 @@ class Session:
 
 
 class _Key(NamedTuple):
-    """The part of a prompt that its next turn repeats."""
+    """The length and digest of the part of a prompt that its next turn repeats."""
 
     end: int
     digest: int

@@ -13,7 +13,7 @@ Emit = Callable[[Event], None]
 
 
 class CallGrammar(NamedTuple):
-    """The rules for all the calls of a reply."""
+    """The Lark rules for all the tool calls of a reply."""
 
     after: Mapping[str, str]  # by opening tag, what follows it
     leading: str = ""  # calls without a tag, as the whole answer

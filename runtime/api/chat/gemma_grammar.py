@@ -30,7 +30,7 @@ _LIMITS = {
 
 
 class GemmaRules:
-    """Writes the rules for the parts of one enforceable schema."""
+    """Writes the Lark rules for one enforceable schema's values, in Gemma 4's notation."""
 
     def __init__(self, rules: LarkRules, root: Schema, lenient: bool) -> None:
         self._rules = rules

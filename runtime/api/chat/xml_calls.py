@@ -126,7 +126,7 @@ class _Call:
         if streams:
             self._start(key, '"')
         if self._mends:
-            yield from xml_text.read(scanner, sink, xml_text.Due(key, is_due, self._tools))
+            yield from xml_text.read(scanner, sink, xml_text.NextMarkup(key, is_due, self._tools))
         else:
             yield from xml_text.read_exact(scanner, sink)
         text = self._given[key] = "".join(pieces)

@@ -25,8 +25,11 @@ _MAX_WORDS = 4096  # of an enumeration that is written without quotes
 
 
 class XmlParameters:
-    """The parameters of a tool whose schema is enforced. Strings are bare text where a lexeme can
-    describe them. All other values are JSON, so a string with a `pattern` has quotes."""
+    """Writes the Lark rules for a tool's parameters in the XML form of calls.
+
+    Strings are bare text where a lexeme can describe them. All other values are JSON, so a string
+    with a `pattern` has quotes.
+    """
 
     def __init__(self, tool: Tool) -> None:
         self._tool = tool

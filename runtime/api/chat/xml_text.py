@@ -42,7 +42,7 @@ _LOOSE = re.compile(rf"\s*(?:{PARAMETER}|{FUNCTION_END}|{CALL_END}|{CALL}|{FUNCT
 _CALL_OVER = re.compile(rf"\s*{CALL_END}|{_NEXT_CALL}")
 
 
-class Due(NamedTuple):
+class NextMarkup(NamedTuple):
     """The markup that could follow the value of `key`, were its closing tag missing."""
 
     key: str
@@ -65,7 +65,7 @@ def read_exact(scanner: Scanner, sink: Sink) -> Reading[None]:
     yield from scanner.take(PARAMETER_END)
 
 
-def read(scanner: Scanner, sink: Sink, due: Due) -> Reading[None]:
+def read(scanner: Scanner, sink: Sink, due: NextMarkup) -> Reading[None]:
     """Read a value and its closing tag, if it has one."""
     start = scanner.position
     if (yield from scanner.run(_BLANKS)) and not (yield from scanner.sees("\n")):
@@ -149,7 +149,7 @@ def _quoting_end(text: str, block: bool) -> re.Match[str] | None:
     return loose
 
 
-def _mended_end(text: str, block: bool, due: Due, cut: bool) -> re.Match[str]:
+def _mended_end(text: str, block: bool, due: NextMarkup, cut: bool) -> re.Match[str]:
     """Find the end of a value if every later closing tag has an opening one."""
     quotes = opened = False
     again: dict[str, int] = {}
@@ -216,7 +216,7 @@ def _comes_again(tag: re.Match[str], name: str) -> int:
     return at if at < 0 or text.find(FUNCTION_END, start, at) < 0 else -1
 
 
-def _has_wrong_closer(value: str, due: Due) -> bool:
+def _has_wrong_closer(value: str, due: NextMarkup) -> bool:
     """Whether a value that lacks its closing tag has a broken one, or another in its place."""
     line = value.rstrip().rpartition("\n")[2].strip()
     last = line[max(line.rfind("<"), 0) :]

@@ -22,7 +22,7 @@ _ANY_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'  # one spelling for each, 
 
 
 class JsonRules:
-    """Writes the rules for the parts of one enforceable schema."""
+    """Writes the Lark rules for one enforceable schema's values, as JSON with keys in any order."""
 
     def __init__(self, rules: LarkRules, root: Schema, lenient: bool) -> None:
         self._rules = rules

@@ -110,7 +110,7 @@ class AgentBody(SamplingOptions, frozen=True, kw_only=True):
     cache_salt: Salt = ""
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     reasoning_effort: Effort | None = None
-    reasoning: asked.Reasoning | bool | Effort | None = None
+    reasoning: asked.ReasoningOptions | bool | Effort | None = None
     thinking: asked.Thinking | bool | None = None
     enable_thinking: bool | Effort | None = None
 

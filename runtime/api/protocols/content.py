@@ -28,7 +28,7 @@ class _File(Struct, frozen=True):
     file_data: str | None = None
 
 
-class Part(Struct, frozen=True, omit_defaults=True):
+class ContentPart(Struct, frozen=True, omit_defaults=True):
     """One part of a message's `content` list, with what any of the APIs' kinds has to read."""
 
     type: str = "text"
@@ -47,7 +47,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     file_data: str | None = None
 
 
-Parts = str | list[Part | str]
+Parts = str | list[ContentPart | str]
 
 
 class Content(NamedTuple):
@@ -62,7 +62,7 @@ def plain(text: str) -> Content:
     return Content(text, text)
 
 
-def read(content: str | Sequence[Part | str] | None, field: str) -> Content:
+def read(content: str | Sequence[ContentPart | str] | None, field: str) -> Content:
     if content is None or isinstance(content, str):
         return plain(content or "")
     return joined(read_part(part, f"{field}[{at}]") for at, part in enumerate(content))
@@ -77,7 +77,7 @@ def joined(pieces: Iterable[Content]) -> Content:
     )
 
 
-def read_part(part: Part | str, field: str) -> Content:
+def read_part(part: ContentPart | str, field: str) -> Content:
     if isinstance(part, str):
         return plain(part)
     if _MEDIA.search(part.type):
@@ -150,17 +150,17 @@ def without_billing(text: str) -> str:
 def _read_entry(value: Any, field: str) -> Content:
     kind = value.get("type") if isinstance(value, dict) else None
     if isinstance(kind, str) and _MEDIA.search(kind):
-        return _note(Part(kind), field)
+        return _note(ContentPart(kind), field)
     parts = (*_TEXTS, "tool_reference", "search_result", "document", "file", "input_file")
     if kind in parts:
         try:
-            return read_part(msgspec.convert(value, Part), field)
+            return read_part(msgspec.convert(value, ContentPart), field)
         except msgspec.ValidationError as error:
             raise bad_field(field, f"is not valid ({str(error)[:200]}); correct it") from None
     return plain(value if isinstance(value, str) else to_json(legible(value)))
 
 
-def _document(part: Part, field: str) -> Content:
+def _document(part: ContentPart, field: str) -> Content:
     source = part.source if isinstance(part.source, dict) else {}
     if source.get("type") == "content":
         body = read_any(source.get("content"), f"{field}.source.content")
@@ -183,7 +183,7 @@ def _decoded(data: str | None) -> str | None:
     return None if not text or "\0" in text or text.startswith("%PDF") else text
 
 
-def _note(part: Part, field: str, name: str | None = None) -> Content:
+def _note(part: ContentPart, field: str, name: str | None = None) -> Content:
     found = _MEDIA.search(part.type)
     kind = found[0] if found else part.type.removeprefix("input_")[:64]
     return Content(left_out(f"{kind} {name}" if name else kind), "", (field, part.type[:64]))

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from runtime.api.errors import bad_field, missing
-from runtime.api.protocols.content import Part, Parts, joined, left_out, plain, read, read_part
+from runtime.api.protocols.content import (
+    ContentPart,
+    Parts,
+    joined,
+    left_out,
+    plain,
+    read,
+    read_part,
+)
 from runtime.api.protocols.history import MAX_MESSAGES, HistoryBuilder
 from runtime.api.request import ChatPrompt
 
@@ -46,8 +54,8 @@ class ChatMessage(Struct, frozen=True):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
-    thinking_blocks: list[Part] | None = None  # LiteLLM's
-    reasoning_details: list[Part] | None = None  # OpenRouter's
+    thinking_blocks: list[ContentPart] | None = None  # LiteLLM's
+    reasoning_details: list[ContentPart] | None = None  # OpenRouter's
     refusal: str | None = None
     audio: Any = None
     tool_calls: list[ToolCall] | None = None
@@ -95,7 +103,7 @@ def _add_answer(history: HistoryBuilder, message: ChatMessage, field: str) -> No
     parts = [message.content] if isinstance(message.content, str) else message.content or []
     thoughts, said = [], []
     for at, part in enumerate(parts):
-        if isinstance(part, Part) and part.type in _THOUGHTS:
+        if isinstance(part, ContentPart) and part.type in _THOUGHTS:
             thoughts.append(part)
         else:
             said.append(read_part(part, f"{field}.content[{at}]"))
@@ -117,6 +125,6 @@ def _add_answer(history: HistoryBuilder, message: ChatMessage, field: str) -> No
         history.call(None, message.function_call.name, message.function_call.arguments)
 
 
-def reasoning_of(parts: list[Part] | None) -> str:
+def reasoning_of(parts: list[ContentPart] | None) -> str:
     texts = (part.thinking or part.text for part in parts or ())
     return "\n".join(text for text in texts if text and isinstance(text, str))

@@ -7,7 +7,7 @@ from msgspec import Struct
 from runtime.api.chat.effort import Effort
 
 
-class Reasoning(Struct, frozen=True):
+class ReasoningOptions(Struct, frozen=True):
     """The `reasoning` object of the Responses API, and of OpenRouter's chat."""
 
     effort: Effort | None = None
@@ -34,7 +34,7 @@ class ThinkingFields(Protocol):
     @property
     def thinking(self) -> Thinking | bool | None: ...
     @property
-    def reasoning(self) -> Reasoning | bool | Effort | None: ...
+    def reasoning(self) -> ReasoningOptions | bool | Effort | None: ...
     @property
     def reasoning_effort(self) -> Effort | None: ...
 
@@ -43,9 +43,9 @@ def thinking_variables(body: ThinkingFields, effort: Effort | None = None) -> di
     """Return the template's variables. `effort` wins over the body's; a switch wins over both."""
     reasoning, thinking, switch = body.reasoning, body.thinking, body.enable_thinking
     if isinstance(reasoning, str):
-        reasoning = Reasoning(effort=reasoning)
-    elif not isinstance(reasoning, Reasoning):
-        reasoning = Reasoning(enabled=reasoning)
+        reasoning = ReasoningOptions(effort=reasoning)
+    elif not isinstance(reasoning, ReasoningOptions):
+        reasoning = ReasoningOptions(enabled=reasoning)
     level = switch if isinstance(switch, str) else None  # as in Ollama's `think`
     effort = effort or body.reasoning_effort or reasoning.effort or level
     switches = (

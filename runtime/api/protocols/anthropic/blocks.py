@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from runtime.api.chat.effort import Effort
 from runtime.api.errors import missing
-from runtime.api.protocols.content import Part, joined, plain, read_any, read_part
+from runtime.api.protocols.content import ContentPart, joined, plain, read_any, read_part
 from runtime.api.protocols.history import HistoryBuilder
 from runtime.api.protocols.messages import reasoning_of
 
@@ -15,7 +15,7 @@ _MAX_BLOCKS = 1024  # of one message
 _NOT_SPOKEN = ("tool_addition", "tool_removal", "mcp_tool_listing", "fallback")
 
 
-class Tool(Struct, frozen=True):
+class MessagesTool(Struct, frozen=True):
     """One entry of Anthropic's `tools`."""
 
     type: str | None = None
@@ -29,10 +29,10 @@ class _ToolChange(Struct, frozen=True):
     """The tool that a block adds or removes: by its name, or with its definition."""
 
     name: str | None = None
-    definition: Tool | None = None
+    definition: MessagesTool | None = None
 
 
-class _Block(Part, frozen=True):
+class _Block(ContentPart, frozen=True):
     """One block of an Anthropic message: text, media, thinking, a tool call or its result."""
 
     id: str | None = None
@@ -73,10 +73,12 @@ def latest_effort(messages: list[Message]) -> Effort | None:
     return next(filter(None, efforts), None)
 
 
-def changed_tools(tools: list[Tool], messages: list[Message]) -> list[tuple[Tool, str]]:
+def changed_tools(
+    tools: list[MessagesTool], messages: list[Message]
+) -> list[tuple[MessagesTool, str]]:
     """Return the tools after the changes that the messages make, each with its field."""
     listed = [(tool, f"tools[{at}]") for at, tool in enumerate(tools)]
-    defined: dict[str, tuple[Tool, str]] = {}
+    defined: dict[str, tuple[MessagesTool, str]] = {}
     removed: set[str | None] = set()
     for at, message in enumerate(messages):
         blocks = message.content if isinstance(message.content, list) else []

@@ -46,7 +46,7 @@ class MessagesBody(AgentBody, frozen=True, kw_only=True):
     max_tokens: TokenLimit | None = None
     system: Parts = ""
     stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []  # noqa: RUF012
-    tools: list[blocks.Tool] = []  # noqa: RUF012
+    tools: list[blocks.MessagesTool] = []  # noqa: RUF012
     tool_choice: _Choice = _Choice()
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None

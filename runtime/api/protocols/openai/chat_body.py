@@ -11,7 +11,7 @@ from runtime.api.protocols.chat_request import ChatInput
 from runtime.api.protocols.messages import Messages, to_chat
 from runtime.api.protocols.openai.chat_formatter import ChatFormatter
 from runtime.api.protocols.openai.common import OpenAIBody
-from runtime.api.protocols.thinking import Reasoning, Thinking, thinking_variables
+from runtime.api.protocols.thinking import ReasoningOptions, Thinking, thinking_variables
 from runtime.api.request import ChatPrompt, GenerationRequest, TopLogprobs
 
 
@@ -57,7 +57,7 @@ class ChatBody(OpenAIBody, frozen=True, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    reasoning: Reasoning | bool | Effort | None = None
+    reasoning: ReasoningOptions | bool | Effort | None = None
     thinking: Thinking | bool | None = None
     enable_thinking: bool | Effort | None = None
     separate_reasoning: bool = True

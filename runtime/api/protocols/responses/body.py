@@ -13,9 +13,14 @@ from runtime.api.protocols.content import plain
 from runtime.api.protocols.history import MAX_MESSAGES, HistoryBuilder
 from runtime.api.protocols.responses import tools as responses_tools
 from runtime.api.protocols.responses.formatter import ResponsesFormatter
-from runtime.api.protocols.responses.items import Item, Text, add_item
+from runtime.api.protocols.responses.items import Item, TextOptions, add_item
 from runtime.api.protocols.responses.store import ResponseStore
-from runtime.api.protocols.responses.tools import Choice, Named, ResponsesTool, ToolUpdate
+from runtime.api.protocols.responses.tools import (
+    ResponsesTool,
+    ResponsesToolChoice,
+    ToolName,
+    ToolUpdate,
+)
 from runtime.api.protocols.thinking import thinking_variables
 from runtime.api.request import GenerationRequest, TokenLimit
 
@@ -27,9 +32,9 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
     tools: list[ResponsesTool] = []  # noqa: RUF012
-    tool_choice: Literal["auto", "none", "required"] | Choice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: Text = Text()
+    text: TextOptions = TextOptions()
     include: list[str] = []  # noqa: RUF012
     metadata: dict[str, Any] = {}  # noqa: RUF012
     previous_response_id: str | None = None
@@ -66,7 +71,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         for at, item in enumerate(self.items):
             add_item(history, item, f"input[{at}]")
             effort = (item.reasoning and item.reasoning.effort) or effort
-            wanted = (isinstance(item.text, Text) and item.text.format) or wanted
+            wanted = (isinstance(item.text, TextOptions) and item.text.format) or wanted
         if not self.input or history.last_role is None:
             raise bad_field("input", "is missing or empty; send a text or messages")
         chat = self.chat(history.finish(), thinking_variables(self, effort))
@@ -101,7 +106,7 @@ class ResponsesBody(AgentBody, frozen=True, kw_only=True):
         fields = msgspec.to_builtins(echoed)
         return ResponsesFormatter(fields, origins, reply, store, self.items, seals)
 
-    def _offered(self) -> list[tuple[Tool, Named]]:
+    def _offered(self) -> list[tuple[Tool, ToolName]]:
         updates = (
             (
                 ToolUpdate(add=item.tools) if isinstance(item.tools, list) else item.tools,

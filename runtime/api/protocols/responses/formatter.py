@@ -12,7 +12,7 @@ from runtime.api.protocols.formatter import ResponseFormatter, StreamEvent
 from runtime.api.protocols.messages import FREE_TEXT
 from runtime.api.protocols.responses import items
 from runtime.api.protocols.responses.store import ResponseStore
-from runtime.api.protocols.responses.tools import Named
+from runtime.api.protocols.responses.tools import ToolName
 
 Item = dict[str, Any]
 
@@ -36,7 +36,7 @@ class ResponsesFormatter(ResponseFormatter):
     def __init__(
         self,
         echoed: dict[str, Any],
-        origins: Mapping[str, Named],
+        origins: Mapping[str, ToolName],
         reply: CallReply,
         store: ResponseStore | None,
         inputs: list[items.Item],
@@ -101,14 +101,14 @@ class ResponsesFormatter(ResponseFormatter):
                     events += self._start("message", "msg", role="assistant", content=[])
                     events += self._add(text)
                 case CallStart(name):
-                    events += self._start_call(self._origins.get(name, Named("function", name)))
+                    events += self._start_call(self._origins.get(name, ToolName("function", name)))
                 case Arguments(text):
                     events += self._add(text)
                 case CallEnd(whole):
                     events += self._end(whole)
         return events
 
-    def _start_call(self, origin: Named) -> list[StreamEvent]:
+    def _start_call(self, origin: ToolName) -> list[StreamEvent]:
         fields = {"call_id": call_id("call"), "name": origin.name}
         fields |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.type == "custom":

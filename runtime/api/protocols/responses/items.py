@@ -12,7 +12,7 @@ from runtime.api.protocols.content import Parts, left_out, legible, plain, read,
 from runtime.api.protocols.history import HistoryBuilder
 from runtime.api.protocols.messages import FREE_TEXT
 from runtime.api.protocols.responses.tools import ResponsesTool, ToolUpdate, full_name
-from runtime.api.protocols.thinking import Reasoning
+from runtime.api.protocols.thinking import ReasoningOptions
 
 _SEAL = "flipserve:"
 
@@ -35,7 +35,7 @@ class _Format(Struct, frozen=True, omit_defaults=True):
         return None if self.type == "text" else json_constraint(ANY_OBJECT, "text.format")
 
 
-class Text(Struct, frozen=True, omit_defaults=True):
+class TextOptions(Struct, frozen=True, omit_defaults=True):
     """The Responses API's `text` object."""
 
     format: _Format | None = None
@@ -71,8 +71,8 @@ class Item(Struct, frozen=True, omit_defaults=True):
     current_time: str | None = None
     # Changes to the request's own fields.
     tools: list[ResponsesTool] | ToolUpdate | None = None
-    reasoning: Reasoning | None = None
-    text: Text | str | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | str | None = None
 
     @property
     def is_reference(self) -> bool:

@@ -23,7 +23,7 @@ _REMEDY = (
 
 
 class ResponseStore:
-    """What one `cache_salt` sees of the stored responses.
+    """Keeps and recalls the Responses API's earlier responses, for one `cache_salt`.
 
     An output item is kept under its id, and a response as the digests of all items of its
     conversation. So the turns of a session share their items, however the client sends them.

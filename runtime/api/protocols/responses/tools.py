@@ -31,7 +31,7 @@ class ResponsesTool(Struct, frozen=True, omit_defaults=True):
     tools: "list[ResponsesTool] | None" = None  # of a namespace
 
 
-class Named(Struct, frozen=True, omit_defaults=True):
+class ToolName(Struct, frozen=True, omit_defaults=True):
     """Identifies a tool of the Responses API by its type, name and namespace."""
 
     type: str
@@ -43,11 +43,11 @@ class Named(Struct, frozen=True, omit_defaults=True):
         return full_name(self.namespace, self.name or "") if self.type in _OURS else self.type
 
 
-class Choice(Named, frozen=True):
+class ResponsesToolChoice(ToolName, frozen=True):
     """The Responses API's `tool_choice` in its object form: one tool, or a set of allowed ones."""
 
     mode: Literal["auto", "required"] | None = None
-    tools: list[Named] | None = None
+    tools: list[ToolName] | None = None
 
 
 class ToolUpdate(Struct, frozen=True, omit_defaults=True):
@@ -55,7 +55,7 @@ class ToolUpdate(Struct, frozen=True, omit_defaults=True):
 
     replace: list[ResponsesTool] | None = None
     add: list[ResponsesTool] | None = None
-    remove: list[Named] | None = None
+    remove: list[ToolName] | None = None
 
 
 def full_name(namespace: str | None, name: str) -> str:
@@ -64,7 +64,7 @@ def full_name(namespace: str | None, name: str) -> str:
 
 def offered(
     tools: list[ResponsesTool], updates: Iterable[tuple[ToolUpdate, str]]
-) -> list[tuple[Tool, Named]]:
+) -> list[tuple[Tool, ToolName]]:
     """Return each tool that the model may call, as a function and under the client's name.
 
     `updates` come with their fields. A tool that one adds again keeps its place.
@@ -85,13 +85,16 @@ def offered(
     return listed if changed is None else list(changed.values())
 
 
-def _functions(tools: list[ResponsesTool], listed_in: str) -> Iterator[tuple[Tool, Named]]:
+def _functions(tools: list[ResponsesTool], listed_in: str) -> Iterator[tuple[Tool, ToolName]]:
     for at, tool in enumerate(tools):
         namespace = tool.name if tool.type == "namespace" else None
         inner = {f".tools[{n}]": each for n, each in enumerate(tool.tools or ())}
         for path, each in (inner if tool.type == "namespace" else {"": tool}).items():
             if each.type in _OURS:
-                origin, field = Named(each.type, each.name, namespace), f"{listed_in}[{at}]{path}"
+                origin, field = (
+                    ToolName(each.type, each.name, namespace),
+                    f"{listed_in}[{at}]{path}",
+                )
                 schema = _text_schema(each.format) if each.type == "custom" else each.parameters
                 function = Tool(origin.function, each.description, schema, bool(each.strict), field)
                 yield function, origin
@@ -105,7 +108,9 @@ def _text_schema(format: _Grammar | None) -> dict[str, Any]:
     return {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
 
 
-def tool_choice(choice: Literal["auto", "none", "required"] | Choice, parallel: bool) -> ToolChoice:
+def tool_choice(
+    choice: Literal["auto", "none", "required"] | ResponsesToolChoice, parallel: bool
+) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, None, parallel)
     if choice.type != "allowed_tools":
