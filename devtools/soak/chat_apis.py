@@ -67,6 +67,11 @@ class ChatApi(ABC):
     def _read_event(self, reply: Reply, event: Json) -> None: ...
 
 
+def _function(call: Json) -> Json:
+    """A call's name and arguments, as both of OpenAI's APIs write them."""
+    return {"name": TOOL, "arguments": json.dumps(call["function"]["arguments"])}
+
+
 class ChatCompletions(ChatApi):
     """OpenAI's chat completions, which alone has logprobs."""
 
@@ -75,8 +80,7 @@ class ChatCompletions(ChatApi):
     def _body(self, history: list[Json], choice: ToolChoice) -> Json:
         def written(message: Json) -> Json:
             for call in message.get("tool_calls", ()):
-                function = {"name": TOOL, "arguments": json.dumps(call["function"]["arguments"])}
-                return message | {"tool_calls": [call | {"function": function}]}
+                return message | {"tool_calls": [call | {"function": _function(call)}]}
             return message
 
         named = {"type": "function", "function": {"name": TOOL}}
@@ -113,8 +117,7 @@ class Responses(ChatApi):
     def _body(self, history: list[Json], choice: ToolChoice) -> Json:
         def item(message: Json) -> Json:
             for call in message.get("tool_calls", ()):
-                function = {"name": TOOL, "arguments": json.dumps(call["function"]["arguments"])}
-                return {"type": "function_call", "call_id": call["id"], **function}
+                return {"type": "function_call", "call_id": call["id"], **_function(call)}
             if message["role"] == "tool":
                 result = {"call_id": message["tool_call_id"], "output": message["content"]}
                 return {"type": "function_call_output", **result}

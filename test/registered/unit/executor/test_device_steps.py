@@ -332,6 +332,21 @@ class Launches(TorchDispatchMode):
         return replay
 
 
+def open_without_weights(config, monkeypatch):
+    """Whichever checkpoint is opened, it is this config's, on meta tensors."""
+
+    def view(self, key, *index):
+        return torch.empty(self._checkpoint.tensors[key].shape, device="meta")[index]
+
+    def describe(_, draft_head, overrides):
+        return Checkpoint.describe(config, "BF16", draft_head)
+
+    monkeypatch.setattr(Checkpoint, "open", describe)
+    monkeypatch.setattr(reader.MatrixReader, "view", view)
+    monkeypatch.setattr(reader, "_own", torch.Tensor.to)
+    monkeypatch.setattr("runtime.models.piece_packer._digest", lambda _: b"")
+
+
 @pytest.mark.parametrize(
     "algorithm", [None, pytest.param("NGRAM", marks=pytest.mark.soak), "NEXTN"], ids=str
 )
@@ -340,17 +355,7 @@ def test_a_decode_step_of_the_27b_model_is_one_replay_and_at_most_ten_other_laun
 ):
     """Graphs that accept and propose drafts count among the ten. A step that fills a page also
     checks that it is finite, which is left out here. A read of a meta tensor would raise."""
-
-    def view(self, key, *index):
-        return torch.empty(self._checkpoint.tensors[key].shape, device="meta")[index]
-
-    def describe(_, draft_head, overrides):
-        return Checkpoint.describe(QWEN_27B, "BF16", draft_head)
-
-    monkeypatch.setattr(Checkpoint, "open", describe)
-    monkeypatch.setattr(reader.MatrixReader, "view", view)
-    monkeypatch.setattr(reader, "_own", torch.Tensor.to)
-    monkeypatch.setattr("runtime.models.piece_packer._digest", lambda _: b"")
+    open_without_weights(QWEN_27B, monkeypatch)
     launches, counted = Launches(monkeypatch), []
     flags = [
         "--max-total-tokens",

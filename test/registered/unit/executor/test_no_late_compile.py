@@ -5,19 +5,16 @@ from pathlib import Path
 from random import Random
 
 import pytest
-import torch
 
 from devtools.model_maker import cached_model
 from launcher.worker.warm_up import largest_batches
-from runtime.models.checkpoint import reader
-from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.protocol.messages import AbortRequest, SubmitRequest
 from runtime.protocol.plan import Sampling
 from runtime.scheduler.settings import SpeculationSettings
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(Path(__file__).parent)
-    from test_device_steps import QWEN_27B, MetaDevice, Ranks, triton
+    from test_device_steps import QWEN_27B, MetaDevice, Ranks, open_without_weights, triton
 
 FLAGS = (
     "--max-total-tokens 65536 --max-num-seqs 20 --max-mamba-cache-size 96 "
@@ -61,17 +58,7 @@ def open_the_27b(folder, monkeypatch):
     config = json.loads(QWEN_27B.read_text())
     config.get("text_config", config)["num_hidden_layers"] = 8
     (path := folder / "config.json").write_text(json.dumps(config))
-
-    def view(self, key, *index):
-        return torch.empty(self._checkpoint.tensors[key].shape, device="meta")[index]
-
-    def describe(_, draft_head, overrides):
-        return Checkpoint.describe(path, "BF16", draft_head)
-
-    monkeypatch.setattr(Checkpoint, "open", describe)
-    monkeypatch.setattr(reader.MatrixReader, "view", view)
-    monkeypatch.setattr(reader, "_own", torch.Tensor.to)
-    monkeypatch.setattr("runtime.models.piece_packer._digest", lambda _: b"")
+    open_without_weights(path, monkeypatch)
 
 
 @pytest.mark.soak
