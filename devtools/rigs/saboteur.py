@@ -40,8 +40,8 @@ SLOW_SECONDS = 20
 # "decode" is before a reply's token LATE_TOKEN. "flip" is after a flip has moved the KV pages,
 # and before it moves the states. "parked" is before a step that runs with a layout parked, and
 # "unpark" after the first piece of its weights has come back. "ahead" is before a piece of a move
-# ahead of time.
-Moment = Literal["decode", "flip", "parked", "unpark", "ahead"]
+# ahead of time, and "behind" is after a step that has left pages on their way behind a prefill.
+Moment = Literal["decode", "flip", "parked", "unpark", "ahead", "behind"]
 
 _MODULE = "devtools.rigs.saboteur"
 _ORDER_FILE = "FLIPSERVE_SABOTEUR_ORDER"
@@ -184,6 +184,8 @@ def _be_node() -> NoReturn:
                         if any(row.output_index == LATE_TOKEN for row in rows):
                             _obey(rank, "decode")
             launch(executor, plan)
+            if any(isinstance(each, SendStaged) and each.behind for each in plan.operations):
+                _obey(rank, "behind")
 
         def move_and_die(executor: Executor, work: MoveWork, memories: Any) -> None:
             move(executor, work, memories)

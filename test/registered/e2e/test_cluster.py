@@ -18,6 +18,7 @@ from devtools.rigs.cluster import two_nodes
 from devtools.rigs.load import ask_together, check_answers, random_prompts
 from devtools.rigs.network import two_hosts
 from devtools.rigs.ray_cluster import QUIET_RAY, two_ray_nodes
+from devtools.rigs.saboteur import SabotagedServer
 from devtools.rigs.server import Server, running, wait_until
 from launcher.placement.local_ranks import TOKEN_VARIABLE
 
@@ -208,6 +209,20 @@ class TestTwoLaunchers:
         cluster.server.process.terminate()
         assert (cluster.server.process.wait(60), cluster.follower.wait(60)) == (0, 0)
         assert not any(map(running, everyone)) and not folder.exists()
+
+
+@pytest.mark.soak
+def test_a_death_while_pages_leave_behind_a_prefill_changes_no_answer(hybrid, hosts, hybrid_oracle):
+    with two_nodes(hybrid, *FLAGS, hosts=hosts, make_server=SabotagedServer) as cluster:
+        server = cluster.server
+        for restarts, rank in enumerate([2, 0], 1):  # one of each host
+            server.order(rank, signal.SIGKILL, "behind")
+            first = server.generate(*random_prompts(("behind", rank), [400]), 12)
+            assert server.obeyed and server.metric("restarts_total") == restarts
+            second = server.generate(first.prompt + first.tokens, 12)
+            check_answers(hybrid_oracle, [first, second])
+            assert second.cached_tokens >= 400
+        assert server.metric("resume_refusals_total") == 0
 
 
 @pytest.mark.soak
