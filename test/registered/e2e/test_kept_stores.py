@@ -57,7 +57,7 @@ NESTED = "--pp 2 --tp 3 --flip-policy"  # its decode shares are not in rank orde
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("store_v1", ""),
+        pytest.param("store_v1", "", marks=pytest.mark.soak),
         ("store_v1", f"{NESTED} manual"),
         *(
             pytest.param(name, layout, marks=pytest.mark.soak)

@@ -63,7 +63,7 @@ def test_smollm_is_right_on_two_stages(smollm, smollm_oracle, text_prompts):
         *in_soak("--pp 2", "--pp 3", "--pp 2 --tp 2", "--tp 3"),
         "--pp 3 --tp 4",
         "--pp 3 --tp 2 --decode-pp 2",
-        "--pp 2 --pp-layer-partition 1,7",  # the first stage has no attention layer
+        *in_soak("--pp 2 --pp-layer-partition 1,7"),  # the first stage has no attention layer
     ],
 )
 def test_a_hybrid_whose_heads_divide_nothing_is_right_in_any_layout(layout, hybrid, hybrid_oracle):

@@ -1,5 +1,6 @@
 """A small few-shot evaluation whose prompts overlap in part, as a benchmark suite's do."""
 
+import pytest
 from transformers import PreTrainedTokenizerFast
 
 from devtools.rigs.load import ask_together, check_answers
@@ -22,6 +23,7 @@ QUESTIONS = [
 ]
 
 
+@pytest.mark.soak
 def test_overlapping_few_shot_prompts_are_right_with_small_chunks_and_flips(smollm_oracle):
     texts = [
         "Answer each question briefly.\n\n"

@@ -52,7 +52,12 @@ def through_a_fault(server, prompts, rank, number, moment):
 
 
 @pytest.mark.parametrize("rank", [0, 1], ids=["leader", "follower"])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+@pytest.mark.parametrize(
+    "number",
+    # The tests below kill each of the ranks too.
+    [pytest.param(signal.SIGKILL, marks=pytest.mark.soak), signal.SIGSTOP],
+    ids=["dies", "hangs"],
+)
 def test_when_a_rank_is_lost_health_fails_and_streams_go_on(server, hybrid_oracle, rank, number):
     prompts = random_prompts((rank, number), [3, 40, 150])
     check_answers(hybrid_oracle, through_a_fault(server, prompts, rank, number, "decode"))

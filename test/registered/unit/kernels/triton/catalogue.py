@@ -19,3 +19,5 @@ QUICK = (
 )
 CASES = QUICK | weight_cases.MATRIX | rounded_cases.MATRIX
 CASES |= finite_cases.EVERYWHERE | sampling_cases.LARGE | window_cases.LARGE
+# Sampling is in float32 whatever the model's dtype.
+IN_BFLOAT16 = {name for name in CASES if not name.startswith("sampling:")}

@@ -18,7 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from cases import attention, gdn, make_batch, moved
-from catalogue import CASES, QUICK
+from catalogue import CASES, IN_BFLOAT16, QUICK
 from races import reversed_programs, watched_memory
 from triton.runtime import interpreter
 from triton.runtime.build import compile_module_from_src
@@ -168,11 +168,12 @@ def hurry():
     checks that only its debug mode reads, and patching the language anew in every inner call."""
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
-    call = interpreter.InterpretedFunction.__call__
+    call, patched = interpreter.InterpretedFunction.__call__, set()
 
     def inner_call(function, *arguments, **options):
-        if function.fn.__module__.startswith("runtime."):
+        if (module := function.fn.__module__).startswith("runtime.") or module in patched:
             return function.rewrite()(*arguments, **options)
+        patched.add(module)  # what its first call patches stays so
         return call(function, *arguments, **options)
 
     interpreter.InterpretedFunction.__call__ = inner_call
@@ -191,7 +192,8 @@ def main(which, *words):
     checks = {check.__name__: check for check in others[which]}
     for name in QUICK if which == "quick" else CASES.keys() - QUICK.keys():
         checks[f"{name}, float32"] = partial(in_float32, name)
-        checks[f"{name}, bfloat16"] = partial(in_reverse, name, torch.bfloat16)
+        if name in IN_BFLOAT16:
+            checks[f"{name}, bfloat16"] = partial(in_reverse, name, torch.bfloat16)
     for name in CASES if which == "soak" else ():
         checks[f"{name}, float16"] = partial(in_reverse, name, torch.float16)
     outcomes = {}

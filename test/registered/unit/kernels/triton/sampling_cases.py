@@ -218,6 +218,8 @@ def edits(kernels, device, first, width, kinds):
     assert torch.equal(given.cpu(), logits) and not torch.equal(actual.cpu(), logits)
 
 
+on_three_ranks = partial(filtered, size=2177, edges=[77, 77], spread=3)
+
 CASES = {
     "rope": rope,
     "page tables": page_tables,
@@ -225,7 +227,10 @@ CASES = {
     "sampling: more pieces than one merge takes": many_pieces,
     "sampling: no token, and logits that are not finite": no_token,
     "sampling: noise": partial(noisy, size=2500, edges=[1003]),
-    "sampling: filters": partial(filtered, size=2177, edges=[77, 77], spread=3),
+    # A draw with top-p alone takes programs by the square of the ranks, slow in the interpreter.
+    "sampling: filters on one rank": partial(filtered, size=2177, edges=[], spread=3),
+    "sampling: top-p on three ranks": partial(on_three_ranks, samplings=FILTERS[:1]),
+    "sampling: top-k and min-p on three ranks": partial(on_three_ranks, samplings=FILTERS[1:5]),
     "sampling: filters among ties": partial(
         filtered, size=500, edges=[200], spread=2, spoil=with_ties, samplings=FILTERS[:3]
     ),
@@ -245,6 +250,7 @@ CASES = {
     "sampling: a mask alone": partial(edits, first=0, width=99, kinds=("allowed",)),
 }
 LARGE = {
+    "sampling: filters on three ranks": on_three_ranks,
     "sampling: greedy, 248,320 tokens": partial(greedy, size=248_320, edges=[100_001]),
     "sampling: noise, 248,320 tokens": partial(noisy, size=248_320, edges=[100_001]),
     "sampling: filters, 248,320 tokens": partial(

@@ -34,7 +34,7 @@ def test_float32_matches_the_reference_with_no_race_or_stray_access(check, case)
     check(f"{case}, float32")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [it for it in CASES if it.values[0] in catalogue.IN_BFLOAT16])
 def test_bfloat16_matches_the_reference_with_programs_in_reverse(check, case):
     check(f"{case}, bfloat16")
 
