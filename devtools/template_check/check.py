@@ -18,13 +18,13 @@ from runtime.api.chat.template import Message
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.chat.tool_prompt import with_tools_described
 from runtime.api.client.scheduler_client import SchedulerClient
-from runtime.api.detokenizer import ReplyDecoder
 from runtime.api.errors import ApiError
 from runtime.api.facts import ServerFacts
 from runtime.api.frontend import Frontend
 from runtime.api.protocols.anthropic.body import MessagesBody
 from runtime.api.protocols.openai.chat_body import ChatBody
 from runtime.api.protocols.responses.body import ResponsesBody
+from runtime.api.reply.detokenizer import ReplyDecoder
 from runtime.api.request import GenerationRequest
 
 _APIS: dict[str, tuple[Any, Any]] = {

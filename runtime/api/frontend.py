@@ -14,11 +14,11 @@ from runtime.api.facts import ServerFacts
 from runtime.api.fields import RID
 from runtime.api.generation import CallReply, Generation
 from runtime.api.grammar.check import GrammarChecker
+from runtime.api.job_thread import JobThread
 from runtime.api.recent import RecentBytes
+from runtime.api.reply.stops import SearchTurns, StopPatterns
 from runtime.api.request import MAX_CHOICES, ChatPrompt, GenerationRequest, Prompt, TextPrompt
 from runtime.api.sampling import SamplingDefaults, for_choice, sampling_for, server_defaults
-from runtime.api.stops import SearchTurns, StopPatterns
-from runtime.api.worker import JobThread
 from runtime.protocol.messages import SubmitRequest
 from runtime.protocol.plan import Sampling
 from runtime.protocol.token_table import ENTRY_BYTES

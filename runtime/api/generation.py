@@ -14,11 +14,11 @@ from runtime.api.chat.events import Event
 from runtime.api.chat.tokenizer import Tokenizer
 from runtime.api.client.inbox import Inbox
 from runtime.api.client.scheduler_client import SchedulerClient
-from runtime.api.detokenizer import ReplyDecoder
 from runtime.api.errors import ApiError
-from runtime.api.reply_text import ReplyText
+from runtime.api.reply.detokenizer import ReplyDecoder
+from runtime.api.reply.stops import SearchTurns, StopPatterns
+from runtime.api.reply.text import ReplyText
 from runtime.api.request import ChatPrompt, GenerationRequest
-from runtime.api.stops import SearchTurns, StopPatterns
 from runtime.protocol.messages import FinishReason
 from runtime.protocol.token_table import TokenTable
 

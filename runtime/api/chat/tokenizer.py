@@ -13,7 +13,7 @@ from runtime.api.chat.template import TAGS, ChatTemplate, Message
 from runtime.api.chat.tool_habits import ToolHabits
 from runtime.api.chat.turns import TurnRules
 from runtime.api.errors import ApiError
-from runtime.api.worker import stop_if_abandoned
+from runtime.api.job_thread import stop_if_abandoned
 from runtime.errors import BootError
 from runtime.tokenizer_export import ExportedTokenizer, export_tokenizer
 from runtime.tokenizer_export.spelling import byte_level, fallback_byte

@@ -6,7 +6,7 @@ from starlette.types import Send
 
 from runtime.api.budget import BudgetClaim
 from runtime.api.errors import ApiError
-from runtime.api.worker import JobThread
+from runtime.api.job_thread import JobThread
 
 INLINE_BYTES = 32 << 10  # a millisecond or two of encoding; more goes to the encoder's thread
 

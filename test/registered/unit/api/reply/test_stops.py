@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime.api.detokenizer import IncrementalDetokenizer
 from runtime.api.errors import ApiError
-from runtime.api.stops import MAX_MATCH_LENGTH, StopMatcher, StopPatterns
+from runtime.api.reply.detokenizer import IncrementalDetokenizer
+from runtime.api.reply.stops import MAX_MATCH_LENGTH, StopMatcher, StopPatterns
 from runtime.protocol.messages import RequestOutput
 from runtime.protocol.plan import Sample
 

@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from devtools.models.chat_templates import byte_backend
 from runtime.api.chat.tokenizer import Tokenizer
-from runtime.api.detokenizer import ReplyDecoder
+from runtime.api.reply.detokenizer import ReplyDecoder
 
 BYTES = [f"<0x{byte:02X}>" for byte in "\n é🙂".encode()]
 PIECES = ["<unk>", "▁", "▁▁", "▁Hi", "▁there", "s", ".", "▁é", *BYTES]

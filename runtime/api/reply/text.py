@@ -1,8 +1,8 @@
 """From a choice's text to what its client gets: parsed if it is a chat, and cut at a stop."""
 
 from runtime.api.chat.events import CallEnd, Event, Text, joined
+from runtime.api.reply.stops import StopMatcher, StopPatterns
 from runtime.api.request import GenerationRequest
-from runtime.api.stops import StopMatcher, StopPatterns
 
 _PARSE_BYTES = 4096  # at a time, unless every token may end the reply
 _WHOLE_CALL = CallEnd(whole=True)
