@@ -15,10 +15,10 @@ _SHORT_NOT_FINITE = 0x7C00, 0x7E00, 0x7F80, 0x7FC0, 0x7FFF
 _HUGE = 0x5F800000  # 2**64 as float32
 # Read as float32, about a third of int8 levels are huge, and they end at a whole number of words.
 _MIN_HUGE_SHARE, _LEVEL_WORDS = 0.02, 8
-# Without the sign, these bytes are 320 to 416 in fp8, just short of where it saturates, and rare.
-# In wider floats and in int8 levels, at least one in 64 of the bytes that are not zero is one.
-_FP8_TOP = slice(0x7A, 0x7E)
-_MAX_FP8_TOP_SHARE, _MIN_FP8_SAMPLE = 1 / 256, 2048
+# Without the sign, these bytes are fp8's least values and nearly its greatest, and one group is
+# rare. In wider floats and in int8 levels, each group is at least 1/64 of the bytes that are not 0.
+_FP8_ENDS = slice(0x01, 0x05), slice(0x7A, 0x7E)
+_MAX_FP8_END_SHARE, _MIN_FP8_SAMPLE = 1 / 256, 2048
 
 
 def all_finite(cells: Cells, shape: PoolShape) -> bool:
@@ -58,11 +58,12 @@ def seems_finite(cells: Cells) -> bool:
 
 
 def _is_fp8_with_nan(cells: Cells) -> bool:
-    """fp8's NaN is a common byte in other formats, where the bytes next to it are common too."""
+    """fp8's NaN is a common byte in other formats, so the other bytes must tell the format."""
     counts = np.bincount((cells & 0x7F).ravel(), minlength=0x80)
     sample = int(counts[1:].sum())
     if sample < _MIN_FP8_SAMPLE or not counts[_INFINITY["float8_e4m3fn"]]:
         return False
     # Subnormal float16 has few large bytes as well, but its high bytes are all but zero.
     in_both_halves = np.count_nonzero(cells[:, 1::2] & 0x7F) > sample / 3
-    return bool(in_both_halves and counts[_FP8_TOP].sum() < _MAX_FP8_TOP_SHARE * sample)
+    rarer_end = min(counts[end].sum() for end in _FP8_ENDS)
+    return bool(in_both_halves and rarer_end < _MAX_FP8_END_SHARE * sample)

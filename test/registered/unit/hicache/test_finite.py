@@ -97,7 +97,7 @@ def test_a_server_takes_the_greatest_finite_values(dtype):
 def test_rows_of_nan_are_reported_in_fp8_that_is_calibrated_to_its_range(nan, rows):
     torch.manual_seed(0)
     pool, components = page(FP8, 16, 128)
-    parts = [(90 * torch.randn(CELLS, 16, 128)).clamp(-448, 448) for _ in components]
+    parts = [(150 * torch.randn(CELLS, 16, 128)).clamp(-448, 448) for _ in components]
     parts = [part.to(TORCH_DTYPES[FP8]).view(torch.uint8) for part in parts]
     assert judged(pool, components, parts) == (True, EntryCondition.SOUND)
     for part in parts:
