@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -142,13 +142,19 @@ class Server:
     ) -> Generator[Answer, None, None]:
         """Like `generate`, with the answer so far at each event."""
         body |= _body(prompt, count, sampling) | {"stream": True}
-        with self.http.stream("POST", "/generate", json=body) as response:
+        with closing(self.events("/generate", body)) as events:
+            for event in events:
+                yield _answer(prompt, event)
+
+    def events(self, route: str, body: dict[str, Any]) -> Generator[Any, None, None]:
+        """The JSON events of a streamed reply, none of which may be an error."""
+        with self.http.stream("POST", route, json=body) as response:
             assert response.status_code == 200, response.read()
             for line in response.iter_lines():
                 if line.startswith("data: {"):
                     event = json.loads(line.removeprefix("data: "))
-                    assert "error" not in event, event
-                    yield _answer(prompt, event)
+                    assert "error" not in event and event.get("type") != "error", event
+                    yield event
 
     def health(self) -> int:
         return self.http.get("/health").status_code

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -48,14 +49,10 @@ class ChatApi(ABC):
             self._read_whole(reply, server.post(self.route, **body))
             yield reply
             return
-        with server.http.stream("POST", self.route, json=body) as response:
-            assert response.status_code == 200, response.read()
-            for line in response.iter_lines():
-                if line.startswith("data: {"):
-                    event = json.loads(line.removeprefix("data: "))
-                    assert "error" not in event and event.get("type") != "error", event
-                    self._read_event(reply, event)
-                    yield reply
+        with closing(server.events(self.route, body)) as events:
+            for event in events:
+                self._read_event(reply, event)
+                yield reply
 
     @abstractmethod
     def _body(self, history: list[Json], choice: ToolChoice) -> Json: ...

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from devtools.models.chat_templates import END, TEMPLATES, backend_for, byte_backend
+from devtools.models.random_reply import random_reply
 from runtime.api.chat.dialect import ChatDialect
 from runtime.api.chat.events import Arguments, CallEnd, CallStart, Text, joined
 from runtime.api.chat.reply_grammar import ReplyGrammar
@@ -97,18 +98,9 @@ class Offer:
 
     def random_reply(self, phrases):
         """A reply that a model without any sense could write under the grammar."""
-        matcher, tokens, rng = self.matcher(), [], self.rng
         steps = [self.family.tokenizer.encode(each, 1 << 20) for each in phrases]
-        while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.2)):
-            step = rng.choice(steps)
-            if matcher.validate_tokens(step) < len(step):
-                mask = matcher.compute_logit_bias()[: self.family.vocabulary.eos_token]
-                if not (allowed := [token for token, bias in enumerate(mask) if bias]):
-                    break
-                step = [rng.choice(allowed)]
-            assert matcher.consume_tokens(step)
-            tokens += step
-        assert matcher.is_accepting(), matcher.get_error()
+        end = self.family.vocabulary.eos_token
+        tokens = random_reply(self.matcher(), steps, end, self.rng, stop=0.2)
         return self.family.tokenizer.decode(tokens, False)
 
 

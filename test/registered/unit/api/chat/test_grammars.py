@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
+from devtools.models.random_reply import random_reply
 from runtime.api.body import parse
 from runtime.api.chat.events import Arguments, CallEnd, CallStart, Text
 from runtime.api.protocols.openai.chat_body import ChatBody
@@ -65,18 +66,9 @@ class Asked:
 
     def random_reply(self, rng):
         """The events of a reply that a model without any sense could write."""
-        matcher, tokens = new_matcher(self.grammar, self.model.vocabulary), []
-        phrases = [self.model.encode(each) for each in PHRASES]
-        while not (matcher.is_accepting() and (matcher.is_stopped() or rng.random() < 0.1)):
-            step = rng.choice(phrases)
-            if rng.random() < 0.3 or matcher.validate_tokens(step) < len(step):
-                mask = matcher.compute_logit_bias()[: self.model.vocabulary.eos_token]
-                if not (allowed := [token for token, bias in enumerate(mask) if bias]):
-                    break
-                step = [rng.choice(allowed)]
-            assert matcher.consume_tokens(step)
-            tokens += step
-        assert matcher.is_accepting(), matcher.get_error()
+        matcher = new_matcher(self.grammar, self.model.vocabulary)
+        phrases, end = [*map(self.model.encode, PHRASES)], self.model.vocabulary.eos_token
+        tokens = random_reply(matcher, phrases, end, rng, stop=0.1, stray=0.3)
         text = self.model.tokenizer.decode(tokens, False)
         return self.request.new_parser().finish(text, cut=False)
 
