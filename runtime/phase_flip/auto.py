@@ -6,6 +6,7 @@ The cheapest is followed, unless the other layout is due for a trial.
 """
 
 from itertools import product
+from math import exp
 
 from runtime.phase_flip.policy_types import FlipDecision, NextTurn, PolicyInput, caught_up
 from runtime.phase_flip.pricing import Option, WorkPrices
@@ -68,11 +69,15 @@ def auto(state: PolicyInput) -> FlipDecision:
 
 
 def next_layouts(expected: NextTurn) -> tuple[Phase, Phase]:
-    """Return the layouts in which a next turn would prefill and decode."""
+    """Return the layout in which a next turn would prefill, and one in which it may decode. That
+    is the other one if there is any doubt, since without twins even a trial there would be dear."""
     assert expected.costs is not None
     prices = TurnPrices(expected.costs, expected.turn, expected.margin)
     pairs = ((prefill, decode) for prefill in prices.prefill for decode in prices.decode)
-    return min(pairs, key=lambda pair: prices.seconds(expected.phase, *pair))
+    prefill, decode = min(pairs, key=lambda pair: prices.seconds(expected.phase, *pair))
+    other = other_phase(prefill)
+    hoped = prices.decode[other] * exp(-expected.doubt) + prices.handover[prefill]
+    return prefill, other if hoped < prices.decode[prefill] else decode
 
 
 def _follow(
@@ -86,6 +91,8 @@ def _follow(
         if phase == state.phase and state.steps and prices.stall_is_due():
             return FlipDecision(option.decode, f"decode_stalled {numbers}", False, True)
     decode = option.decode == phase
+    if state.decodes and decode and prices.need_token_first(phase):
+        return FlipDecision(state.phase, f"decode_catching_up {numbers}", False, True)
     prefill = not (decode and _streams_first(prices, phase))
     chunk = prices.chunk_limits[phase]
     if on_trial:

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
-from math import hypot, log, sqrt
-from typing import get_args
+from math import hypot, inf, log, sqrt
+from typing import NamedTuple, get_args
 
 from runtime.phase_flip.costs import (
     CHUNK_UNIT,
@@ -21,6 +21,7 @@ from runtime.protocol.plan import Phase
 # By how much, as a logarithm, each cause may have misled the probe. A step that is slower than
 # predicted mostly means a busy machine, which would slow the other layout too.
 _MACHINE, _LAYOUT, _LINK, _REGIME, _POINT, _TERM = 0.4, 0.15, 0.4, 0.15, 0.08, 0.4
+_KERNELS = 0.3  # for a lone token or for many, in both layouts alike
 # Time is counted in lone decode steps, so that the same rates suit a CPU and a GPU.
 _MACHINE_DRIFT = 0.015  # in one step
 _MEMORY_STEPS = 20_000  # after which little is left of what was known of the other causes
@@ -30,9 +31,20 @@ _NOISE, _MIN_NOISE, _MAX_NOISE, _NOISE_RATE = 0.12, 0.03, 0.4, 0.03  # of one st
 _MOVE_NOISE = 0.15
 MIN_MOVE_BYTES = 256 << 10  # a smaller move measures latency, not the link
 _FASTER = 1.5  # no hiccup makes a move this much quicker, so one such shows that the link changed
+_LINK_SHARE = 0.005  # of the time worked, at most, goes into timing the link
+_LINK_SHIFT = 0.2  # of a tensor group's steps, as a logarithm, that casts doubt on the link
 _FLIP_RATE, _BALANCE_RATE, _DRAFT_RATE = 0.3, 0.1, 0.02  # of running means
 _SETTLED_STEPS, _STRIDE = 8, 4  # in a longer run of decodes, only every fourth step is studied
 _TERMS = 3  # that follow a curve's points: rows, reads and pairs
+
+
+class _KnownLink(NamedTuple):
+    """The estimates as they were when a timed move last agreed with them."""
+
+    values: list[float]
+    shares: dict[int, float]  # of each value, that follow the link's speed
+    levels: dict[tuple[Phase, WorkKind], float]
+    ran: set[Phase]  # since then
 
 
 class CostModel:
@@ -69,9 +81,9 @@ class CostModel:
         self._outliers: dict[object, list[float]] = defaultdict(list)  # signed lengths, in a row
         self._run: tuple[object, int] = None, 0  # of like steps
         self._unstudied = 0.0  # seconds
-        self.link_age = 0.0  # the seconds worked since a move was last timed
         self._costs: Costs | None = seed
         self._doubts: dict[WorkKind, float] = {}
+        self._settle_link()
 
     @property
     def phases(self) -> Collection[Phase]:
@@ -104,11 +116,20 @@ class CostModel:
         shift = self._level(phase, kind) - level
         return Evidence(self._worked[kind] - worked, hypot(self._doubts[kind], shift))
 
+    def link_budget(self, phase: Phase) -> float:
+        """Return the seconds that it is worth now to time a move. A pipeline's steps would never
+        show that the link has changed, and a group's do not tell that from a busy machine."""
+        levels = self._link.levels.items()
+        shift = max(abs(self._level(*each) - level) for each, level in levels if each[0] == phase)
+        due = self._seed.layouts[phase].stages > 1 or shift > _LINK_SHIFT or self._link_age == inf
+        return _LINK_SHARE * self._link_age if due else 0.0
+
     def wants_step(self, phase: Phase, kind: WorkKind, tokens: int, seconds: float) -> bool:
         """Count a step of about these seconds, and say whether to pass it to `observe_step`."""
         self._worked[kind] += seconds
         self._unstudied += seconds
-        self.link_age += seconds
+        self._link_age += seconds
+        self._link.ran.add(phase)
         self._seen[phase, kind] = self._worked[kind], self._level(phase, kind)
         like = phase, kind, tokens
         self._run = like, self._run[1] + 1 if self._run[0] == like else 0
@@ -160,18 +181,56 @@ class CostModel:
             self._costs = None
 
     def observe_link(self, size: int, seconds: float) -> None:
-        """Learn from a move that was made to be timed. One that took longer than predicted counts
-        only if it lasted half a step, as a short one may have been all overhead."""
-        self.link_age = 0.0
-        if seconds > self._unit / 2 or seconds < size * self._estimator.values[0]:
-            self._learn_rate(size, seconds)
+        """Learn from a move that was made to be timed. It is short, so its time only bounds the
+        link's: up to half of it may be overhead, and all of it if it is under a quarter step."""
+        predicted = size * self._estimator.values[0]
+        least = max(seconds / 2, seconds - self._unit / 2) if seconds > self._unit / 4 else 0.0
+        if not least <= predicted <= seconds:
+            self._learn_rate(size, seconds if seconds < predicted else least)
+        elif seconds < _FASTER * predicted:
+            self._settle_link()
+        else:
+            self._link_age = 0.0
 
     def _learn_rate(self, size: int, seconds: float) -> None:
-        self.link_age, estimator = 0.0, self._estimator
+        estimator, levels = self._estimator, self._levels()
         if 0 < _FASTER * seconds < (predicted := size * estimator.values[0]):
             change = log(predicted / seconds), self._linked(self.costs())
             estimator.drift(covariance(len(estimator.values), [change]))
         self._learn("move", {0: size}, seconds, _MOVE_NOISE, _CHANGE_STEPS)
+        known, rate = self._link.values, estimator.values[0]
+        if known[0] and abs(log(rate / known[0])) > _LINK_SHIFT:
+            self._follow_link(rate / known[0])
+            for each, level in self._levels().items() if rate > known[0] else ():
+                worked, seen = self._seen[each]  # a slower link gives the other layout no hope
+                self._seen[each] = worked, seen + level - levels[each]
+        if seconds > _FASTER * size * rate > 0:
+            self._link_age = inf  # it is only partly believed, so it is timed again at once
+        else:
+            self._settle_link()
+
+    def _follow_link(self, change: float) -> None:
+        """Predict anew, from before the link changed, the layouts that have not run since. What
+        the other one's steps seemed to say of the machine was the link's doing."""
+        known = self._link
+        for phase in self._parts.keys() - known.ran:
+            for at in self._parts[phase]:
+                share = known.shares.get(at, 0.0)
+                self._estimator.values[at] = known.values[at] * (1 + share * (change - 1))
+        self._level_curves()
+
+    def _settle_link(self) -> None:
+        values, shares = self._estimator.values.copy(), self._linked(self.costs())
+        self._link, self._link_age = _KnownLink(values, shares, self._levels(), set()), 0.0
+
+    def _levels(self) -> dict[tuple[Phase, WorkKind], float]:
+        return {each: self._level(*each) for each in self._seen}
+
+    def _level_curves(self) -> None:
+        """A curve never falls."""
+        for parts in self._parts.values():
+            points = slice(parts.start, parts.stop - _TERMS)
+            self._estimator.values[points] = accumulate(self._estimator.values[points], max)
 
     def _learn(
         self, source: object, amounts: dict[int, float], seconds: float, noise: float, steps: float
@@ -187,9 +246,7 @@ class CostModel:
             self._prior = covariance(len(estimator.values), self._causes(self.costs()))
             estimator.forget(0.5, self._prior)
             estimator.observe(amounts, seconds, noise)
-        for parts in self._parts.values():  # a curve never falls
-            points = slice(parts.start, parts.stop - _TERMS)
-            estimator.values[points] = accumulate(estimator.values[points], max)
+        self._level_curves()
         self._costs = None
         self._doubts.clear()
         return error
@@ -197,6 +254,12 @@ class CostModel:
     def _causes(self, costs: Costs) -> Iterator[Cause]:
         everything = [at for parts in self._parts.values() for at in parts]
         yield _MACHINE, _ones(everything)
+        # Both layouts run the same kernels, so an error in one kind of work is partly the other's.
+        layouts = self._parts.values()
+        yield _KERNELS, _ones([parts[0] for parts in layouts])
+        yield _KERNELS, _ones([at for parts in layouts for at in parts[1:-_TERMS]])
+        for term in range(-_TERMS, 0):
+            yield _TERM, _ones([parts[term] for parts in layouts])
         for parts in self._parts.values():
             yield _LAYOUT, _ones(parts)
             first, *rest = parts[:-_TERMS]

@@ -20,7 +20,7 @@ def covariance(size: int, causes: Iterable[Cause]) -> np.ndarray:
 
 
 class Estimator:
-    """A Kalman filter over the quantities' logarithms.
+    """A Kalman filter over the logarithms of quantities such as a cost model's times.
 
     An error goes to the quantities that are least certain, and to those that share a cause with
     them. So what has not been measured for long is learned in a few steps.

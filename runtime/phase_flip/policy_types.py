@@ -41,6 +41,7 @@ class NextTurn(NamedTuple):
     phase: Phase  # in which the request ended
     costs: Costs | None = None  # if the policy weighs them
     margin: float = 0.0
+    doubt: float = 0.0  # of the decode in the other layout; see `Evidence`
 
 
 class PolicyInput(NamedTuple):

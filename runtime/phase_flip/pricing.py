@@ -64,6 +64,11 @@ class WorkPrices:
         decoding = there.round_seconds(state.decodes, work.stream_context)
         return state.stall + self._in_flight_seconds() + chunk + moving + decoding > self._bound
 
+    def need_token_first(self, decode: Phase) -> bool:
+        """Whether the streams can move within the stall limit only straight after a token."""
+        soonest, fresh = self._waits_before_moving(decode)
+        return soonest > max(fresh, self._bound - self._moving_seconds(decode))
+
     def _interruption_seconds(self, prefill: Phase) -> float:
         """Predict the loss of a prefill that drains each time the streams need the other layout."""
         if self._streams < 2:
@@ -93,18 +98,13 @@ class WorkPrices:
     def _longest_wait(self, prefill: Phase, decode: Phase) -> float:
         """Predict a stream's longest wait for flips and moves, which cannot be cut into chunks."""
         state, work, costs, waits = self.state, self.work, self.work.costs, [0.0]
-        per_byte, flip = costs.seconds_per_byte, costs.flip_seconds
-        streams = work.stream_bytes[other_phase(decode)] * per_byte
+        flip, streams = costs.flip_seconds, work.stream_bytes[other_phase(decode)]
         if not (work.prefills or streams or decode != state.phase):
             return 0.0
         decoding = costs.layouts[decode].round_seconds(max(1, state.decodes), work.stream_context)
         chunk = costs.layouts[prefill].latency(self.chunks[prefill], work.prompt_context)
         if state.decodes and (streams or decode != state.phase):
-            # Each micro-batch of streams waits for an empty pipeline before its move.
-            steps = costs.layouts[decode].stages * decoding
-            there = flip if decode != state.phase else 0.0
-            draining = self._in_flight_seconds() + self.bubble_seconds()
-            waits.append(state.stall + draining + there + streams + steps)
+            waits.append(min(self._waits_before_moving(decode)) + self._moving_seconds(decode))
         if work.prefills and state.decodes:
             gathering = self._gathering_seconds(prefill)
             flips = 2 * flip if decode == state.phase != prefill else 0.0
@@ -114,6 +114,24 @@ class WorkPrices:
             others = chunk if work.prefills > 1 else 0.0
             waits.append(others + flip + self._handover_seconds(prefill) / work.prefills + decoding)
         return max(waits)
+
+    def _waits_before_moving(self, decode: Phase) -> tuple[float, float]:
+        """Predict a stream's wait until its move begins: if that is as soon as possible, and if the
+        streams first have the running layout to themselves, where they lie."""
+        state, work = self.state, self.work
+        soonest = state.stall + self._in_flight_seconds() + self.bubble_seconds()
+        if decode == state.phase or work.stream_bytes[decode]:
+            return soonest, inf
+        here = work.costs.layouts[state.phase]
+        return soonest, (here.stages + 1) * here.round_seconds(state.decodes, work.stream_context)
+
+    def _moving_seconds(self, decode: Phase) -> float:
+        """Predict the time from the start of the streams' move to the last one's next token."""
+        work, costs, each = self.work, self.work.costs, self.work.costs.layouts[decode]
+        # Each micro-batch of streams waits for an empty pipeline before its move.
+        steps = each.stages * each.round_seconds(self.state.decodes, work.stream_context)
+        flip = costs.flip_seconds if decode != self.state.phase else 0.0
+        return flip + work.stream_bytes[other_phase(decode)] * costs.seconds_per_byte + steps
 
     def _gathering_seconds(self, phase: Phase) -> float:
         """Predict the move of the average prompt's hit into a layout."""

@@ -96,7 +96,7 @@ class Forecaster(LeaderComponent):
             prompt_context=mean_context(spans),
             stream_context=lengths / max(1, len(decodes) + len(prefills)),
             state_bytes=self._slot_bytes,
-            outlook=self.history.outlook.losses,
+            outlook=self.history.losses(),
             margin=self.model.margin,
             evidence=self.model.evidence,
         )
@@ -148,14 +148,7 @@ class Forecaster(LeaderComponent):
         return pages * self._page_bytes + (self._slot_bytes if tokens else 0)
 
     def _expected_tokens(self, attempts: Iterable[Attempt]) -> float:
-        """Sum the tokens still to decode. The prefill gives the first."""
-        total, left = 0.0, self.history.replies.left
-        for attempt in attempts:
-            submit = attempt.request.submit
-            given = max(1, len(attempt.request.chain.tokens) - len(submit.prompt))
-            limit = submit.max_new_tokens
-            total += left(given, limit) if submit.stop_tokens else limit - given
-        return total
+        return sum(self.history.replies.expected(each.request) for each in attempts)
 
 
 def _repeated_pages(attempts: Iterable[Attempt]) -> int:

@@ -1,20 +1,25 @@
 """What the requests so far say about those to come."""
 
-from bisect import bisect_right
-from collections import deque
+from bisect import bisect_left, bisect_right
+from collections import Counter, deque
+from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate
 from math import inf
 from statistics import median
 from typing import NamedTuple
 
+from runtime.mem_cache.allocator import Block
 from runtime.phase_flip.cost_model import CostModel
 from runtime.phase_flip.turns import Outlook, Turn, TurnPrices
+from runtime.protocol.plan import Phase, other_phase
 from runtime.scheduler.component import LeaderComponent
-from runtime.scheduler.request import Attempt
+from runtime.scheduler.request import Attempt, Request
 
 _REPLIES, _PAUSES = 32, 7  # the most that are remembered
 _FIRST_GUESS = 256  # tokens of a reply
+_FORESEEN = 16  # the most running requests that count among the turns to come
 
 
 class ReplyLengths:
@@ -40,6 +45,12 @@ class ReplyLengths:
         total = guess + sums[last] - sums[first] + (len(lengths) - last) * limit
         return max(0.0, total / (1 + len(lengths) - first) - given)
 
+    def expected(self, request: Request) -> float:
+        """Return the tokens that a request has still to decode. Its prefill gives the first."""
+        submit = request.submit
+        given, limit = max(1, len(request.chain.tokens) - len(submit.prompt)), submit.max_new_tokens
+        return self.left(given, limit) if submit.stop_tokens else limit - given
+
 
 class _Running(NamedTuple):
     """What was known of an attempt when it was admitted."""
@@ -60,7 +71,9 @@ class TurnHistory(LeaderComponent):
     model: CostModel
 
     def __post_init__(self) -> None:
-        self.replies, self.outlook = ReplyLengths(), Outlook()
+        self.replies, self._outlook = ReplyLengths(), Outlook()
+        self._expected: tuple[TurnPrices, float] | None = None  # of the latest to be admitted
+        self._losses: dict[Phase, float] | None = None
         crossing = self.cache_manager.moves.crossing_bytes
         self._page_bytes, self._slot_bytes = crossing["kv"], crossing.get("state", 0)
         self._running: dict[int, _Running] = {}  # by sequence
@@ -75,6 +88,21 @@ class TurnHistory(LeaderComponent):
         """The seconds for which the server is usually idle between a client's turns."""
         return median(self._pauses) if self._pauses else inf
 
+    def losses(self) -> dict[Phase, float]:
+        """Return what later requests lose by finding the server in each layout. A crowd's requests
+        count before they end, since each that joins it makes a change of sides dearer."""
+        if self._losses is None:
+            outlook = copy(self._outlook)
+            if self._expected and len(self._running) > 1:
+                for _ in range(min(len(self._running), _FORESEEN)):
+                    outlook.add(*self._expected)
+            resting, rate = self._resting_bytes(), self.model.costs().seconds_per_byte
+            self._losses = {
+                phase: loss + resting[other_phase(phase)] * rate
+                for phase, loss in outlook.losses.items()
+            }
+        return self._losses
+
     def tick(self, now: float, paused: bool) -> None:
         """Take in the requests that have ended. Nothing moves while an operator has `paused` the
         server, so that time is no client's pause."""
@@ -86,8 +114,10 @@ class TurnHistory(LeaderComponent):
             for each in [it for it in self._running.values() if it.attempt.released]:
                 del self._running[each.attempt.sequence]
                 self._end(each)
+                self._losses = None
 
     def note_admissions(self) -> None:
+        latest = None
         for attempt in self.requests.prefilling:
             if attempt.sequence in self._running:
                 continue
@@ -97,13 +127,16 @@ class TurnHistory(LeaderComponent):
                 self._pauses.append(self._idle_seconds)
             if first and self._crowd == 1:  # to change sides, no other stream would have to move
                 if not continues:
-                    self.outlook.limit(self._lone_switch_seconds)
+                    self._outlook.limit(self._lone_switch_seconds)
                 elif self._pause_hides_return(attempt):
-                    self.outlook.limit(0.0)
-            self._running[attempt.sequence] = _Running(
+                    self._outlook.limit(0.0)
+            self._running[attempt.sequence] = latest = _Running(
                 attempt, continues, self._idle_seconds, first, self._decode_steps, self._streams
             )
-            self._idle_seconds = 0.0
+            self._idle_seconds, self._losses = 0.0, None
+        if latest and (streams := len(self._running)) > 1:
+            reply = self.replies.expected(latest.attempt.request)
+            self._expected = self._priced(latest, round(reply), streams)
 
     def count_decode_step(self) -> None:
         self._decode_steps += 1
@@ -129,7 +162,7 @@ class TurnHistory(LeaderComponent):
 
     def _pause_hides_return(self, attempt: Attempt) -> bool:
         """Whether the pause before a turn was long enough to move its hit to either layout."""
-        single = sum([page.twin is None for page in attempt.hit.pages]) * self._page_bytes
+        single = self._single_bytes(attempt.hit.pages)
         return self._idle_seconds >= self.model.costs().move_seconds(self._slot_bytes + single)
 
     def _end(self, ended: _Running) -> None:
@@ -140,19 +173,48 @@ class TurnHistory(LeaderComponent):
         reply = len(request.chain.tokens) - len(submit.prompt)
         if submit.stop_tokens:
             self.replies.add(reply, cut_off=request.finish == "length")
-        prompt = max(1, attempt.reply_start - attempt.start)
-        turn = self.turn(prompt, reply - 1, attempt.start, ended.pause)
         steps = self._decode_steps - ended.decode_steps
         streams = max(1.0, (self._streams - ended.streams) / max(1, steps))
         if ended.first:
             self._crowd = max(2.0, streams) if self._running or streams >= 2 else 1.0
-        turn = turn._replace(streams=streams, return_bytes=turn.return_bytes * ended.continues)
+        self._outlook.add(*self._priced(ended, reply - 1, streams))
+        moving = self._slot_bytes + self._single_bytes(attempt.pages)
+        self._lone_switch_seconds = self.model.costs().move_seconds(moving)
+
+    def _priced(self, running: _Running, reply: int, streams: float) -> tuple[TurnPrices, float]:
+        """Price a request as a turn, and the further moves with which it would change sides."""
+        attempt, continues = running.attempt, running.continues
+        prompt = max(1, attempt.reply_start - attempt.start)
+        turn = self.turn(prompt, reply, attempt.start, running.pause)
+        turn = turn._replace(streams=streams, return_bytes=turn.return_bytes * continues)
         # To change sides for good, each other stream moves whatever it has in one layout only.
         # So does the context of a client that is between turns, unless its pause hides that.
-        single = sum([page.twin is None for page in attempt.pages]) * self._page_bytes
-        own = max(0.0, single - turn.handover_bytes - turn.return_bytes) * ended.continues
+        single = self._single_bytes(attempt.pages)
+        own = max(0.0, single - turn.handover_bytes - turn.return_bytes) * continues
         costs, others = self.model.costs(), (streams - 1) * (single + self._slot_bytes)
         settling = max(0.0, own * costs.seconds_per_byte - turn.pause)
-        settling += others * costs.seconds_per_byte
-        self.outlook.add(TurnPrices(costs, turn, self.model.margin), settling)
-        self._lone_switch_seconds = costs.move_seconds(self._slot_bytes + single)
+        settling += (others + sum(self._resting_bytes().values())) * costs.seconds_per_byte
+        return TurnPrices(costs, turn, self.model.margin), settling
+
+    def _resting_bytes(self) -> Counter[Phase | None]:
+        """Count what a crowd's sessions between turns have in one layout only. The server will not
+        be idle to move it."""
+        found = Counter[Phase | None]()
+        for session in self.requests.sessions.resting() if self._crowd > 1 else ():
+            blocks = session.lease.blocks  # its anchors and then its pages, each from the latest
+            first = bisect_left(blocks, True, key=lambda it: it.pool == "kv")
+            pages = bisect_left(blocks, True, first, key=_is_not_its_own) - first
+            if first and not _is_not_its_own(blocks[0]):
+                found[blocks[0].layout] += self._slot_bytes
+            if pages:
+                found[blocks[first].layout] += pages * self._page_bytes
+        return found
+
+    def _single_bytes(self, pages: Iterable[Block]) -> int:
+        """Count the crossing bytes of those that have no twin."""
+        return sum([page.twin is None for page in pages]) * self._page_bytes
+
+
+def _is_not_its_own(block: Block) -> bool:
+    """Whether a session's block would not have to move for that session's sake."""
+    return block.twin is not None or block.users > 0 or block.sessions > 1

@@ -22,7 +22,6 @@ _PIECES_PER_STAGING = 16
 # Behind a prefill, pages leave at most this many times as fast as it fills them, so that a long hit
 # catches up and the activations still get through.
 _CATCH_UP = 2
-_LINK_SHARE = 0.005  # of a pipeline's time, at most, goes into timing the link
 
 
 @dataclass
@@ -62,18 +61,16 @@ class AheadMover(LeaderComponent):
     def link_sample(
         self, controller: FlipController, in_flight: Sequence[InFlightStep]
     ) -> list[Contents]:
-        """Pick pages to time the link by, if that is due. A pipeline's steps would never show that
-        it has become faster, and so has the other layout."""
+        """Pick pages to time the link by, if that is due."""
         phase, size, each_page = controller.phase, self.settings.page_size, self._crossing["kv"]
-        busy = controller.parked or self._moves.staged or self.outbox.plan.moved
-        if busy or not (self.forecaster and each_page and self.settings.layouts[phase].pp > 1):
+        if controller.parked or self.outbox.plan.moved or not (self.forecaster and each_page):
             return []
         model = self.forecaster.model
         costs, rate = model.costs().layouts[phase], model.costs().seconds_per_byte
         least = ceil(MIN_MOVE_BYTES / each_page)
         seconds = max(costs.slowest(1), least * each_page * rate)
         draining = costs.bubble_seconds(in_flight[-1].plan.tokens) if in_flight else 0.0
-        if not rate or seconds + draining > _LINK_SHARE * model.link_age:
+        if not rate or seconds + draining > model.link_budget(phase):
             return []
         limit = min(self._moves.batch["kv"], ceil(seconds / rate / each_page))
         found: dict[Block, Contents] = {}
@@ -86,6 +83,9 @@ class AheadMover(LeaderComponent):
 
     def time_link(self, pages: list[Contents], phase: Phase) -> None:
         """Send these to the other layout, in a plan that finds the pipeline empty."""
+        if (staged := self._moves.staged) is not None and staged.sent == staged.pieces:
+            self._moves.land()  # it may still be under way, so the link is timed in the next plan
+            return
         self._moves.stage(pages, other_phase(phase), 1, "twins")
         self._moves.send(1, "ahead")
         self._moves.land()
@@ -169,4 +169,5 @@ class AheadMover(LeaderComponent):
             return NextTurn(Turn(*sizes, chunk, handover_bytes=0), turn.phase)
         history, model = self.forecaster.history, self.forecaster.model
         expected = history.turn(*sizes, history.pause)
-        return NextTurn(expected, turn.phase, model.costs(), model.margin)
+        doubt = model.evidence(other_phase(turn.phase), "decode").doubt
+        return NextTurn(expected, turn.phase, model.costs(), model.margin, doubt)

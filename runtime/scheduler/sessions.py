@@ -117,6 +117,10 @@ class SessionTracker:
             if session.priority >= priority and (session.turn is not None or soon):
                 yield session
 
+    def resting(self) -> Iterator[Session]:
+        """Yield the sessions that are between turns, and not overdue."""
+        return (session for session in self._between if self._now < session.overdue_at)
+
     def _join(self, request: Request) -> None:
         if (key := self._find(request)) is None:
             return

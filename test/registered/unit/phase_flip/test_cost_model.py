@@ -93,8 +93,16 @@ def test_a_surprise_that_is_only_partly_believed_leaves_the_doubt():
     assert learner.evidence("pp", "decode").doubt >= 0.99 * before
 
 
+def test_prefills_that_are_slower_than_probed_leave_the_ratio_of_the_decodes_alone():
+    learner = model()
+    for tokens in ([64] * 8 + [1] * 32) * 4:
+        observe(learner, tokens, 0, CURVE(tokens) * (1.6 if tokens > 1 else 1), phase="pp")
+    assert decode_ratio(learner) == pytest.approx(1, rel=0.04)
+
+
 @pytest.mark.parametrize(
-    ("size", "seconds", "expected"), [(10**7, 0.02, 2e-9), (10**7, 0.2, 2e-8), (10**5, 2e-3, 1e-8)]
+    ("size", "seconds", "expected"),
+    [(10**7, 0.02, 2e-9), (10**7, 0.2, 2e-8), (10**5, 2e-3, 1e-8), (5 * 10**5, 9e-3, 1e-8)],
 )
 def test_a_timed_move_shows_the_links_speed_unless_it_is_short_and_slow(size, seconds, expected):
     learner = model()

@@ -1,5 +1,7 @@
 """`auto` against the fixed policies on a virtual clock, under the benchmark's and drawn loads."""
 
+from dataclasses import replace
+from math import inf
 from random import Random
 
 import pytest
@@ -71,16 +73,52 @@ def test_a_pipeline_that_never_flips_learns_that_its_link_has_become_faster():
         assert not server.flips and server.now < 60
 
 
+def test_a_tensor_group_that_slows_down_finds_out_that_its_link_has():
+    server = serve(rig := Rig(rate=400e6 / 8, layers="a" * 24, refill=2.0), "auto")
+    Load(((48, 200),), 1).run(server)
+    server.truth = replace(rig, rate=50e6 / 8).costs()
+    model = server.leader.cost_model
+    while model.costs().seconds_per_byte < server.truth.seconds_per_byte / 2:
+        Load(((48, 60),), 1).run(server)
+        assert [flip.phase for flip in server.flips] == ["tp"] and len(server.streams) < 10
+
+
+def test_a_context_gets_twins_for_a_decode_layout_that_the_probe_found_a_little_slower():
+    costs = (rig := Rig(rate=40e6 / 8)).costs()
+    pp, tp = (each.decode_seconds(1, 8192) for each in costs.layouts.values())
+    layouts = {**costs.layouts, "tp": scaled(costs.layouts["tp"], 0.9 * pp / tp)}
+    server = serve(rig, "auto", structs.replace(costs, layouts=layouts))
+    history = list(Random(0).randbytes(8192))
+    server.submit(history, 1)
+    server.run(to_rest=True)
+    for turn in range(5):
+        history = history + [TOKEN] * (128 if turn else 1) + list(Random(turn).randbytes(256))
+        server.submit(history, 128, at=server.now + 2)
+        server.run(to_rest=True)
+    assert server.leader.stats().computed_tokens["tp"]["decode"] > 128
+
+
+def test_a_crowd_leaves_the_layout_of_its_first_agent_while_it_gathers():
+    rig, load = Rig(read=0.04, token=0.003), Load(((64, 32),), 16, 8, turns=2, pause=2.0)
+    server = serve(rig, "auto")
+    server.submit([5] * 16, 64)
+    server.run()
+    assert server.leader.stats().phase == "tp"
+    load.run(server)
+    assert server.leader.stats().computed_tokens["tp"]["decode"] < 64 + 32
+    assert max(stream.longest_gap for stream in server.streams) <= 2.0
+
+
 def test_timing_the_link_passes_the_simulated_ranks_checks(monkeypatch):
     """Those ranks take no time, so it would never be due."""
-    wants_step, timed = CostModel.wants_step, []
+    wants_step, observe_link, timed = CostModel.wants_step, CostModel.observe_link, []
 
     def ageing(model, *step):
-        model.link_age += 1e4
+        model._link_age = inf
         return wants_step(model, *step)
 
     def observed(model, size, seconds):
-        model.link_age = 0.0
+        observe_link(model, size, seconds)
         timed.append(size)
 
     monkeypatch.setattr(CostModel, "wants_step", ageing)
@@ -168,6 +206,6 @@ def test_a_long_prompt_leaves_a_group_whose_one_chunk_would_attend_slowly():
     assert server.leader.stats().computed_tokens["pp"]["prefill"] >= 2048
 
 
-@pytest.mark.parametrize("seed", [1, 2, 30, 78, 124, 141, 186])
+@pytest.mark.parametrize("seed", [1, 2, 41, 78, 124, 141, 186])
 def test_auto_recovers_from_a_wrong_probe_and_a_link_that_changes(seed):
     assert Race.draw(seed).final_ratio() <= 1.03
