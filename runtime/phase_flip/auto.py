@@ -85,14 +85,14 @@ def _follow(
 ) -> FlipDecision:
     """Take an option's next step, unless the streams need a turn in the other layout first."""
     state, phase = prices.state, option.prefill
+    if state.decodes and prices.need_token_first(option.decode):
+        return FlipDecision(state.phase, f"decode_catching_up {numbers}", False, True)
     if state.decodes and option.decode != phase:
         if phase != state.phase and not caught_up(state):
             return FlipDecision(state.phase, f"decode_catching_up {numbers}", False, True)
         if phase == state.phase and state.steps and prices.stall_is_due():
             return FlipDecision(option.decode, f"decode_stalled {numbers}", False, True)
     decode = option.decode == phase
-    if state.decodes and decode and prices.need_token_first(phase):
-        return FlipDecision(state.phase, f"decode_catching_up {numbers}", False, True)
     prefill = not (decode and _streams_first(prices, phase))
     chunk = prices.chunk_limits[phase]
     if on_trial:

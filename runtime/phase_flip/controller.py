@@ -6,6 +6,9 @@ from runtime.phase_flip.policy_types import TRIAL_STEPS, FlipDecision, PolicyInp
 from runtime.protocol.messages import DeclineReason
 from runtime.protocol.plan import Phase
 
+# Pricing the work with cold caches takes a hundredth of a CPU's decode step.
+_STANDING_STEPS = 8
+
 
 class PlannedFlip(NamedTuple):
     """A flip that the controller has decided on, as a step's plan carries it."""
@@ -39,6 +42,14 @@ class FlipController:
         # A running mean over work that found the server idle.
         self._pp_favour = float(phase == "pp")
         self._draining_since: float | None = None
+        self._standing: tuple[FlipDecision, int, int] | None = None  # with its decodes and step
+
+    def standing(self, decodes: int) -> FlipDecision | None:
+        """Return a recent decision to stay that holds for a step in which these only decode."""
+        if self._standing is None:
+            return None
+        decision, then, step = self._standing
+        return decision if decodes == then and self._steps < step + _STANDING_STEPS else None
 
     def decide(
         self, prefill_tokens: int, decodes: int, stall: float, work: WorkForecast | None, now: float
@@ -75,6 +86,8 @@ class FlipController:
         if decision.declined is not None and decision.declined != self.declining:
             self.declined[decision.declined] += 1
         self.declining = decision.declined
+        stays = decodes and not prefill_tokens and decision.reason.startswith("stay")
+        self._standing = (decision, decodes, self._steps) if stays else None
         self.want(decision.phase, now)
         return decision
 
@@ -90,7 +103,7 @@ class FlipController:
         self.phase, self.reason = phase, reason
         self.epoch += 1
         self._steps, self._flipped_at, self._last_stall = 0, now, self._stall
-        self._draining_since = None
+        self._draining_since = self._standing = None
         return PlannedFlip(phase, self.epoch, reason, drain)
 
     def count_step(self) -> None:

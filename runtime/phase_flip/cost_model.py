@@ -24,14 +24,17 @@ _MACHINE, _LAYOUT, _LINK, _REGIME, _POINT, _TERM = 0.4, 0.15, 0.4, 0.15, 0.08, 0
 _KERNELS = 0.3  # for a lone token or for many, in both layouts alike
 # Time is counted in lone decode steps, so that the same rates suit a CPU and a GPU.
 _MACHINE_DRIFT = 0.015  # in one step
+_IDLE_STEPS = 1000  # after so long without a step, little is known of the machine's speed
 _MEMORY_STEPS = 20_000  # after which little is left of what was known of the other causes
 _PROBE_AGE = 200  # at boot. The probe's few steps count as old, so that cheap trials come at once
 _CHANGE_STEPS = 16  # outliers that last this long, two at least, mean that something has changed
 _NOISE, _MIN_NOISE, _MAX_NOISE, _NOISE_RATE = 0.12, 0.03, 0.4, 0.03  # of one step's time
+_FEW_STEPS = 5  # one busy moment can slow all of a layout's first steps, so slow ones count less
 _MOVE_NOISE = 0.15
 MIN_MOVE_BYTES = 256 << 10  # a smaller move measures latency, not the link
 _FASTER = 1.5  # no hiccup makes a move this much quicker, so one such shows that the link changed
 _LINK_SHARE = 0.005  # of the time worked, at most, goes into timing the link
+_MAX_LINK_TRUST = 4  # by which that share is divided, as timings keep agreeing
 _LINK_SHIFT = 0.2  # of a tensor group's steps, as a logarithm, that casts doubt on the link
 _FLIP_RATE, _BALANCE_RATE, _DRAFT_RATE = 0.3, 0.1, 0.02  # of running means
 _SETTLED_STEPS, _STRIDE = 8, 4  # in a longer run of decodes, only every fourth step is studied
@@ -81,8 +84,10 @@ class CostModel:
         self._outliers: dict[object, list[float]] = defaultdict(list)  # signed lengths, in a row
         self._run: tuple[object, int] = None, 0  # of like steps
         self._unstudied = 0.0  # seconds
+        self._steps: Counter[tuple[Phase, WorkKind]] = Counter()  # that have run
         self._costs: Costs | None = seed
         self._doubts: dict[WorkKind, float] = {}
+        self._link_trust = 1
         self._settle_link()
 
     @property
@@ -114,15 +119,19 @@ class CostModel:
             self._doubts[kind] = self._estimator.deviation(difference)
         worked, level = self._seen[phase, kind]
         shift = self._level(phase, kind) - level
-        return Evidence(self._worked[kind] - worked, hypot(self._doubts[kind], shift))
+        tried = self._steps[phase, kind] >= _FEW_STEPS
+        return Evidence(self._worked[kind] - worked, hypot(self._doubts[kind], shift), tried)
 
     def link_budget(self, phase: Phase) -> float:
         """Return the seconds that it is worth now to time a move. A pipeline's steps would never
         show that the link has changed, and a group's do not tell that from a busy machine."""
+        if self._link_unsettled and self._link_age:  # a step has run since the last
+            return inf
         levels = self._link.levels.items()
-        shift = max(abs(self._level(*each) - level) for each, level in levels if each[0] == phase)
-        due = self._seed.layouts[phase].stages > 1 or shift > _LINK_SHIFT or self._link_age == inf
-        return _LINK_SHARE * self._link_age if due else 0.0
+        due = self._seed.layouts[phase].stages > 1 or any(
+            abs(self._level(*it) - level) > _LINK_SHIFT for it, level in levels if it[0] == phase
+        )
+        return _LINK_SHARE / self._link_trust * self._link_age if due else 0.0
 
     def wants_step(self, phase: Phase, kind: WorkKind, tokens: int, seconds: float) -> bool:
         """Count a step of about these seconds, and say whether to pass it to `observe_step`."""
@@ -130,6 +139,7 @@ class CostModel:
         self._unstudied += seconds
         self._link_age += seconds
         self._link.ran.add(phase)
+        self._steps[phase, kind] += 1
         self._seen[phase, kind] = self._worked[kind], self._level(phase, kind)
         like = phase, kind, tokens
         self._run = like, self._run[1] + 1 if self._run[0] == like else 0
@@ -148,7 +158,10 @@ class CostModel:
         steps, self._unstudied = self._unstudied / self._unit, 0.0
         estimator.forget(min(1.0, steps / _MEMORY_STEPS), self._prior)
         estimator.drift(min(steps, _CHANGE_STEPS) * self._drift)
-        error = self._learn((phase, kind), self._amounts(phase, size), seconds, self._noise, steps)
+        amounts, noise = self._amounts(phase, size), self._noise
+        if self._steps[phase, kind] <= _FEW_STEPS and seconds > estimator.shares(amounts)[0]:
+            noise = max(noise, _MAX_NOISE)
+        error = self._learn((phase, kind), amounts, seconds, noise, steps)
         noise = sqrt(self._noise**2 + _NOISE_RATE * (error**2 - self._noise**2))
         self._noise = min(max(noise, _MIN_NOISE), _MAX_NOISE)
         if seed.stages > 1:
@@ -160,6 +173,11 @@ class CostModel:
                 balance[at] += rate * (own / expected - balance[at])
         self._sizes[kind] = size
         self._seen[phase, kind] = self._worked[kind], self._level(phase, kind)
+
+    def observe_idle(self, seconds: float) -> None:
+        """The machine's speed drifts also while nothing runs. Without this, a change would be put
+        down to the layout that runs next."""
+        self._estimator.drift(min(seconds / self._unit, _IDLE_STEPS) * self._drift)
 
     def observe_drafts(self, rows: int, drafts: int, accepted: int) -> None:
         """Learn how many drafts a decode row carries, and how many of them count."""
@@ -185,12 +203,14 @@ class CostModel:
         link's: up to half of it may be overhead, and all of it if it is under a quarter step."""
         predicted = size * self._estimator.values[0]
         least = max(seconds / 2, seconds - self._unit / 2) if seconds > self._unit / 4 else 0.0
+        agrees = predicted / _FASTER < seconds and least <= predicted
+        self._link_trust = min(self._link_trust + 1, _MAX_LINK_TRUST) if agrees else 1
         if not least <= predicted <= seconds:
             self._learn_rate(size, seconds if seconds < predicted else least)
         elif seconds < _FASTER * predicted:
             self._settle_link()
         else:
-            self._link_age = 0.0
+            self._link_age, self._link_unsettled = 0.0, False
 
     def _learn_rate(self, size: int, seconds: float) -> None:
         estimator, levels = self._estimator, self._levels()
@@ -204,8 +224,8 @@ class CostModel:
             for each, level in self._levels().items() if rate > known[0] else ():
                 worked, seen = self._seen[each]  # a slower link gives the other layout no hope
                 self._seen[each] = worked, seen + level - levels[each]
-        if seconds > _FASTER * size * rate > 0:
-            self._link_age = inf  # it is only partly believed, so it is timed again at once
+        if seconds > _FASTER * size * rate > 0:  # it is only partly believed
+            self._link_age, self._link_unsettled = 0.0, True
         else:
             self._settle_link()
 
@@ -221,7 +241,8 @@ class CostModel:
 
     def _settle_link(self) -> None:
         values, shares = self._estimator.values.copy(), self._linked(self.costs())
-        self._link, self._link_age = _KnownLink(values, shares, self._levels(), set()), 0.0
+        self._link = _KnownLink(values, shares, self._levels(), set())
+        self._link_age, self._link_unsettled = 0.0, False  # the age is in seconds worked
 
     def _levels(self) -> dict[tuple[Phase, WorkKind], float]:
         return {each: self._level(*each) for each in self._seen}

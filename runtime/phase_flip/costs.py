@@ -25,6 +25,7 @@ class Evidence(NamedTuple):
 
     age: float  # the seconds that such work has since run in the other layout
     doubt: float  # the deviation of the logarithm of the ratio between the layouts
+    tried: bool  # whether it has run as many steps as a trial has
 
 
 def chunk_tokens(backlog: int, stages: int, min_chunk: int, max_chunk: int) -> int:

@@ -24,6 +24,7 @@ class WorkForecast(NamedTuple):
     early_bytes: float  # of a prompt token, if its pages can leave behind the prefill
     stream_bytes: dict[Phase, int]  # of the decodes, by where they lie
     in_flight: tuple[int, ...]  # the tokens of each step
+    chunks_in_flight: bool  # whether one of those does more than decode
     gathering: bool  # whether one of those moves a hit into the running layout
     max_chunk: int
     prompt_context: float  # the `mean_context` of the prompts

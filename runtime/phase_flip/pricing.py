@@ -67,7 +67,8 @@ class WorkPrices:
     def need_token_first(self, decode: Phase) -> bool:
         """Whether the streams can move within the stall limit only straight after a token."""
         soonest, fresh = self._waits_before_moving(decode)
-        return soonest > max(fresh, self._bound - self._moving_seconds(decode))
+        held_up = self.work.chunks_in_flight or self.state.stall > fresh
+        return held_up and soonest > max(fresh, self._bound - self._moving_seconds(decode))
 
     def _interruption_seconds(self, prefill: Phase) -> float:
         """Predict the loss of a prefill that drains each time the streams need the other layout."""

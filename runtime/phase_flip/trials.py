@@ -19,6 +19,7 @@ _MAX_SHARE = 0.05
 # computed, waits so many times as long, in the hope of work that suits it better.
 _USUAL_DELAY, _PATIENCE = 0.5, 3
 _CHUNKS_IN_LARGEST = 8
+_UNTRIED_DOUBT = 0.4
 
 
 def trial_chunk(prices: WorkPrices, phase: Phase) -> int:
@@ -39,11 +40,9 @@ def is_worth_trying(prices: WorkPrices, rival: Option, best: Option) -> bool:
         return False
     if not work.prefills and work.reply_tokens < TRIAL_STEPS:
         return False
-    age, doubt = work.evidence(phase, "prefill" if work.prefills else "decode")
-    distance = log(seconds[phase] / seconds[best.prefill]) / max(doubt, 1e-3)
-    # A normal distribution's expected gain, but with long tails: 0.4 of the doubt for a tie.
-    hoped = 0.4 * doubt / (1 + distance**2) ** 1.5
-    share = min(max(hoped, _MIN_SHARE), max(_USUAL_SHARE, doubt**2 / 5))
+    age, doubt, tried = work.evidence(phase, "prefill" if work.prefills else "decode")
+    slower = log(seconds[phase] / seconds[best.prefill])
+    share = min(max(_hoped_share(slower, doubt), _MIN_SHARE), max(_USUAL_SHARE, doubt**2 / 5))
     # No prediction includes what a change of layout does to the caches and to planning ahead.
     unsettling = 2 * work.costs.layouts[phase].latency(1)
     # What later requests would gain does not pay for a trial, as they can still flip themselves.
@@ -52,7 +51,16 @@ def is_worth_trying(prices: WorkPrices, rival: Option, best: Option) -> bool:
     loss = min(finished, _abandoned_seconds(prices, rival, seconds[phase]))
     if loss > _USUAL_DELAY * best.seconds or work.prompt_bytes[other_phase(phase)]:
         share /= _PATIENCE
-    return max(0.0, loss) + unsettling <= min(share, _MAX_SHARE) * age
+    # A first trial of a decode may also spend what it hopes to gain on the replies at hand.
+    first = not (tried or work.prefills)
+    at_hand = first * _hoped_share(slower, _UNTRIED_DOUBT) * seconds[best.prefill]
+    return max(0.0, loss) + unsettling <= max(min(share, _MAX_SHARE) * age, at_hand)
+
+
+def _hoped_share(slower: float, doubt: float) -> float:
+    """Return the share of its time that work is expected to gain by knowing which layout is faster.
+    That is as for a normal distribution, but with long tails: 0.4 of the doubt for a tie."""
+    return 0.4 * doubt / (1 + (slower / max(doubt, 1e-3)) ** 2) ** 1.5
 
 
 def _abandoned_seconds(prices: WorkPrices, rival: Option, seconds: float) -> float:

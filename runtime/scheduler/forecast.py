@@ -91,6 +91,7 @@ class Forecaster(LeaderComponent):
             early_bytes=self._page_bytes / size if roomy else 0.0,
             stream_bytes=stream_bytes,
             in_flight=tuple(each.plan.tokens + each.plan.scored for each in in_flight),
+            chunks_in_flight=any(each.plan.num_requests > each.plan.decodes for each in in_flight),
             gathering=any(each.plan.moves_a_hit for each in in_flight),
             max_chunk=self.settings.chunk_size,
             prompt_context=mean_context(spans),

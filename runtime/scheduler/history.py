@@ -19,6 +19,7 @@ from runtime.scheduler.request import Attempt, Request
 
 _REPLIES, _PAUSES = 32, 7  # the most that are remembered
 _FIRST_GUESS = 256  # tokens of a reply
+_REVIEW_SECONDS = 1.0  # for which the losses hold, unless a request begins or ends
 _FORESEEN = 16  # the most running requests that count among the turns to come
 
 
@@ -72,8 +73,8 @@ class TurnHistory(LeaderComponent):
 
     def __post_init__(self) -> None:
         self.replies, self._outlook = ReplyLengths(), Outlook()
-        self._expected: tuple[TurnPrices, float] | None = None  # of the latest to be admitted
         self._losses: dict[Phase, float] | None = None
+        self._losses_at = 0.0
         crossing = self.cache_manager.moves.crossing_bytes
         self._page_bytes, self._slot_bytes = crossing["kv"], crossing.get("state", 0)
         self._running: dict[int, _Running] = {}  # by sequence
@@ -81,6 +82,7 @@ class TurnHistory(LeaderComponent):
         self._version = self._decode_steps = self._streams = 0
         self._now: float | None = None
         self._idle_seconds = self._lone_switch_seconds = 0.0
+        self._gap_seconds = 0.0  # since the last request ended, an operator's pauses included
         self._crowd = 1.0  # that ran with the last request that found the server idle
 
     @property
@@ -92,11 +94,14 @@ class TurnHistory(LeaderComponent):
         """Return what later requests lose by finding the server in each layout. A crowd's requests
         count before they end, since each that joins it makes a change of sides dearer."""
         if self._losses is None:
-            outlook = copy(self._outlook)
-            if self._expected and len(self._running) > 1:
-                for _ in range(min(len(self._running), _FORESEEN)):
-                    outlook.add(*self._expected)
-            resting, rate = self._resting_bytes(), self.model.costs().seconds_per_byte
+            outlook, resting = copy(self._outlook), self._resting_bytes()
+            if (streams := len(self._running)) > 1:
+                latest = next(reversed(self._running.values()))
+                reply = round(self.replies.expected(latest.attempt.request))
+                expected = self._priced(latest, reply, streams, resting.total())
+                for _ in range(min(streams, _FORESEEN)):
+                    outlook.add(*expected)
+            rate = self.model.costs().seconds_per_byte
             self._losses = {
                 phase: loss + resting[other_phase(phase)] * rate
                 for phase, loss in outlook.losses.items()
@@ -108,21 +113,29 @@ class TurnHistory(LeaderComponent):
         server, so that time is no client's pause."""
         if not (self._running or paused or self._now is None):
             self._idle_seconds += now - self._now
+        if not self._running and self._now is not None:
+            self._gap_seconds += now - self._now
         self._now = now
-        if self._version != self.requests.version:
-            self._version = self.requests.version
-            for each in [it for it in self._running.values() if it.attempt.released]:
+        if now - self._losses_at > _REVIEW_SECONDS:
+            self._losses, self._losses_at = None, now
+        if self._version == self.requests.version:
+            return
+        self._version = self.requests.version
+        if ended := [each for each in self._running.values() if each.attempt.released]:
+            self._losses, resting = None, self._resting_bytes().total()
+            for each in ended:
                 del self._running[each.attempt.sequence]
-                self._end(each)
-                self._losses = None
+                self._end(each, resting)
 
     def note_admissions(self) -> None:
-        latest = None
         for attempt in self.requests.prefilling:
             if attempt.sequence in self._running:
                 continue
             continues = attempt.start > 0 and attempt.request in self.requests.sessions.turns
             first = not self._running
+            if first:
+                self.model.observe_idle(self._gap_seconds)
+                self._gap_seconds = 0.0
             if first and continues:
                 self._pauses.append(self._idle_seconds)
             if first and self._crowd == 1:  # to change sides, no other stream would have to move
@@ -130,13 +143,10 @@ class TurnHistory(LeaderComponent):
                     self._outlook.limit(self._lone_switch_seconds)
                 elif self._pause_hides_return(attempt):
                     self._outlook.limit(0.0)
-            self._running[attempt.sequence] = latest = _Running(
+            self._running[attempt.sequence] = _Running(
                 attempt, continues, self._idle_seconds, first, self._decode_steps, self._streams
             )
             self._idle_seconds, self._losses = 0.0, None
-        if latest and (streams := len(self._running)) > 1:
-            reply = self.replies.expected(latest.attempt.request)
-            self._expected = self._priced(latest, round(reply), streams)
 
     def count_decode_step(self) -> None:
         self._decode_steps += 1
@@ -165,7 +175,7 @@ class TurnHistory(LeaderComponent):
         single = self._single_bytes(attempt.hit.pages)
         return self._idle_seconds >= self.model.costs().move_seconds(self._slot_bytes + single)
 
-    def _end(self, ended: _Running) -> None:
+    def _end(self, ended: _Running, resting: int) -> None:
         attempt, request = ended.attempt, ended.attempt.request
         if request.finish in (None, "error") or not request.has_output:
             return
@@ -177,12 +187,15 @@ class TurnHistory(LeaderComponent):
         streams = max(1.0, (self._streams - ended.streams) / max(1, steps))
         if ended.first:
             self._crowd = max(2.0, streams) if self._running or streams >= 2 else 1.0
-        self._outlook.add(*self._priced(ended, reply - 1, streams))
+        self._outlook.add(*self._priced(ended, reply - 1, streams, resting))
         moving = self._slot_bytes + self._single_bytes(attempt.pages)
         self._lone_switch_seconds = self.model.costs().move_seconds(moving)
 
-    def _priced(self, running: _Running, reply: int, streams: float) -> tuple[TurnPrices, float]:
-        """Price a request as a turn, and the further moves with which it would change sides."""
+    def _priced(
+        self, running: _Running, reply: int, streams: float, resting: int
+    ) -> tuple[TurnPrices, float]:
+        """Price a request as a turn, and the further moves with which it would change sides. Those
+        include the `resting` bytes of sessions between turns."""
         attempt, continues = running.attempt, running.continues
         prompt = max(1, attempt.reply_start - attempt.start)
         turn = self.turn(prompt, reply, attempt.start, running.pause)
@@ -193,7 +206,7 @@ class TurnHistory(LeaderComponent):
         own = max(0.0, single - turn.handover_bytes - turn.return_bytes) * continues
         costs, others = self.model.costs(), (streams - 1) * (single + self._slot_bytes)
         settling = max(0.0, own * costs.seconds_per_byte - turn.pause)
-        settling += (others + sum(self._resting_bytes().values())) * costs.seconds_per_byte
+        settling += (others + resting) * costs.seconds_per_byte
         return TurnPrices(costs, turn, self.model.margin), settling
 
     def _resting_bytes(self) -> Counter[Phase | None]:

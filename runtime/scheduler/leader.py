@@ -7,6 +7,7 @@ from runtime.observability.markers import MarkerLog
 from runtime.phase_flip.controller import FlipController
 from runtime.phase_flip.cost_model import CostModel
 from runtime.phase_flip.policies import POLICIES, stay
+from runtime.phase_flip.policy_types import FlipDecision
 from runtime.protocol import messages
 from runtime.protocol.plan import StepPlan, StepResult, other_phase
 from runtime.protocol.store import FetchReply, SaveReply
@@ -188,7 +189,8 @@ class Leader:
         self._reporter.count_step(step)
         self.parker.commit(step)
         if self.cost_model:
-            learn_from(step, self.cost_model, self.cache_manager.moves.crossing_bytes["kv"])
+            page_bytes = self.cache_manager.moves.crossing_bytes["kv"]
+            learn_from(step, self.cost_model, page_bytes, alone=not self.in_flight)
         if self._forecaster and step.plan.decodes:
             self._forecaster.history.count_decode_step()
         self._speed.observe(step)
@@ -207,21 +209,19 @@ class Leader:
 
     def _build_batch(self, plan: PlanBuilder, drained: bool, now: float) -> bool:
         """Flip if the policy says so, and add rows. Returns False to await the drain."""
-        controller, requests, forecast = self._controller, self.requests, None
+        controller, requests = self._controller, self.requests
         streams: Collection[Attempt] = requests.decoding.values()
         if requests.prefilling:  # no prompt waits for the turn of a stream that cannot take it
             streams = [each for each in streams if not each.request.lacks_mask]
-        if self._forecaster:
-            forecast = self._forecaster.forecast(controller, plan.step, self.in_flight, streams)
         stall = self._stalls.longest(streams, now)
-        decision = controller.decide(requests.prefill_tokens(), len(streams), stall, forecast, now)
+        decision = self._decide(plan.step, streams, stall, now)
         if decision.phase != controller.phase:
             if plan.flip is not None:
                 return True  # an operator's flip is completed before the policy undoes it
             if not drained:
                 return False
             plan.flip = controller.flip(decision.phase, decision.reason, now)
-        elif pages := self._ahead.link_sample(controller, self.in_flight):
+        elif pages := self._ahead.link_sample(controller, self.in_flight, stall):
             if drained:
                 self._ahead.time_link(pages, controller.phase)
             return drained
@@ -238,6 +238,16 @@ class Leader:
         if plan.num_requests:
             controller.count_step()
         return True
+
+    def _decide(
+        self, step: int, streams: Collection[Attempt], stall: float, now: float
+    ) -> FlipDecision:
+        controller, requests, forecast = self._controller, self.requests, None
+        if not requests.prefilling and (standing := controller.standing(len(streams))):
+            return standing
+        if self._forecaster:
+            forecast = self._forecaster.forecast(controller, step, self.in_flight, streams)
+        return controller.decide(requests.prefill_tokens(), len(streams), stall, forecast, now)
 
     def _add_decodes(self, plan: PlanBuilder) -> None:
         batches = sum([step.plan.decodes > 0 for step in self.in_flight])

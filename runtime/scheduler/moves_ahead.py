@@ -6,6 +6,7 @@ from math import ceil
 from runtime.mem_cache.allocator import Block
 from runtime.phase_flip.controller import FlipController
 from runtime.phase_flip.cost_model import MIN_MOVE_BYTES
+from runtime.phase_flip.costs import STALL_SHARE
 from runtime.phase_flip.policies import POLICIES
 from runtime.phase_flip.policy_types import NextTurn
 from runtime.phase_flip.turns import Turn
@@ -59,18 +60,22 @@ class AheadMover(LeaderComponent):
             moves.send(1, "ahead")
 
     def link_sample(
-        self, controller: FlipController, in_flight: Sequence[InFlightStep]
+        self, controller: FlipController, in_flight: Sequence[InFlightStep], stall: float
     ) -> list[Contents]:
-        """Pick pages to time the link by, if that is due."""
+        """Pick pages to time the link by, if that is due and the streams, which have waited for
+        `stall`, can wait for it."""
         phase, size, each_page = controller.phase, self.settings.page_size, self._crossing["kv"]
         if controller.parked or self.outbox.plan.moved or not (self.forecaster and each_page):
             return []
         model = self.forecaster.model
+        if not (budget := model.link_budget(phase)):
+            return []
         costs, rate = model.costs().layouts[phase], model.costs().seconds_per_byte
         least = ceil(MIN_MOVE_BYTES / each_page)
         seconds = max(costs.slowest(1), least * each_page * rate)
         draining = costs.bubble_seconds(in_flight[-1].plan.tokens) if in_flight else 0.0
-        if not rate or seconds + draining > model.link_budget(phase):
+        spare = STALL_SHARE * self.settings.max_decode_stall - stall
+        if not rate or seconds + draining > min(spare, budget):
             return []
         limit = min(self._moves.batch["kv"], ceil(seconds / rate / each_page))
         found: dict[Block, Contents] = {}

@@ -6,8 +6,9 @@ from runtime.protocol.plan import LandMove
 from runtime.scheduler.step import InFlightStep
 
 
-def learn_from(step: InFlightStep, model: CostModel, page_bytes: int) -> None:
-    """`page_bytes` are those that a page's move sends between ranks."""
+def learn_from(step: InFlightStep, model: CostModel, page_bytes: int, alone: bool) -> None:
+    """`page_bytes` are those that a page's move sends between ranks. A step is `alone` if no other
+    is in flight, so that a pipeline's stages took turns."""
     plan = step.plan
     if plan.decodes:
         model.observe_drafts(plan.decodes, plan.drafts, plan.accepted)
@@ -21,7 +22,8 @@ def learn_from(step: InFlightStep, model: CostModel, page_bytes: int) -> None:
         return
     kind: WorkKind = "decode" if plan.num_requests == plan.decodes else "prefill"
     seconds = [each.seconds for each in step.results]
-    if not model.wants_step(step.phase, kind, plan.tokens, max(seconds)):
+    stages = model.costs().layouts[step.phase].stages if alone else 1
+    if not model.wants_step(step.phase, kind, plan.tokens, stages * max(seconds)):
         return
     if kind == "decode":
         typical = plan.flip is None  # the first step of a layout is cold, and more will follow

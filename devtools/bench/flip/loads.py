@@ -113,6 +113,8 @@ def agents(
 
     def play(rng: random.Random) -> BenchRun:
         if next(rounds) % _SESSION_ROUNDS == 0:
+            if histories and load.clients > 1:  # their turns may have evicted its anchor
+                server.generate(context, 1)
             histories[:] = [context] * load.clients
         news = [[_tokens(rng, new) for new, _ in load.lengths] for _ in histories]
         began = time.perf_counter()

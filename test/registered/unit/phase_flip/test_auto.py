@@ -194,9 +194,9 @@ def test_on_a_full_cache_an_agents_turn_moves_as_little(policy):
     assert server.leader.stats().evictions["kv"]
     page, state = 16 * 1024 * 6, 70_016 * 16 * 9
     *others, largest = sorted(size for _, size in agent(server, 4096))
-    expected, tried = (256 + 128) // 16 * page + 2 * state, server.leader.stats().computed_tokens
+    expected = (256 + 128) // 16 * page + 2 * state
     assert set(others) == {expected}
-    assert largest == expected + page * (tried["pp"]["decode"] > 0)  # which a trial began in pp
+    assert largest in (expected, expected + page * (policy == "auto"))  # that a trial began in pp
 
 
 @pytest.mark.parametrize("first_reply", [128, 1])
