@@ -202,21 +202,48 @@ class _Probe:
         # A move uses both directions of a link, and a token only one.
         link = 2 * seconds_per_byte * self._job.checkpoint.spec.hidden * ITEM_BYTES[dtype]
         layouts = {phase: _layout_costs(times, link) for phase, times in found.items()}
+        if "pp" in layouts and _is_large(self._job) and not self._executor.asynchronous:
+            layouts["pp"] = msgspec.structs.replace(layouts["pp"], contention=self._contention())
         if len(layouts) > 1:
             layouts["tp"] = _with_plausible_attention(layouts["tp"], layouts["pp"])
         steady = len(rounds) == 1 or sorted(rounds)[1] < _AGREEMENT * min(rounds)
         return Costs(layouts, seconds_per_byte, min(flips)), steady
 
+    def _contention(self) -> float:
+        """Time lone tokens in an empty pipeline and in a full one, in turns."""
+        layout, executor, alone, beside = self._settings.layouts["pp"], self._executor, [], []
+        for _ in range(_ROUNDS):
+            alone.append(sum(self._step("pp", [1])[0]))
+            seconds = []
+            for _ in range(2 * layout.pp - 1):  # in the middle one's time, every stage works
+                executor.launch(plan.StepPlan(next(self._steps), self._operations([1], 0)))
+                seconds.append(executor.finish().seconds)
+                executor.launch(plan.StepPlan(next(self._steps), [plan.CloseSequence(0)]))
+                executor.finish()
+            ranks = self._everyone.all_gather(torch.tensor(seconds[layout.pp - 1])).flatten()
+            beside.append(sum(self._by_stage("pp", ranks.tolist())))
+        return min(max(1.0, min(beside) / min(alone)), layout.pp)
+
     def _step(self, phase: Phase, counts: list[int], past: int = 0) -> tuple[list[float], float]:
         """Time each stage for sequences that bring these many tokens after `past` others, and the
         flip before it."""
-        settings, numbers = self._settings, range(len(counts))
-        pages, slots = self._blocks["kv"], self._blocks.get("state")
-        operations: list[Operation] = [] if phase == self._phase else [Flip(phase)]
+        flips: list[Operation] = [] if phase == self._phase else [Flip(phase)]
         self._phase = phase
+        seconds, flip = self.run([*flips, *self._operations(counts, past)])
+        self.run([plan.CloseSequence(number) for number in range(len(counts))])
+        return self._by_stage(phase, seconds), flip
+
+    def _by_stage(self, phase: Phase, seconds: list[float]) -> list[float]:
+        layout = self._settings.layouts[phase]
+        return [max(seconds[r] for r in layout.members(s)) for s in range(layout.pp)]
+
+    def _operations(self, counts: list[int], past: int) -> list[Operation]:
+        """Open such sequences, and run them."""
+        pages, slots = self._blocks["kv"], self._blocks.get("state")
+        operations: list[Operation] = []
         for number, tokens in enumerate(counts):
             slot = Stamp(slots[number % len(slots)], 0) if slots else None
-            length = -(-(past + tokens) // settings.page_size)
+            length = -(-(past + tokens) // self._settings.page_size)
             table = range(number * length, (number + 1) * length)
             operations += [
                 plan.OpenSequence(number, "probe", plan.Sampling(temperature=0), 0, slot, None),
@@ -224,11 +251,8 @@ class _Probe:
             ]
         # Equal tokens would all choose the same experts. Every rank draws the same ones.
         draw, vocabulary = Random(0).choices, range(self._job.checkpoint.spec.vocabulary)
-        rows = [plan.Row(at, past, 0, draw(vocabulary, k=counts[at]), 0) for at in numbers]
-        seconds, flip = self.run([*operations, plan.Forward(rows)])
-        self.run([plan.CloseSequence(number) for number in numbers])
-        layout = settings.layouts[phase]
-        return [max(seconds[r] for r in layout.members(s)) for s in range(layout.pp)], flip
+        rows = [plan.Row(at, past, 0, draw(vocabulary, k=n), 0) for at, n in enumerate(counts)]
+        return [*operations, plan.Forward(rows)]
 
 
 def _layout_costs(times: _Times, link: float) -> LayoutCosts:

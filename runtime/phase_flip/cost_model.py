@@ -85,7 +85,8 @@ class CostModel:
         self._run: tuple[object, int] = None, 0  # of like steps
         self._unstudied = 0.0  # seconds
         self._steps: Counter[tuple[Phase, WorkKind]] = Counter()  # that have run
-        self._costs: Costs | None = seed
+        contended = any(each.contention > 1 for each in seed.layouts.values())
+        self._costs: Costs | None = None if contended else seed
         self._doubts: dict[WorkKind, float] = {}
         self._link_trust = 1
         self._settle_link()
@@ -146,12 +147,21 @@ class CostModel:
         return kind == "prefill" or self._run[1] < _SETTLED_STEPS or not self._run[1] % _STRIDE
 
     def observe_step(
-        self, phase: Phase, kind: WorkKind, size: StepSize, rank_seconds: Sequence[float]
+        self,
+        phase: Phase,
+        kind: WorkKind,
+        size: StepSize,
+        rank_seconds: Sequence[float],
+        alone: bool = True,
     ) -> None:
-        """Learn from a step. `rank_seconds` are in rank order, so a stage's are together."""
+        """Learn from a step. `rank_seconds` are in rank order, so a stage's are together. Unless
+        the step was `alone`, other stages worked beside it."""
         seed, estimator = self._seed.layouts[phase], self._estimator
         width = len(rank_seconds) // seed.stages
         stages = [max(rank_seconds[at : at + width]) for at in range(0, len(rank_seconds), width)]
+        if not alone and seed.contention > 1:
+            own = seed.slowest.of(size)
+            stages = [each * own / _contended(seed, size.tokens, own) for each in stages]
         link = seed.link_seconds * size.tokens
         if (seconds := sum(stages) + (seed.stages - 1) * link) <= 0:
             return
@@ -324,10 +334,11 @@ class CostModel:
         if seed.stages > 1:
             small, large = (max(self._balance[phase, each]) for each in (False, True))
             one, every = seed.slowest, seed.latency
+            beside = [_contended(seed, tokens, one(tokens)) for tokens in one.tokens]
             seconds = (
                 point * min(1.0, (large if tokens > CHUNK_UNIT else small) * _ratio(own, total))
                 for tokens, point, own, total in zip(
-                    one.tokens, points, one.seconds, every.seconds, strict=True
+                    one.tokens, points, beside, every.seconds, strict=True
                 )
             )
             slowest = TimeCurve(
@@ -339,6 +350,13 @@ class CostModel:
             )
         drafting = self._drafts, self._accepted
         return LayoutCosts(seed.stages, slowest, whole, seed.link_seconds, *drafting)
+
+
+def _contended(costs: LayoutCosts, tokens: float, seconds: float) -> float:
+    """Return the time of a stage that takes `seconds` alone, while all stages work. Only reading
+    its weights is slower, which a step of more tokens partly hides."""
+    lone, plain = costs.slowest(1), costs.slowest(tokens)
+    return seconds + hypot(plain, lone * sqrt(costs.contention**2 - 1)) - plain
 
 
 def _ones(indices: Sequence[int]) -> dict[int, float]:

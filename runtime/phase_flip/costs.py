@@ -122,6 +122,9 @@ class LayoutCosts(WireStruct, frozen=True):
     link_seconds: float = 0.0  # of those, for one token over one link: no rank's clock sees it
     drafts: float = 0.0  # that a decode row carries, on average
     accepted: float = 0.0  # of those
+    # A lone token's time in a stage while all stages work, over its time alone: cores share their
+    # memory's bandwidth. A probe's `slowest` lacks this, and the cost model adds it.
+    contention: float = 1.0
 
     def prefill_seconds(self, tokens: int, chunk: int, context: float = 0.0) -> float:
         """Return the time for prompt tokens, whose `mean_context` is given."""

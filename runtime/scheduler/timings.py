@@ -30,4 +30,5 @@ def learn_from(step: InFlightStep, model: CostModel, page_bytes: int, alone: boo
     else:  # a prompt's logprobs run the output head for each token, which no curve includes
         typical = step.measures_rows and not any(row.targets for row in plan.rows)
     if typical:
-        model.observe_step(step.phase, kind, StepSize.of(plan.rows, plan.drafts), seconds)
+        size = StepSize.of(plan.rows, plan.drafts)
+        model.observe_step(step.phase, kind, size, seconds, alone)

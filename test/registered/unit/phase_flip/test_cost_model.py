@@ -110,6 +110,19 @@ def test_a_timed_move_shows_the_links_speed_unless_it_is_short_and_slow(size, se
     assert learner.costs().seconds_per_byte == pytest.approx(expected, rel=0.1)
 
 
+def test_stages_that_share_their_memorys_bandwidth_are_slower_only_in_a_full_pipeline():
+    whole = TimeCurve(CURVE.tokens, (0.02, 0.2))
+    pp = LayoutCosts(2, TimeCurve(CURVE.tokens, (0.01, 0.1)), whole, contention=1.5)
+    learner = CostModel(Costs({"pp": pp, "tp": LayoutCosts(1, CURVE, CURVE)}, 1e-8, 0.0))
+    for alone, stage in [(False, 0.015)] * 30 + [(True, 0.01)] * 30:
+        pp, tp = learner.costs().layouts.values()
+        found = pp.round_seconds(1), pp.round_seconds(2), tp.round_seconds(1)
+        assert found == pytest.approx((0.02, 0.03, 0.01))
+        learner.wants_step("pp", "decode", 1, stage)
+        learner.observe_step("pp", "decode", StepSize(1), [stage, stage], alone)
+    assert pp.slowest(64) == pytest.approx(0.1, rel=0.01)
+
+
 def test_noisy_steps_widen_the_margin_that_a_flip_must_clear():
     margins = []
     for noise in 0.02, 0.5:
