@@ -37,7 +37,7 @@ class Twins(SoloGroup):
 
 
 class Timed:
-    plan_checker = None
+    plan_checker, asynchronous = None, False
 
     def __init__(self, page_seconds, slowdown):
         self.forwards, self._page_seconds, self._slowdown = 0, page_seconds, slowdown
@@ -94,6 +94,29 @@ def test_what_a_context_adds_to_decodes_and_chunks_is_measured(tmp_path, monkeyp
     costs = measure_costs(job, settings, Timed(1e-6, 1.0), Twins(), []).layouts["pp"]
     assert costs.slowest(40, 10_000) == pytest.approx(0.05 + 0.02 + 0.04, rel=1e-3)
     assert costs.latency(4, 10_000, rows=4) == pytest.approx(2 * (0.014 + 0.084), rel=0.01)
+
+
+class Crowded(Timed):
+    """A step is slower if it follows another with no gather between, as in a full pipeline."""
+
+    def __init__(self, world):
+        super().__init__(1e-6, 1.0)
+        self._world, self._sent = world, None
+
+    def finish(self):
+        result = super().finish()
+        if not result.seconds:
+            return result
+        full, self._sent = self._sent == self._world.sent, self._world.sent
+        return StepResult(0, 0, [], [], 0.0, result.seconds * (1.4 if full else 1))
+
+
+def test_what_the_stages_of_a_full_pipeline_cost_each_other_is_measured(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    job, settings, world = *planned("qwen3.5-27b", "--pp", "2"), Twins()
+    pp, tp = measure_costs(job, settings, Crowded(world), world, []).layouts.values()
+    assert (pp.contention, tp.contention) == pytest.approx((1.4, 1.0))
+    assert pp.slowest(1) == pytest.approx(0.011)
 
 
 class Roofline(Timed):
