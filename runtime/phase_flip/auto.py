@@ -83,16 +83,15 @@ def next_layouts(expected: NextTurn) -> tuple[Phase, Phase]:
 def _follow(
     prices: WorkPrices, option: Option, reason: str, numbers: str, on_trial: bool = False
 ) -> FlipDecision:
-    """Take an option's next step, unless the streams need a turn in the other layout first."""
+    """Take an option's next step, unless the streams need a turn first."""
     state, phase = prices.state, option.prefill
-    if state.decodes and prices.need_token_first(option.decode):
-        return FlipDecision(state.phase, f"decode_catching_up {numbers}", False, True)
-    if state.decodes and option.decode != phase:
-        if phase != state.phase and not caught_up(state):
-            return FlipDecision(state.phase, f"decode_catching_up {numbers}", False, True)
-        if phase == state.phase and state.steps and prices.stall_is_due():
-            return FlipDecision(option.decode, f"decode_stalled {numbers}", False, True)
     decode = option.decode == phase
+    if state.decodes:
+        left_behind = not decode and phase != state.phase and not caught_up(state)
+        if left_behind or prices.need_token_first(option.decode):
+            return FlipDecision(state.phase, f"decode_catching_up {numbers}", False, True)
+        if not decode and phase == state.phase and state.steps and prices.stall_is_due():
+            return FlipDecision(option.decode, f"decode_stalled {numbers}", False, True)
     prefill = not (decode and _streams_first(prices, phase))
     chunk = prices.chunk_limits[phase]
     if on_trial:

@@ -6,7 +6,7 @@ from runtime.phase_flip.policy_types import TRIAL_STEPS, FlipDecision, PolicyInp
 from runtime.protocol.messages import DeclineReason
 from runtime.protocol.plan import Phase
 
-# Pricing the work with cold caches takes a hundredth of a CPU's decode step.
+# On a CPU rank 0 plans and computes on one thread, so each pricing of the work delays a step.
 _STANDING_STEPS = 8
 
 

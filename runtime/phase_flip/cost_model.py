@@ -16,6 +16,7 @@ from runtime.phase_flip.costs import (
     WorkKind,
 )
 from runtime.phase_flip.estimator import Cause, Estimator, covariance
+from runtime.phase_flip.policy_types import TRIAL_STEPS
 from runtime.protocol.plan import Phase
 
 # By how much, as a logarithm, each cause may have misled the probe. A step that is slower than
@@ -120,7 +121,7 @@ class CostModel:
             self._doubts[kind] = self._estimator.deviation(difference)
         worked, level = self._seen[phase, kind]
         shift = self._level(phase, kind) - level
-        tried = self._steps[phase, kind] >= _FEW_STEPS
+        tried = self._steps[phase, kind] >= TRIAL_STEPS
         return Evidence(self._worked[kind] - worked, hypot(self._doubts[kind], shift), tried)
 
     def link_budget(self, phase: Phase) -> float:
@@ -170,7 +171,7 @@ class CostModel:
         estimator.drift(min(steps, _CHANGE_STEPS) * self._drift)
         amounts, noise = self._amounts(phase, size), self._noise
         if self._steps[phase, kind] <= _FEW_STEPS and seconds > estimator.shares(amounts)[0]:
-            noise = max(noise, _MAX_NOISE)
+            noise = _MAX_NOISE
         error = self._learn((phase, kind), amounts, seconds, noise, steps)
         noise = sqrt(self._noise**2 + _NOISE_RATE * (error**2 - self._noise**2))
         self._noise = min(max(noise, _MIN_NOISE), _MAX_NOISE)
