@@ -42,7 +42,9 @@ class TurnPrices:
             self.handover[phase] = costs.move_seconds(turn.handover_bytes) - hidden
             riders = ceil(prompt / chunk) / each.stages * (streams - 1)
             riders = min(riders, turn.reply / (1 + each.accepted))
-            filled = (1 - 1 / streams) * each.bubble_seconds(chunk, middle)
+            # The others fill the stages that its chunks leave idle, but only for a step each.
+            step = each.round_seconds(streams - 1, length) * (1 - 1 / each.stages)
+            filled = (1 - 1 / streams) * min(step, each.bubble_seconds(chunk, middle))
             self._shared[phase] = filled + riders * each.riding_gain(chunk, streams, length)
 
     @property

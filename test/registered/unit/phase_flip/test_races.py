@@ -125,6 +125,20 @@ def test_a_crowd_leaves_the_layout_of_its_first_agent_while_it_gathers():
     assert max(stream.longest_gap for stream in server.streams) <= 2.0
 
 
+def test_agents_stay_in_a_group_that_is_a_little_faster_than_their_pipeline():
+    """The 0.8B hybrid at 1 Gbit, as measured on a Zen 5. Streams do not fill a prompt's bubbles."""
+    points, rig = (1, 8, 24, 64), Rig(rate=1e9 / 8)
+    stage = TimeCurve(points, (0.024, 0.026, 0.045, 0.112), 1.7e-7, 1e-7, 1e-4)
+    whole = TimeCurve(points, (0.046, 0.052, 0.088, 0.222), 3.4e-7, 2e-7, 2e-4)
+    group = TimeCurve(points, (0.028, 0.034, 0.053, 0.152), 1.5e-7, 1e-7, 4.6e-4)
+    layouts = {"pp": LayoutCosts(2, stage, whole), "tp": LayoutCosts(1, group, group)}
+    costs = Costs(layouts, 5.7e-9, 0, moves_overlap=True)
+    load = Load(((80, 32),), 48, clients=8, turns=6, context=4096, pause=2.0)
+    servers = (TimedServer(rig.settings(policy, costs), costs) for policy in ("auto", "tp", "pp"))
+    auto, tp, pp = map(load.run, servers)
+    assert auto <= 1.01 * tp < pp
+
+
 def test_timing_the_link_passes_the_simulated_ranks_checks(monkeypatch):
     """Those ranks take no time, so it would never be due."""
     wants_step, observe_link, timed = CostModel.wants_step, CostModel.observe_link, []
@@ -231,4 +245,4 @@ def test_auto_recovers_from_a_wrong_probe_and_a_link_that_changes(seed):
 def test_over_two_hundred_rigs_auto_ends_near_the_best_fixed_policy():
     ratios = sorted(Race.draw(seed).final_ratio() for seed in range(200))
     assert geometric_mean(ratios) <= 1.01
-    assert ratios[180] <= 1.03 and ratios[-1] <= 1.25
+    assert ratios[184] <= 1.03 and ratios[-1] <= 1.15
