@@ -9,7 +9,8 @@ import torch
 from devtools.bench.gpu_kernels import activation_type, microseconds
 from devtools.rigs.gpu import check_device, rehearsing
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import ExpertParams, Matrix
+from runtime.kernels.interface import ExpertParams
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.triton import TritonKernels
 
 FORMATS = {

@@ -14,15 +14,8 @@ import torch
 
 from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import (
-    ELEMENTS,
-    AttentionParams,
-    Batch,
-    ExpertParams,
-    GdnParams,
-    Kernels,
-    Matrix,
-)
+from runtime.kernels.interface import AttentionParams, Batch, ExpertParams, GdnParams, Kernels
+from runtime.kernels.matrix import ELEMENTS, Matrix
 
 _COLD_BYTES = 128 << 20
 _PAGE_SIZE = 16

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from runtime.kernels.formats import FP4_BLOCK
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 
 
 def as_fp4(matrix: Matrix) -> Matrix:

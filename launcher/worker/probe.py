@@ -47,7 +47,7 @@ _RUNTIME = Path(__file__).parents[2] / "runtime"
 _TIMED = "devices", "distributed", "executor", "kernels", "models", "phase_flip"  # its packages
 
 
-class _Shape(NamedTuple):
+class _TimedStep(NamedTuple):
     """A step that is timed."""
 
     rows: int
@@ -55,7 +55,7 @@ class _Shape(NamedTuple):
     context: int = 0
 
 
-_Times = dict[_Shape, list[float]]
+_Times = dict[_TimedStep, list[float]]
 """Each stage's seconds."""
 
 
@@ -172,15 +172,15 @@ class _Probe:
         context = min(_CONTEXT_CHUNKS * settings.min_chunk, settings.context_length - chunk)
         context *= _is_large(self._job) and context > 0 and chunk > streams
 
-        def shapes() -> Iterator[_Shape]:
+        def shapes() -> Iterator[_TimedStep]:
             """Yield the steps lazily, as the first ones may cut the chunk down."""
-            yield from (_Shape(1, 1), _Shape(streams, 1))
+            yield from (_TimedStep(1, 1), _TimedStep(streams, 1))
             for tokens in sorted({streams * _is_large(self._job), bend}):
                 if 1 < tokens < chunk:
-                    yield _Shape(1, tokens)
-            yield _Shape(1, chunk)
+                    yield _TimedStep(1, tokens)
+            yield _TimedStep(1, chunk)
             if context:
-                yield from (_Shape(streams, 1, context), _Shape(1, chunk, context))
+                yield from (_TimedStep(streams, 1, context), _TimedStep(1, chunk, context))
 
         for _ in range(_ROUNDS):
             rounds.append(0.0)
@@ -257,7 +257,7 @@ class _Probe:
 
 def _layout_costs(times: _Times, link: float) -> LayoutCosts:
     """Fit curves to the steps' times. `link` is a token's between two stages."""
-    stages = len(times[_Shape(1, 1)])
+    stages = len(times[_TimedStep(1, 1)])
     link *= stages > 1
 
     def curve(combine: Callable[[list[float], float], float]) -> TimeCurve:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 from runtime.layout import Axis
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.reader import MatrixReader, concatenate

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import Kernels, Matrix, Packed, UnaryOp
+from runtime.kernels.interface import Kernels, Packed, UnaryOp
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.reference.fp8 import round_to_fp8
 from runtime.layout import Layout
 from runtime.models.loader import Loader

@@ -7,7 +7,8 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from runtime.devices.cpu import trim_heap
-from runtime.kernels.interface import Kernels, Matrix, Packed
+from runtime.kernels.interface import Kernels, Packed
+from runtime.kernels.matrix import Matrix
 from runtime.models.layers.tensors import Unpacked
 from runtime.models.loader import Loader
 from runtime.models.pieces import Piece, Region

@@ -14,7 +14,7 @@ from runtime.mem_cache.slabs import Demand, SlabAllocator
 from runtime.protocol import plan as ops
 from runtime.protocol.plan import Phase, Pool, Stamp, StateCapture, TokenHistory, other_phase
 from runtime.protocol.store import DiscardPrefetch
-from runtime.scheduler.moves import Contents, MovePlanner
+from runtime.scheduler.moves import MovedBlock, MovePlanner
 from runtime.scheduler.plan_builder import Outbox
 from runtime.scheduler.request import ALL_TOKENS, Attempt, CapturedState, Request
 from runtime.scheduler.settings import SchedulerSettings
@@ -119,7 +119,7 @@ class CacheManager:
         if state is not None and state.layout == away:
             ends.append((state, planned))
         if ends:
-            wanted = [Contents(block, end, attempt.chain.digest(end)) for block, end in ends]
+            wanted = [MovedBlock(block, end, attempt.chain.digest(end)) for block, end in ends]
             self.moves.bring(wanted, phase, "flip" if attempt.opened else "hit")
         if not attempt.opened:
             self._open(attempt, phase)

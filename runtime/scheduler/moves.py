@@ -18,7 +18,7 @@ Purpose = Literal["behind", "twins", "return"]
 return. Only the last may rewrite blocks in place, since nothing reads them where they are."""
 
 
-class Contents(NamedTuple):
+class MovedBlock(NamedTuple):
     """A page or slot, with the position and digest that its stamps must give."""
 
     block: Block
@@ -35,7 +35,7 @@ class StagedMove:
 
     pool: Pool
     phase: Phase
-    contents: list[Contents]
+    contents: list[MovedBlock]
     pieces: int
     purpose: Purpose
     step: int  # that staged it
@@ -57,7 +57,7 @@ class MovePlanner:
         self._pools, self._twins = cache.pools, cache.twins
         self._outbox = outbox
 
-    def bring(self, wanted: list[Contents], phase: Phase, cause: MoveCause) -> None:
+    def bring(self, wanted: list[MovedBlock], phase: Phase, cause: MoveCause) -> None:
         """Have blocks that lie in the other layout in this one, before the plan's rows run. What is
         cached keeps its old copy as a twin, where there is room."""
         lacking = self.use_twins(wanted)
@@ -73,7 +73,7 @@ class MovePlanner:
             plan.count_moved(cause, pool, len(own) * self.crossing_bytes[pool])
             self.use_twins(own)
 
-    def use_twins(self, wanted: list[Contents]) -> list[Contents]:
+    def use_twins(self, wanted: list[MovedBlock]) -> list[MovedBlock]:
         """Switch the blocks that have twins to those, and return the others."""
         lacking = []
         for each in wanted:
@@ -86,7 +86,9 @@ class MovePlanner:
                 self._outbox.plan.use_twin(old, each.stamp())
         return lacking
 
-    def stage(self, contents: list[Contents], phase: Phase, pieces: int, purpose: Purpose) -> None:
+    def stage(
+        self, contents: list[MovedBlock], phase: Phase, pieces: int, purpose: Purpose
+    ) -> None:
         """Begin a move of at most one `batch` of a pool's full pages or anchors."""
         plan, pool = self._outbox.plan, contents[0].block.pool
         self.staged = StagedMove(pool, phase, contents, pieces, purpose, plan.step)
@@ -102,7 +104,7 @@ class MovePlanner:
         sent = size * staged.sent // staged.pieces - size * before // staged.pieces
         plan.count_moved(cause, staged.pool, sent)
 
-    def surviving(self) -> list[Contents]:
+    def surviving(self) -> list[MovedBlock]:
         """Return those of the staged move's blocks that have not been freed."""
         assert self.staged is not None
         blocks = self._pools[self.staged.pool].blocks
@@ -129,7 +131,7 @@ class MovePlanner:
         self.land(needed)
 
 
-def _record_move(contents: list[Contents], phase: Phase) -> tuple[list[Stamp], list[int]]:
+def _record_move(contents: list[MovedBlock], phase: Phase) -> tuple[list[Stamp], list[int]]:
     """Return the stamps and targets of a move, and tag the blocks that it rewrites in place."""
     stamps, targets = [each.stamp() for each in contents], []
     for block, _, _ in contents:

@@ -13,7 +13,7 @@ from runtime.phase_flip.turns import Turn
 from runtime.protocol.plan import Phase, other_phase
 from runtime.scheduler.component import LeaderComponent
 from runtime.scheduler.forecast import Forecaster
-from runtime.scheduler.moves import Contents, Purpose
+from runtime.scheduler.moves import MovedBlock, Purpose
 from runtime.scheduler.request import FinishedTurn
 from runtime.scheduler.step import InFlightStep
 
@@ -61,7 +61,7 @@ class AheadMover(LeaderComponent):
 
     def link_sample(
         self, controller: FlipController, in_flight: Sequence[InFlightStep], stall: float
-    ) -> list[Contents]:
+    ) -> list[MovedBlock]:
         """Pick pages to time the link by, if that is due and the streams, which have waited for
         `stall`, can wait for it."""
         phase, size, each_page = controller.phase, self.settings.page_size, self._crossing["kv"]
@@ -78,15 +78,15 @@ class AheadMover(LeaderComponent):
         if not rate or seconds + draining > min(spare, budget):
             return []
         limit = min(self._moves.batch["kv"], ceil(seconds / rate / each_page))
-        found: dict[Block, Contents] = {}
+        found: dict[Block, MovedBlock] = {}
         for attempt in (*self.requests.decoding.values(), *self.requests.prefilling):
             full = attempt.computed // size if attempt.opened else 0
             for depth in range(full, max(0, full - limit + len(found)), -1):
                 if (page := attempt.pages[depth - 1]).twin is None and page.layout == phase:
-                    found[page] = Contents(page, depth * size, attempt.chain.digest(depth * size))
+                    found[page] = MovedBlock(page, depth * size, attempt.chain.digest(depth * size))
         return list(found.values()) if len(found) >= least else []
 
-    def time_link(self, pages: list[Contents], phase: Phase) -> None:
+    def time_link(self, pages: list[MovedBlock], phase: Phase) -> None:
         """Send these to the other layout, in a plan that finds the pipeline empty."""
         if (staged := self._moves.staged) is not None and staged.sent == staged.pieces:
             self._moves.land()  # it may still be under way, so the link is timed in the next plan
@@ -112,10 +112,10 @@ class AheadMover(LeaderComponent):
         if staged.sent == staged.pieces:
             moves.land({each.block for each in staged.contents if staged.purpose == "return"})
 
-    def _unsent_pages(self, phase: Phase, limit: int) -> list[Contents]:
+    def _unsent_pages(self, phase: Phase, limit: int) -> list[MovedBlock]:
         """Pick full pages that have no twin, of the requests that will go on to decode."""
         requests, size = self.requests, self.settings.page_size
-        found: dict[Block, Contents] = {}
+        found: dict[Block, MovedBlock] = {}
         for attempt in (*requests.decoding.values(), *requests.prefilling):
             if not attempt.opened or attempt.request.submit.max_new_tokens == 1:
                 continue
@@ -126,7 +126,7 @@ class AheadMover(LeaderComponent):
                 attempt.pages_ahead += 1
                 if page.twin is None and page.layout == phase:
                     end = attempt.pages_ahead * size
-                    found[page] = Contents(page, end, attempt.chain.digest(end))
+                    found[page] = MovedBlock(page, end, attempt.chain.digest(end))
         return list(found.values())
 
     def _prepare_next(self, turn: FinishedTurn) -> bool:
@@ -142,9 +142,9 @@ class AheadMover(LeaderComponent):
         anchor = [(hit.anchor, size * len(pages))] if hit.anchor else []
         self._cache.twins.spare_from_eviction([block for block, _ in pages + anchor])
 
-        def lying_away(ends: list[tuple[Block, int]], phase: Phase) -> list[Contents]:
+        def lying_away(ends: list[tuple[Block, int]], phase: Phase) -> list[MovedBlock]:
             return [
-                Contents(block, end, turn.chain.digest(end))
+                MovedBlock(block, end, turn.chain.digest(end))
                 for block, end in ends
                 if block.layout != phase and self._crossing[block.pool]
             ]
@@ -156,7 +156,7 @@ class AheadMover(LeaderComponent):
         count = min(len(lacking), self._moves.batch["kv"])
         return self._stage(lacking[: self._cache.twins.make_room("kv", count)], decode, "twins")
 
-    def _stage(self, contents: list[Contents], phase: Phase, purpose: Purpose) -> bool:
+    def _stage(self, contents: list[MovedBlock], phase: Phase, purpose: Purpose) -> bool:
         if contents:
             pool = contents[0].block.pool
             batch = [it for it in contents[: self._moves.batch[pool]] if it.block.pool == pool]

@@ -13,7 +13,7 @@ from msgspec import structs
 from devtools.bench.flip.results import Machine
 from devtools.bench.kernels import seconds_per_call
 from runtime.kernels.cpu import CpuKernels
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 
 _ROWS, _COLUMNS, _DEPTH = 256, 3584, 1024
 _PASSES = 7

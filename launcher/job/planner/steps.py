@@ -90,7 +90,7 @@ class _Part(NamedTuple):
     shares: tuple[int, ...]  # of each member of the stage
 
 
-class _Block(NamedTuple):
+class _HalfLayer(NamedTuple):
     """A half layer whose time is predicted: what a stage computes between two all-reduces."""
 
     spec: BlockSpec
@@ -202,7 +202,7 @@ class StepModel:
         return found
 
     def _block(
-        self, block: _Block, member: int, step: StepShape, bandwidth: float, flops: float
+        self, block: _HalfLayer, member: int, step: StepShape, bandwidth: float, flops: float
     ) -> float:
         """The seconds of a block on one member of its stage."""
         seconds = self._matmul(block.router, step.tokens, bandwidth, flops)
@@ -256,10 +256,10 @@ class StepModel:
 
 
 @lru_cache(maxsize=256)
-def _blocks(checkpoint: Checkpoint, dtype: str, layout: Layout) -> list[Counter[_Block]]:
+def _blocks(checkpoint: Checkpoint, dtype: str, layout: Layout) -> list[Counter[_HalfLayer]]:
     """For each stage, its distinct blocks and how often each occurs."""
     spec, sizes = checkpoint.spec, WeightSizes(checkpoint, dtype)
-    stages = [Counter[_Block]() for _ in layout.partition]
+    stages = [Counter[_HalfLayer]() for _ in layout.partition]
     for stage, blocks in enumerate(stages):
         members = layout.members(stage)
         for layer in layout.layers(members.start):
@@ -273,7 +273,7 @@ def _blocks(checkpoint: Checkpoint, dtype: str, layout: Layout) -> list[Counter[
                     for it in block.splits(spec.column_group)
                 )
                 blocks[
-                    _Block(block, _weights(sizes.projection(block.router(layer), 1)), parts)
+                    _HalfLayer(block, _weights(sizes.projection(block.router(layer), 1)), parts)
                 ] += 1
     return stages
 

@@ -27,12 +27,12 @@ from runtime.kernels.interface import (
     ExpertsOp,
     GdnParams,
     LinearOp,
-    Matrix,
     MixerOp,
     NormOp,
     Packed,
     UnaryOp,
 )
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.reference.pages import update_pages
 
 _NATIVE = Instructions()

@@ -23,7 +23,8 @@ from runtime.kernels.cpu.target import LANES
 from runtime.kernels.cpu.tensors import address_of, count_rows
 from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim, round_up
 from runtime.kernels.cpu.tiles import BLOCK
-from runtime.kernels.interface import Allocate, ExpertParams, Matrix, Packed
+from runtime.kernels.interface import Allocate, ExpertParams, Packed
+from runtime.kernels.matrix import Matrix
 
 _MAX_TOKENS = 1024  # that are sorted at once, which bounds the temporaries
 

@@ -20,7 +20,8 @@ from runtime.kernels.cpu.packing import MatrixPacker, PackedFields
 from runtime.kernels.cpu.tensors import address_of, count_rows
 from runtime.kernels.cpu.thread_pool import KernelArgs, ThreadPool, claim
 from runtime.kernels.cpu.tiles import BLOCK
-from runtime.kernels.interface import Allocate, Matrix, Packed
+from runtime.kernels.interface import Allocate, Packed
+from runtime.kernels.matrix import Matrix
 
 _ITEM_ROWS = 16
 

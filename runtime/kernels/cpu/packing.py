@@ -19,7 +19,7 @@ from runtime.kernels.cpu.simd import fp4
 from runtime.kernels.cpu.target import CACHE_LINE, LANES, PANEL, TILE_ROWS, WIDE
 from runtime.kernels.cpu.thread_pool import round_up
 from runtime.kernels.formats import FP4_BLOCK, Format
-from runtime.kernels.interface import Matrix, common_format
+from runtime.kernels.matrix import Matrix, common_format
 
 _MAX_CAST_BYTES = 256 << 10  # bytes of a float32 panel that stays in a core's own cache
 

@@ -16,11 +16,11 @@ from runtime.kernels.interface import (
     ExpertsOp,
     GdnParams,
     LinearOp,
-    Matrix,
     MixerOp,
     NormOp,
     UnaryOp,
 )
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.reference import attention, experts, gdn, joins, pages
 from runtime.kernels.reference.sampling import TorchSampling
 

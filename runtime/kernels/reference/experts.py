@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.kernels.formats import Activation
-from runtime.kernels.interface import ExpertParams, Matrix
+from runtime.kernels.interface import ExpertParams
+from runtime.kernels.matrix import Matrix
 
 _MAX_GATHERED = 1 << 24  # weights that are dequantized at once
 

@@ -23,11 +23,11 @@ from runtime.kernels.interface import (
     ExpertsOp,
     GdnParams,
     LinearOp,
-    Matrix,
     MixerOp,
     NormOp,
     UnaryOp,
 )
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.reference.joins import stack_experts
 from runtime.kernels.triton import joins
 from runtime.kernels.triton.attention import mix

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.formats import Activation
-from runtime.kernels.interface import Allocate, Matrix
+from runtime.kernels.interface import Allocate
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.triton.activation import gated_activation
 from runtime.kernels.triton.matmul import look_up, matmul
 from runtime.kernels.triton.rounded_matmul import rounded_matmul, rounded_tiling

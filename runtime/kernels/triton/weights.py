@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels.formats import FP4_BLOCK, Format
-from runtime.kernels.interface import Matrix, common_format
+from runtime.kernels.matrix import Matrix, common_format
 from runtime.kernels.triton.tiles import cdiv
 
 _ALIGNMENT = 16  # of the widest load

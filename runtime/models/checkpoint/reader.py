@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 from runtime.models.checkpoint.checkpoint import Checkpoint
 from runtime.models.checkpoint.quantisation.decoding import MAX_VALUES, decode
 from runtime.models.checkpoint.quantisation.encoding import unsupported

@@ -15,7 +15,8 @@ from runtime.protocol.plan import Pool
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from runtime.kernels.interface import Kernels, Matrix, MixerOp, Packed
+    from runtime.kernels.interface import Kernels, MixerOp, Packed
+    from runtime.kernels.matrix import Matrix
     from runtime.models.loader import Loader
     from runtime.models.matmul_check import MatmulCheck, Results
     from runtime.models.sizes import WeightSizes

@@ -25,7 +25,8 @@ from runtime.models.layers.tensors import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from runtime.kernels.interface import ExpertParams, Kernels, Matrix
+    from runtime.kernels.interface import ExpertParams, Kernels
+    from runtime.kernels.matrix import Matrix
     from runtime.models.loader import Loader
     from runtime.models.matmul_check import MatmulCheck, Results
     from runtime.models.sizes import WeightSizes

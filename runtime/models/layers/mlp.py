@@ -12,7 +12,8 @@ from runtime.models.layers.block import FeedForwardOp, FeedForwardSpec, PackedSh
 from runtime.models.layers.tensors import Role, Tensors, Unpacked, WeightSize, linear
 
 if TYPE_CHECKING:
-    from runtime.kernels.interface import Kernels, Matrix
+    from runtime.kernels.interface import Kernels
+    from runtime.kernels.matrix import Matrix
     from runtime.models.loader import Loader
     from runtime.models.matmul_check import MatmulCheck, Results
     from runtime.models.sizes import WeightSizes

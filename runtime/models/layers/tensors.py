@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from runtime.kernels.formats import Format
 
 if TYPE_CHECKING:
-    from runtime.kernels.interface import ExpertParams, Kernels, Matrix
+    from runtime.kernels.interface import ExpertParams, Kernels
+    from runtime.kernels.matrix import Matrix
 
 ITEM_BYTES = {"int8": 1, "float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 

@@ -11,7 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from runtime.kernels.interface import Allocate, ExpertParams, Matrix
+from runtime.kernels.interface import Allocate, ExpertParams
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.triton.experts.matmul import grouped_matmul
 from runtime.kernels.triton.experts.routing import route, sort_pairs
 from runtime.kernels.triton.sums import add_up

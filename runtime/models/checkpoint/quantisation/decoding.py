@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.formats import FP4_BLOCK, GROUP_MULTIPLE
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 from runtime.models.checkpoint.quantisation.tensors import QuantisedTensors, as_slice
 
 MAX_VALUES = 1 << 20  # that are unpacked at once; a whole output head would take gigabytes

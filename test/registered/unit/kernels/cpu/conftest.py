@@ -6,7 +6,8 @@ import torch
 
 from devtools.models.matrices import as_fp4, gathered
 from runtime.kernels.cpu import CpuKernels
-from runtime.kernels.interface import ELEMENTS, Batch, Matrix
+from runtime.kernels.interface import Batch
+from runtime.kernels.matrix import ELEMENTS, Matrix
 from runtime.kernels.reference import ReferenceKernels
 
 

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 from runtime.devices.cpu import CpuDevice
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import ExpertParams, Matrix
+from runtime.kernels.interface import ExpertParams
+from runtime.kernels.matrix import Matrix
 
 PLAIN = Format("float32")
 SOME = ExpertParams(total=7, own=range(2, 6), top_k=3, renormalise=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SHAPES = [(1, 1), (7, 3), (33, 65), (64, 128), (203, 77)]

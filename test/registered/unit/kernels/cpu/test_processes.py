@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from runtime.kernels.cpu import CpuKernels, target
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[4]
@@ -104,7 +104,8 @@ from numba.core import event
 threads = psutil.Process().num_threads()
 from runtime.kernels.cpu import CpuKernels, precompile
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
+from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams
+from runtime.kernels.matrix import Matrix
 precompile({Format("bfloat16")}, {Format("int8")}, "float32")
 assert psutil.Process().num_threads() == threads
 if os.fork():

@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import Matrix, Packed
+from runtime.kernels.interface import Packed
+from runtime.kernels.matrix import Matrix
 
 FORMATS = [
     Format("int8"),

@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from runtime.kernels.cpu import CpuKernels
 from runtime.kernels.cpu.arithmetic import Instructions
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import AttentionParams, ExpertParams, Matrix, Packed
+from runtime.kernels.interface import AttentionParams, ExpertParams, Packed
+from runtime.kernels.matrix import Matrix
 
 ALL, NO_VNNI = Instructions(True, True, True), Instructions(False, True, False)
 W8A8 = Format("int8", int8_inputs=True)

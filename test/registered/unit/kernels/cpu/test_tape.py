@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from runtime.devices import tape
 from runtime.devices.cpu import CpuDevice
-from runtime.kernels.interface import AttentionParams, Matrix
+from runtime.kernels.interface import AttentionParams
+from runtime.kernels.matrix import Matrix
 
 
 class Step:

@@ -12,7 +12,8 @@ import torch
 
 from devtools.models.geometry import toy_geometry
 from runtime.devices.cpu import CpuDevice
-from runtime.kernels.interface import AttentionParams, Batch, GdnParams, Matrix, RotaryColumns
+from runtime.kernels.interface import AttentionParams, Batch, GdnParams, RotaryColumns
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.reference import ReferenceKernels
 from runtime.layout import Axis, Layout
 from runtime.mem_cache.pool import BytePool

@@ -24,7 +24,8 @@ from triton.backends.compiler import GPUTarget
 from weight_cases import FORMATS
 
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams, Matrix
+from runtime.kernels.interface import AttentionParams, ExpertParams, GdnParams
+from runtime.kernels.matrix import Matrix
 from runtime.kernels.sampling import Addends, DrawField, Filters, LogitEdits, Shortlists, TokenSets
 from runtime.kernels.triton import TritonKernels
 from runtime.kernels.triton.card import has_fp8_cores

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runtime.files import cache_folder
-from runtime.kernels.interface import Matrix
+from runtime.kernels.matrix import Matrix
 
 triton = pytest.importorskip("triton")
 

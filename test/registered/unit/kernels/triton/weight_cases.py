@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from devtools.models.matrices import as_fp4, gathered
 from runtime.kernels.formats import Format
-from runtime.kernels.interface import ExpertParams, Matrix, Packed
+from runtime.kernels.interface import ExpertParams, Packed
+from runtime.kernels.matrix import Matrix
 
 FORMATS = {
     "int8": Format("int8"),
