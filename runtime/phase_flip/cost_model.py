@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
-from math import hypot, inf, log, sqrt
+from math import hypot, log, sqrt
 from typing import NamedTuple, get_args
 
 from runtime.phase_flip.costs import (
@@ -16,6 +16,7 @@ from runtime.phase_flip.costs import (
     WorkKind,
 )
 from runtime.phase_flip.estimator import Cause, Estimator, covariance
+from runtime.phase_flip.link_watch import LinkWatch
 from runtime.phase_flip.policy_types import TRIAL_STEPS
 from runtime.protocol.plan import Phase
 
@@ -34,8 +35,6 @@ _FEW_STEPS = 5  # one busy moment can slow all of a layout's first steps, so slo
 _MOVE_NOISE = 0.15
 MIN_MOVE_BYTES = 256 << 10  # a smaller move measures latency, not the link
 _FASTER = 1.5  # no hiccup makes a move this much quicker, so one such shows that the link changed
-_LINK_SHARE = 0.005  # of the time worked, at most, goes into timing the link
-_MAX_LINK_TRUST = 4  # by which that share is divided, as timings keep agreeing
 _LINK_SHIFT = 0.2  # of a tensor group's steps, as a logarithm, that casts doubt on the link
 _FLIP_RATE, _BALANCE_RATE, _DRAFT_RATE = 0.3, 0.1, 0.02  # of running means
 _SETTLED_STEPS, _STRIDE = 8, 4  # in a longer run of decodes, only every fourth step is studied
@@ -89,7 +88,7 @@ class CostModel:
         contended = any(each.contention > 1 for each in seed.layouts.values())
         self._costs: Costs | None = None if contended else seed
         self._doubts: dict[WorkKind, float] = {}
-        self._link_trust = 1
+        self._watch = LinkWatch()
         self._settle_link()
 
     @property
@@ -127,19 +126,17 @@ class CostModel:
     def link_budget(self, phase: Phase) -> float:
         """Return the seconds that it is worth now to time a move. A pipeline's steps would never
         show that the link has changed, and a group's do not tell that from a busy machine."""
-        if self._link_unsettled and self._link_age:  # a step has run since the last
-            return inf
         levels = self._link.levels.items()
         due = self._seed.layouts[phase].stages > 1 or any(
             abs(self._level(*it) - level) > _LINK_SHIFT for it, level in levels if it[0] == phase
         )
-        return _LINK_SHARE / self._link_trust * self._link_age if due else 0.0
+        return self._watch.budget(due)
 
     def wants_step(self, phase: Phase, kind: WorkKind, tokens: int, seconds: float) -> bool:
         """Count a step of about these seconds, and say whether to pass it to `observe_step`."""
         self._worked[kind] += seconds
         self._unstudied += seconds
-        self._link_age += seconds
+        self._watch.age += seconds
         self._link.ran.add(phase)
         self._steps[phase, kind] += 1
         self._seen[phase, kind] = self._worked[kind], self._level(phase, kind)
@@ -214,14 +211,13 @@ class CostModel:
         link's: up to half of it may be overhead, and all of it if it is under a quarter step."""
         predicted = size * self._estimator.values[0]
         least = max(seconds / 2, seconds - self._unit / 2) if seconds > self._unit / 4 else 0.0
-        agrees = predicted / _FASTER < seconds and least <= predicted
-        self._link_trust = min(self._link_trust + 1, _MAX_LINK_TRUST) if agrees else 1
+        self._watch.note_agreement(predicted / _FASTER < seconds and least <= predicted)
         if not least <= predicted <= seconds:
             self._learn_rate(size, seconds if seconds < predicted else least)
         elif seconds < _FASTER * predicted:
             self._settle_link()
         else:
-            self._link_age, self._link_unsettled = 0.0, False
+            self._watch.restart()
 
     def _learn_rate(self, size: int, seconds: float) -> None:
         estimator, levels = self._estimator, self._levels()
@@ -235,8 +231,8 @@ class CostModel:
             for each, level in self._levels().items() if rate > known[0] else ():
                 worked, seen = self._seen[each]  # a slower link gives the other layout no hope
                 self._seen[each] = worked, seen + level - levels[each]
-        if seconds > _FASTER * size * rate > 0:  # it is only partly believed
-            self._link_age, self._link_unsettled = 0.0, True
+        if seconds > _FASTER * size * rate > 0:
+            self._watch.restart(repeat=True)
         else:
             self._settle_link()
 
@@ -253,7 +249,7 @@ class CostModel:
     def _settle_link(self) -> None:
         values, shares = self._estimator.values.copy(), self._linked(self.costs())
         self._link = _KnownLink(values, shares, self._levels(), set())
-        self._link_age, self._link_unsettled = 0.0, False  # the age is in seconds worked
+        self._watch.restart()
 
     def _levels(self) -> dict[tuple[Phase, WorkKind], float]:
         return {each: self._level(*each) for each in self._seen}

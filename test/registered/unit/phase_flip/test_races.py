@@ -144,7 +144,7 @@ def test_timing_the_link_passes_the_simulated_ranks_checks(monkeypatch):
     wants_step, observe_link, timed = CostModel.wants_step, CostModel.observe_link, []
 
     def ageing(model, *step):
-        model._link_age = inf
+        model._watch.age = inf
         return wants_step(model, *step)
 
     def observed(model, size, seconds):
