@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from devtools.models.oracle import TOLERANCE, Oracle
+from runtime.models.checkpoint.source import SINGLE_FILE
 
-_WEIGHTS = "model.safetensors"
 _OUTPUTS = "o_proj.weight", "out_proj.weight", "down_proj.weight"
 _DAMPING = 0.1
 
@@ -22,7 +22,7 @@ def make_drafting_model(hybrid: Path, folder: Path) -> Path:
     the head's cache and hidden state change some of its drafts.
     """
     shutil.copytree(hybrid, folder)
-    tensors = load_file(folder / _WEIGHTS)
+    tensors = load_file(folder / SINGLE_FILE)
     last = max(int(name.split(".")[2]) for name in tensors if name.startswith("model.layers."))
     for name in [name for name in tensors if name.startswith(f"model.layers.{last}.")]:
         own = name.replace(f"model.layers.{last}.", "mtp.layers.0.")
@@ -38,7 +38,7 @@ def make_drafting_model(hybrid: Path, folder: Path) -> Path:
         "mtp.pre_fc_norm_hidden.weight": norm.roll(2),
         "mtp.norm.weight": norm * 0.75,
     }
-    save_file(tensors, folder / _WEIGHTS, {"format": "pt"})
+    save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
     return folder
 
 
@@ -48,7 +48,7 @@ class HeadOracle:
     def __init__(self, oracle: Oracle, folder: Path) -> None:
         """`oracle` is that of the model in `folder`."""
         self._model = model = oracle.model
-        tensors = {name: x.float() for name, x in load_file(folder / _WEIGHTS).items()}
+        tensors = {name: x.float() for name, x in load_file(folder / SINGLE_FILE).items()}
         if experts := getattr(model.config, "num_experts", 0):
             tensors |= _fused(tensors, experts)
         self._join = tensors["mtp.fc.weight"]

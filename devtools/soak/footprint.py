@@ -46,7 +46,7 @@ class Footprint:
     def growths(self) -> list[Growth]:
         found = []
         for (process, measure), samples in self._samples.items():
-            windows = LAUNCHER_WINDOWS if "launcher" in process else RANK_WINDOWS
+            windows = RANK_WINDOWS if "rank" in process else LAUNCHER_WINDOWS
             early, late = ([v for at, v in samples if start <= at < end] for start, end in windows)
             if early and late:
                 found.append(Growth(process, measure, *map(statistics.median, (early, late))))

@@ -64,8 +64,10 @@ class Operator:
         for share in NEIGHBOUR_ROUNDS[-rounds:]:
             if self._over.wait(self._began + share * self._seconds - time.monotonic()):
                 return
-            outcomes = json.loads(subprocess.check_output(command)).values()
-            self.seen["visits of bad neighbours"] += sum(sum(it.values()) for it in outcomes)
+            outcomes = json.loads(subprocess.check_output(command))
+            assert not any("500" in each for each in outcomes.values()), outcomes
+            self.seen["visits of bad neighbours"] += sum(sum(x.values()) for x in outcomes.values())
+            self.seen["neighbours served"] += outcomes["plain requests"].get("200", 0)
 
     def assert_no_crash(self) -> None:
         assert self._server.metric("restarts_total") == self._restarts, "the ranks crashed"

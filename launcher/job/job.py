@@ -91,6 +91,11 @@ class Job:
     def weighted(self, rank_weights: tuple[float, ...] | None) -> "Job":
         return replace(self, config=replace(self.config, rank_weights=rank_weights))
 
+    @property
+    def is_large(self) -> bool:
+        """With under 64 MiB of weights on a rank, a step's time is overhead, whatever its size."""
+        return self.checkpoint.weight_bytes >= (64 << 20) * self.config.ranks
+
     @cached_property
     def without_flips(self) -> "Job":
         """The same job in its prefill layout alone."""

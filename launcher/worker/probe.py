@@ -38,8 +38,6 @@ _BUDGET_SECONDS = 8.0  # no round begins that would end later
 _STEP_SECONDS = 1.5  # the largest step is cut down to about this
 _MOVE_SECONDS, _MOVE_BYTES = 0.1, 64 << 20  # a move grows until it takes or sends this much
 _CONTEXT_CHUNKS = 128  # attention is timed on a context of this many of the smallest chunks
-# With fewer bytes of weights on a rank, a step's time is overhead, whatever its size and context.
-_MIN_WEIGHTS = 64 << 20
 _GATHER_BYTES = 2 << 20
 _CACHE_SECONDS = 24 * 3600  # so that a probe on a busy machine does not mislead for ever
 _MAX_CACHED = 256
@@ -67,11 +65,7 @@ def needs_costs(job: Job) -> bool:
 def _probed_phases(job: Job) -> list[Phase]:
     if job.config.policy.weighs_costs and len(job.layouts) > 1:
         return list(job.layouts)
-    return [phase for phase, layout in job.layouts.items() if layout.pp > 1 and _is_large(job)]
-
-
-def _is_large(job: Job) -> bool:
-    return job.checkpoint.weight_bytes >= _MIN_WEIGHTS * job.config.ranks
+    return [phase for phase, layout in job.layouts.items() if layout.pp > 1 and job.is_large]
 
 
 def measure_costs(
@@ -168,14 +162,14 @@ class _Probe:
         chunk = max(2, min(max(2 * settings.min_chunk, 4 * bend), settings.chunk_size))
         # A dense model's bends too, where its arithmetic outlasts the reading of its weights.
         # Without a point there, small chunks would seem to pay for both.
-        bend = bend or 3 * settings.min_chunk // 4 * _is_large(self._job)
+        bend = bend or 3 * settings.min_chunk // 4 * self._job.is_large
         context = min(_CONTEXT_CHUNKS * settings.min_chunk, settings.context_length - chunk)
-        context *= _is_large(self._job) and context > 0 and chunk > streams
+        context *= self._job.is_large and context > 0 and chunk > streams
 
         def shapes() -> Iterator[_TimedStep]:
             """Yield the steps lazily, as the first ones may cut the chunk down."""
             yield from (_TimedStep(1, 1), _TimedStep(streams, 1))
-            for tokens in sorted({streams * _is_large(self._job), bend}):
+            for tokens in sorted({streams * self._job.is_large, bend}):
                 if 1 < tokens < chunk:
                     yield _TimedStep(1, tokens)
             yield _TimedStep(1, chunk)
@@ -202,7 +196,7 @@ class _Probe:
         # A move uses both directions of a link, and a token only one.
         link = 2 * seconds_per_byte * self._job.checkpoint.spec.hidden * ITEM_BYTES[dtype]
         layouts = {phase: _layout_costs(times, link) for phase, times in found.items()}
-        if "pp" in layouts and _is_large(self._job) and not self._executor.asynchronous:
+        if "pp" in layouts and self._job.is_large and not self._executor.asynchronous:
             layouts["pp"] = msgspec.structs.replace(layouts["pp"], contention=self._contention())
         if len(layouts) > 1:
             layouts["tp"] = _with_plausible_attention(layouts["tp"], layouts["pp"])

@@ -20,8 +20,6 @@ _AGREEMENT = 0.25
 _TIE = 0.95
 _INFINITE, _PRECISION = 1e18, 1.01  # of a rate
 _ROUNDS = 4  # each rate is solved for in turn, given the others
-# With fewer bytes of weights on a rank, a step's time is overhead and says nothing about rates.
-_MIN_WEIGHTS = 64 << 20
 # Short chat, a long prompt, and a batch.
 _WORKLOADS = Workload(256, 256), Workload(4096, 256), Workload(1024, 256, streams=8)
 
@@ -30,7 +28,7 @@ def layout_warning(job: Job, costs: Costs, gpu: bool = False, cores: int = 1) ->
     """Name far faster layouts, if one set of rates explains all the costs that the probe measured.
     One layout alone cannot tell a slow device from a slow link. `cores` are a rank's."""
     ranks = job.config.ranks
-    if len(costs.layouts) == 1 or job.checkpoint.weight_bytes < _MIN_WEIGHTS * ranks:
+    if len(costs.layouts) == 1 or not job.is_large:
         return None
     if job.config.rank_weights:  # the devices differ, and the curves do not say how
         return None

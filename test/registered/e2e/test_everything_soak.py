@@ -22,12 +22,13 @@ ALWAYS = ["flips", "twins", "parkings", "kills", "answers judged"]
 # A short run may miss these.
 IN_TIME = [
     *("flips that moved bytes", "flips for a faster prefill", "flips for a faster decode"),
-    *("returns of the parked layout", "bytes moved ahead", "pages evicted", "anchors evicted"),
+    *("returns of the parked layout", "bytes moved ahead", "bytes moved for hits"),
+    *("pages evicted", "anchors evicted"),
     *("tokens from the device", "tokens from the host", "tokens from storage", "preemptions"),
     *(f"turns through {api.route}" for api in APIS),
     *("tool calls", "constrained answers", "sampled answers", "drafts accepted"),
     *("turns that resumed", "long turns that resumed", "logprobs judged"),
-    *("aborts", "hang-ups in a reply", "early hang-ups", "visits of bad neighbours"),
+    *("aborts", "hang-ups in a reply", "early hang-ups", "neighbours served"),
     *("kills in a flip", "kills of the store's server", "errors of the store"),
     *("changes of the link's rate", "short cuts of the link", "long cuts of the link"),
 ]

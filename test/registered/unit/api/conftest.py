@@ -9,10 +9,10 @@ import httpx
 import httpx2
 import openai
 import pytest
-import tokenizers
 from huggingface_hub import snapshot_download
 from msgspec import structs
 
+from devtools.models.chat_templates import byte_backend
 from devtools.rigs.server import SMOLLM
 from launcher.config.server_config import ServerConfig
 from launcher.job.job import Job
@@ -254,15 +254,8 @@ class Model:
     unless `tags` lists its special tokens."""
 
     def __init__(self, folder, form, tags):
-        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        backend = tokenizers.Tokenizer(
-            tokenizers.models.BPE({symbol: at for at, symbol in enumerate(alphabet)}, [])
-        )
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = tokenizers.decoders.ByteLevel()
-        backend.add_special_tokens(["<|im_start|>", "<|im_end|>", *TAGS * (tags == "special")])
-        backend.add_special_tokens([*tags] if isinstance(tags, tuple) else [])
-        backend.add_tokens(TAGS * (tags == "added"))
+        special = tags if isinstance(tags, tuple) else TAGS * (tags == "special")
+        backend = byte_backend(["<|im_start|>", "<|im_end|>", *special], TAGS * (tags == "added"))
         backend.save(str(folder / "tokenizer.json"))
         self.folder = folder
         self.end = backend.token_to_id("<|im_end|>")
