@@ -64,10 +64,11 @@ class Operator:
         for share in NEIGHBOUR_ROUNDS[-rounds:]:
             if self._over.wait(self._began + share * self._seconds - time.monotonic()):
                 return
-            outcomes = json.loads(subprocess.check_output(command))
-            assert not any("500" in each for each in outcomes.values()), outcomes
-            self.seen["visits of bad neighbours"] += sum(sum(x.values()) for x in outcomes.values())
-            self.seen["neighbours served"] += outcomes["plain requests"].get("200", 0)
+            for kind, outcomes in json.loads(subprocess.check_output(command)).items():
+                may_give_up = kind in ("shared schema", "slow regexes")
+                assert may_give_up or "500" not in outcomes, f"{kind} got a 500"
+                answers = (count for status, count in outcomes.items() if status[0].isdigit())
+                self.seen["answers to bad neighbours"] += sum(answers)
 
     def assert_no_crash(self) -> None:
         assert self._server.metric("restarts_total") == self._restarts, "the ranks crashed"

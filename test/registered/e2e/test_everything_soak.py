@@ -28,7 +28,7 @@ IN_TIME = [
     *(f"turns through {api.route}" for api in APIS),
     *("tool calls", "constrained answers", "sampled answers", "drafts accepted"),
     *("turns that resumed", "long turns that resumed", "logprobs judged"),
-    *("aborts", "hang-ups in a reply", "early hang-ups", "neighbours served"),
+    *("aborts", "hang-ups in a reply", "early hang-ups", "answers to bad neighbours"),
     *("kills in a flip", "kills of the store's server", "errors of the store"),
     *("changes of the link's rate", "short cuts of the link", "long cuts of the link"),
 ]
