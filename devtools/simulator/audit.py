@@ -76,7 +76,8 @@ class Auditor:
 
     def planned(self, plan: StepPlan) -> None:
         self.seen["steps"] += 1
-        self._silent_steps += 1
+        # A move may have hundreds of pieces, and the ranks refuse one too many.
+        self._silent_steps += [type(each) for each in plan.operations] != [ops.SendStaged]
         require(self._silent_steps < _MAX_SILENT_STEPS, "livelock: steps run, but nothing ends")
         for operation in plan.operations:
             self.seen[type(operation).__name__] += 1

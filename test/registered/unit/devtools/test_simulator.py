@@ -46,6 +46,14 @@ def test_100_000_flips_give_no_wrong_token_leak_or_stall():
     print(dict(soak(100_000, first_seed=1_000_000)))
 
 
+def test_long_moves_at_idle_are_no_livelock_but_endless_ones_are(monkeypatch):
+    assert simulate(6580, True, True, True)["SendStaged"] > 3000
+    monkeypatch.setattr(MovePlanner, "land", lambda self, *_: setattr(self, "staged", None))
+    with pytest.raises(SeedFailure, match="livelock"):
+        for seed in range(25):
+            simulate(seed, twin_heavy=True)
+
+
 def test_a_seed_replays_exactly():
     assert simulate(7) == simulate(7) != simulate(8)
 
