@@ -19,7 +19,7 @@ from devtools.soak.timetable import NEIGHBOUR_ROUNDS, NO_RESTARTS
 
 _EVENT_SECONDS = 10.0  # between two changes of the link or the store
 _RESTART_SECONDS = 30.0  # so far apart that the longest turn advances between two
-_FLIP_SECONDS = 15.0  # for which a kill waits for a flip
+_FLIP_SECONDS = 30.0  # for which a kill waits for a flip
 _NEIGHBOUR_SECONDS, _NEIGHBOUR_SHARE = 10, 0.05
 _RECOVERY_SECONDS = 180.0
 
@@ -96,6 +96,9 @@ class Operator:
         self.seen["long cuts of the link"] += 1
 
     def _kill(self) -> None:
+        if not self.seen["kills in a flip"]:  # `auto` may make none for minutes
+            self._kill_in_a_flip()
+            return
         os.kill(self._rng.choice(self._server.pids()), signal.SIGKILL)
         self.seen["kills"] += 1
 
