@@ -103,7 +103,7 @@ def test_pages_leave_behind_the_prefill(any_engine, abort):
 @scripted
 def test_timing_the_link_changes_no_answer(any_engine, pages, monkeypatch):
     monkeypatch.setattr("runtime.scheduler.moves_ahead.MIN_MOVE_BYTES", 1)
-    monkeypatch.setattr("runtime.phase_flip.cost_model._LINK_SHARE", 1e6)
+    monkeypatch.setattr("runtime.phase_flip.link_watch._SHARE", 1e6)
     engine, layouts = any_engine, {}
     for phase, seconds in ("pp", 0.01), ("tp", 1e3):
         curve = TimeCurve((1, 64), (seconds, 2 * seconds))
