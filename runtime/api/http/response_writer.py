@@ -77,7 +77,10 @@ class ResponseWriter:
 
     async def _next_chunk(self, pieces: Iterator[bytes], size: int) -> tuple[bytes, bool]:
         job = partial(_take_chunk, pieces)
-        return job() if size <= INLINE_BYTES else await self._encoder.run(size, job)
+        if size <= INLINE_BYTES:
+            return job()
+        # Ranked by the whole reply's size, each chunk of a huge one would wait for minutes.
+        return await self._encoder.run(min(size, _CHUNK_BYTES), job)
 
 
 def _take_chunk(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
