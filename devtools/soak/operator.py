@@ -65,8 +65,7 @@ class Operator:
             if self._over.wait(self._began + share * self._seconds - time.monotonic()):
                 return
             for kind, outcomes in json.loads(subprocess.check_output(command)).items():
-                may_give_up = kind in ("shared schema", "slow regexes")
-                assert may_give_up or "500" not in outcomes, f"{kind} got a 500"
+                assert kind == "slow regexes" or "500" not in outcomes, f"{kind} got a 500"
                 answers = (count for status, count in outcomes.items() if status[0].isdigit())
                 self.seen["answers to bad neighbours"] += sum(answers)
 
