@@ -5,6 +5,7 @@ from runtime.scheduler.component import LeaderComponent
 from runtime.scheduler.request import Request
 from runtime.scheduler.speculative.speculator import NoSpeculation, Speculator
 from runtime.scheduler.step import InFlightStep
+from runtime.scheduler.waiting import MAX_OVERTAKES
 
 _MAX_CPU_SECONDS = 2.0  # for compiling or one mask: twice what the front end's trial had
 MAX_COMPILING_CALLS = 16
@@ -110,7 +111,13 @@ class MaskTracker(LeaderComponent):
             keys.remove(key)
             if answered or not keys:
                 del self._compiling[call]
-                deferred, self._deferred = self._deferred, []
-                for request in deferred:
-                    if request.finish is None:
-                        self.requests.waiting.add(request)
+                self._requeue_deferred()
+
+    def _requeue_deferred(self) -> None:
+        """The queue cannot count who passes them while they are out of it, so that is done here."""
+        deferred, self._deferred = [each for each in self._deferred if each.finish is None], []
+        if oldest := min(deferred, key=lambda each: each.arrival, default=None):
+            oldest.protected |= oldest.compiles_missed >= MAX_OVERTAKES
+            oldest.compiles_missed += 1
+        for request in deferred:
+            self.requests.waiting.add(request)

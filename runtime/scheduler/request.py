@@ -31,6 +31,7 @@ class Request:
     refusals: int = 0
     preemptions: int = 0
     deferrals: int = 0  # times it has waited for another request to compute a shared prefix
+    compiles_missed: int = 0  # places to compile its grammar that went to later requests
     held_since: float | None = None  # when it first waited so that sessions keep their contexts
     protected: bool = False  # has given way to higher priorities for long enough
     prompt_logprobs: TokenTable | None = None  # so far; they go out with the first token

@@ -24,6 +24,7 @@ from runtime.protocol.messages import Continue, FlipTo, Pause, SubmitRequest
 from runtime.protocol.plan import Sampling
 from runtime.scheduler.leader import Leader
 from runtime.scheduler.masks import MAX_COMPILING_CALLS
+from runtime.scheduler.waiting import MAX_OVERTAKES
 
 END, LENGTH = 258, 24
 PATTERN = r"\{([a-f]{2}=[0-9]{1,2};){3,4}\}"
@@ -185,6 +186,28 @@ def test_only_so_many_calls_compile_at_once_and_plain_requests_pass_the_rest(eng
     engine.masks.withheld.clear()
     yield from engine.drain()
     assert {len(each.tokens) for each in requests} == {1}
+
+
+@scripted
+def test_endless_grammars_of_a_higher_priority_keep_none_from_compiling(engine, judge):
+    prompt, _, fields = order(3)
+    compiling = []
+
+    def add_urgent():
+        compiling.append(engine.start(prompt, 1, priority=1, **fields))
+        engine.masks.withheld.add(compiling[-1].submit.key)
+
+    for _ in range(MAX_COMPILING_CALLS + 1):
+        add_urgent()
+    low = engine.start(prompt, 1, **fields)
+    for _ in range(2 * MAX_OVERTAKES):
+        add_urgent()
+        engine.masks.withheld.remove((urgent := compiling.pop(0)).submit.key)
+        yield from engine.finish(urgent)
+        yield from engine.finish(engine.start(prompt, 1))
+    assert low.tokens
+    engine.masks.withheld.clear()
+    yield from engine.drain()
 
 
 @scripted
