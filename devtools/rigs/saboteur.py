@@ -37,10 +37,11 @@ LATE_TOKEN = 20
 SLOW = "slow"  # and this one makes a step take SLOW_SECONDS, in a call that holds the GIL
 SLOW_SECONDS = 20
 
-# "decode" is before a reply's token LATE_TOKEN. "flip" is after a flip has moved the KV pages,
-# and before it moves the states. "parked" is before a step that runs with a layout parked, and
-# "unpark" after the first piece of its weights has come back. "ahead" is before a piece of a move
-# ahead of time, and "behind" is after a step that has left pages on their way behind a prefill.
+# "decode" is before a reply's token LATE_TOKEN or a later one, as drafts may skip it. "flip" is
+# after a flip has moved the KV pages, and before it moves the states. "parked" is before a step
+# that runs with a layout parked, and "unpark" after the first piece of its weights has come back.
+# "ahead" is before a piece of a move ahead of time, and "behind" is after a step that has left
+# pages on their way behind a prefill.
 Moment = Literal["decode", "flip", "parked", "unpark", "ahead", "behind"]
 
 _MODULE = "devtools.rigs.saboteur"
@@ -181,7 +182,7 @@ def _be_node() -> NoReturn:
                             late_steps[sequence] += 1
                             if late_steps[sequence] > LATE_STEPS:
                                 signal.raise_signal(signal.SIGKILL)
-                        if any(row.output_index == LATE_TOKEN for row in rows):
+                        if any((row.output_index or 0) >= LATE_TOKEN for row in rows):
                             _obey(rank, "decode")
             launch(executor, plan)
             if any(isinstance(each, SendStaged) and each.behind for each in plan.operations):
