@@ -194,8 +194,10 @@ def _dot_int8(b: ir.IRBuilder, sums: ir.Value, w: ir.Value, x: ir.Value) -> ir.V
     return emit.as_floats(b, b.add(total, _portable(b, *quarters)))
 
 
-def _portable(b: ir.IRBuilder, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
-    wide, count = emit.like(signed, I32), signed.type.count
-    products, step = b.mul(b.zext(unsigned, wide), b.sext(signed, wide)), count // LANES
+def _portable(b: ir.IRBuilder, w: ir.Value, x: ir.Value) -> ir.Value:
+    """As the instructions do, it takes weights of 8 bits as unsigned, and all else as signed."""
+    wide, count = emit.like(x, I32), x.type.count
+    extend = b.zext if w.type.element == _I8 else b.sext
+    products, step = b.mul(extend(w, wide), b.sext(x, wide)), count // LANES
     parts = [emit.shuffle(b, products, products, range(at, count, step)) for at in range(step)]
     return reduce(b.add, parts)
