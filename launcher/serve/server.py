@@ -25,6 +25,7 @@ from runtime.api.client.scheduler_client import SchedulerClient
 from runtime.api.http.app import create_app
 from runtime.api.http.response_log import UNKNOWN_ROUTE
 from runtime.errors import BootError
+from runtime.heap import share_one_heap, trim_heap
 from runtime.hicache.store import TieredStore
 from runtime.hicache.tiers.opening import storage_backend
 
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 _FAREWELL_SECONDS = 3.0
 # After each system call, the loop waits this long for a busy thread to give up the interpreter.
 _SWITCH_SECONDS = 0.0005
+_TRIM_SECONDS = 10.0
 _SHUTTING_DOWN = "it is shutting down; send the request to another server"
 
 
@@ -42,6 +44,7 @@ def serve(config: ServerConfig, node_module: str = NODE_MODULE) -> None:
     the server cannot start or go on."""
     configure_logging(config.log_level)
     raise_file_limit()
+    share_one_heap()
     sys.setswitchinterval(_SWITCH_SECONDS)
     stop = StopRequests()
     with stop_on_signal(), listen(config.host, config.port) as listener:
@@ -78,7 +81,10 @@ async def _run(
     reason, deadline = _SHUTTING_DOWN, time.monotonic()
     try:
         await first(
-            asyncio.shield(supervising), _serve_when_ready(supervisor, http), stop.asked.wait()
+            asyncio.shield(supervising),
+            _serve_when_ready(supervisor, http),
+            _trim_for_ever(),
+            stop.asked.wait(),
         )
         deadline = time.monotonic() + config.drain_timeout
         await _drain(scheduler, supervising, stop, config.drain_timeout)
@@ -105,6 +111,13 @@ async def _serve_when_ready(supervisor: Supervisor, http: HttpServer) -> None:
     http.on_refusal = partial(scheduler.metrics.count_response, UNKNOWN_ROUTE, 503)
     logger.info("ready at %s", http.url)
     await asyncio.shield(http.serving)
+
+
+async def _trim_for_ever() -> None:
+    """Or the process would stay as large as its largest burst of bodies and stored pages."""
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        trim_heap()
 
 
 async def _drain(

@@ -23,7 +23,7 @@ from launcher.worker.overlap import measure_overlap
 from launcher.worker.scorer_assembly import TokenScorerAssembly
 from launcher.worker.warm_up import graph_shapes, largest_batches, largest_shape, prefill
 from launcher.worker.weights import HostSwap, load_shards
-from runtime.devices.cpu import CpuDevice, trim_heap
+from runtime.devices.cpu import CpuDevice
 from runtime.distributed.gpu.nccl import NcclTransport
 from runtime.distributed.gpu.nccl_check import check_nccl
 from runtime.distributed.gpu.staged import StagedTransport
@@ -39,6 +39,7 @@ from runtime.executor.integrity.plan_checker import PlanChecker
 from runtime.executor.sampling.logits_processor import LogitsProcessor
 from runtime.executor.shapes import BatchShape
 from runtime.executor.stage import Stage
+from runtime.heap import trim_heap
 from runtime.hicache.connector import StoreConnector
 from runtime.mem_cache.budget import Budget
 from runtime.mem_cache.pool import TORCH_DTYPES, BytePool, budget_pools

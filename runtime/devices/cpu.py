@@ -1,4 +1,3 @@
-import ctypes
 import mmap
 import time
 from collections.abc import Callable
@@ -12,11 +11,6 @@ from torch import Tensor
 from runtime.devices.cgroup import memory_headroom
 from runtime.devices.interface import Event
 from runtime.devices.tape import Tape, TapeWorkspace
-
-
-def trim_heap() -> None:
-    """Give the kernel the freed memory that `malloc` keeps between blocks that are in use."""
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 class CpuEvent:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128
 
-from runtime.devices.cpu import trim_heap
+from runtime.heap import trim_heap
 from runtime.kernels.interface import Kernels, Packed
 from runtime.kernels.matrix import Matrix
 from runtime.models.layers.tensors import Unpacked
