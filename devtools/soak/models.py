@@ -4,6 +4,7 @@ Their MLPs are wide and their hidden states narrow. So a step is mostly weights,
 group reads in half the time, while its all-reduces make prompts slow on a slow link.
 """
 
+import random
 import string
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from devtools.model_maker import make_model
 from devtools.models.chat_templates import END, TEMPLATES, backend_for
 from devtools.models.draft_head import make_drafting_model
-from devtools.models.oracle import TOLERANCE
+from devtools.models.oracle import TOLERANCE, Oracle
 from devtools.models.quantiser import group, quantise
 from devtools.models.recipes import RECIPES
 from runtime.models.checkpoint.source import SINGLE_FILE
@@ -44,6 +45,7 @@ class SoakModel:
     drafter: str
     room: int  # a rank's bytes beside both layouts' weights: for about 3,000 tokens
     tolerance: float  # of a logprob
+    dtype: str = "float32"
 
 
 def _hybrid(folder: Path) -> SoakModel:
@@ -61,6 +63,19 @@ def _windowed(folder: Path) -> SoakModel:
 
 
 MODELS: dict[str, Callable[[Path], SoakModel]] = {"hybrid": _hybrid, "windowed": _windowed}
+
+
+def hybrid_in_16_bits(folder: Path) -> SoakModel:
+    """The hybrid at the default dtype, which may be as far off as transformers is in bfloat16."""
+    model, rng = _hybrid(folder), random.Random(0)
+    tokens = rng.choices(range(_SHAPE["vocab_size"]), k=1000)
+    exact, rounded = (
+        Oracle(model.reference, dtype).logprobs(tokens[:1], tokens[1:])
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    return replace(
+        model, dtype="auto", room=13 << 17, tolerance=float((exact - rounded).abs().max())
+    )
 
 
 def _chat_model(name: str, form: str, folder: Path, **fields: int) -> Path:

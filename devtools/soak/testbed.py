@@ -24,7 +24,7 @@ POOL_TOKENS = 4096
 
 # What a node believes that it has free, whatever else the machine does.
 _FREE_BYTES = 1 << 30
-_FLAGS = f"--pp 2 --dtype float32 --max-total-tokens {POOL_TOKENS} --hicache-size 0.004"
+_FLAGS = f"--pp 2 --max-total-tokens {POOL_TOKENS} --hicache-size 0.004"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def open_testbed(
             server.make_flips_pay()
         return server
 
-    flags = [*_FLAGS.split(), "--speculative-algorithm", model.drafter]
+    flags = [*_FLAGS.split(), "--dtype", model.dtype, "--speculative-algorithm", model.drafter]
     job = find_job(parse_config(["--model", str(model.served), *flags]))
     memory = max(weight_bytes(job, [rank]) for rank in range(2)) + model.room
     flags += ["--mem-fraction-static", str(memory / _FREE_BYTES)]

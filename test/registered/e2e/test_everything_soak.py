@@ -8,7 +8,7 @@ from devtools.check_log import check_log
 from devtools.rigs import redis_server
 from devtools.rigs.network import two_hosts
 from devtools.soak.chat_apis import APIS
-from devtools.soak.models import MODELS
+from devtools.soak.models import MODELS, hybrid_in_16_bits
 from devtools.soak.run import soak
 from devtools.soak.testbed import RATES, open_testbed
 
@@ -38,21 +38,19 @@ MINUTES_TO_SETTLE = 15
 
 
 @contextmanager
-def serving(name, folder, flips_pay=False):
+def serving(make_model, folder, flips_pay=False):
     with two_hosts(RATES[0]) as hosts:
         if not hosts.isolated:
             pytest.skip("shaping and cutting a link need network namespaces")
         print(f"\nthe nodes' logs will be in {folder}")
-        with open_testbed(MODELS[name](folder), hosts, folder, flips_pay) as testbed:
+        with open_testbed(make_model(folder), hosts, folder, flips_pay) as testbed:
             yield testbed
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_every_feature_at_once(name, pytestconfig, tmp_path):
-    minutes = pytestconfig.getoption("--soak-minutes") / len(MODELS)
-    with serving(name, tmp_path) as testbed:
+def assert_survives(make_model, minutes, folder):
+    with serving(make_model, folder) as testbed:
         outcome = soak(testbed, 60 * minutes)
-    print(outcome)
+    print(f"{outcome}\n{testbed.tolerance:12.1e} allowed")
     counts, settled = outcome.counts, minutes >= MINUTES_TO_SETTLE
     assert counts["refusals"] == counts["damaged entries"] == 0
     assert check_log(outcome.log) == []
@@ -65,10 +63,19 @@ def test_every_feature_at_once(name, pytestconfig, tmp_path):
         assert [it for it in outcome.growths if it.late > it.early + MAX_GROWTH[it.measure]] == []
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_every_feature_at_once(name, pytestconfig, tmp_path):
+    assert_survives(MODELS[name], pytestconfig.getoption("--soak-minutes") / len(MODELS), tmp_path)
+
+
+def test_every_feature_at_the_default_dtype(pytestconfig, tmp_path):
+    assert_survives(hybrid_in_16_bits, pytestconfig.getoption("--soak-minutes") / 6, tmp_path)
+
+
 @pytest.mark.parametrize(("name", "pool"), [("hybrid", "kv"), ("windowed", "state")])
 def test_the_soak_catches_a_mover_that_mixes_up_two_heads(name, pool, tmp_path):
     with (
-        serving(name, tmp_path, flips_pay=True) as testbed,
+        serving(MODELS[name], tmp_path, flips_pay=True) as testbed,
         testbed.server.broken_mover(pool, "tp"),
         pytest.raises(AssertionError, match=r"token \d+ of rid=.* logprob") as caught,
     ):
