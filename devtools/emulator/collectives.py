@@ -1,7 +1,9 @@
 """Records a rank's calls to `torch.distributed`, and judges all ranks' records by NCCL's rules."""
 
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from devtools.emulator.device import GARBAGE, as_bytes
+
+_SETTLE_SECONDS = 30.0
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -119,6 +123,21 @@ class _LateWork:
 def read_records(folder: Path, ranks: int) -> list[list[Call]]:
     decoder = msgspec.json.Decoder(Call)
     return [decoder.decode_lines((folder / f"rank-{r}.jsonl").read_bytes()) for r in range(ranks)]
+
+
+def await_no_deadlock(folder: Path, ranks: int) -> list[list[Call]]:
+    """Return a running server's records once they pass `check_no_deadlock`, or fail as it does.
+
+    An idle server still moves pages, and a stop would cut one rank's record shorter than another's.
+    """
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(AssertionError, msgspec.DecodeError):
+            check_no_deadlock(records := read_records(folder, ranks))
+            return records
+        time.sleep(0.2)
+    check_no_deadlock(records := read_records(folder, ranks))
+    return records
 
 
 def check_no_deadlock(records: list[list[Call]]) -> None:

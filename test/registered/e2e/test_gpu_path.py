@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from devtools.emulator.collectives import Call, check_no_deadlock, read_records
+from devtools.emulator.collectives import Call, await_no_deadlock, check_no_deadlock, read_records
 from devtools.model_maker import cached_model
 from devtools.models.draft_head import make_drafting_model
 from devtools.models.oracle import Oracle
@@ -58,8 +58,7 @@ def test_late_copies_change_no_answer_and_nccl_cannot_deadlock(
     with emulate(hybrid, layout, ranks, tmp_path, swapped, overlapped=4) as server:
         exercise(server, hybrid_oracle)
         assert bool(server.metric("flip_bytes_total", kind="weights")) == bool(swapped)
-    records = read_records(tmp_path, ranks)
-    check_no_deadlock(records)
+        records = await_no_deadlock(tmp_path, ranks)
     seen = Counter(call.kind for record in records for call in record)
     for kind in "all_reduce", "all_gather", "all_to_all_single", "isend", "recv", "replayed":
         assert seen[kind] > 0
@@ -74,8 +73,7 @@ def test_stages_on_separate_hosts_gather_the_shares_that_nccl_brings(
 ):
     with emulate(hybrid, "--pp 3 --tp 2", 6, tmp_path, overlapped=4, hosts="0 0 1 1 2 2") as server:
         exercise(server, hybrid_oracle)
-    records = read_records(tmp_path, 6)
-    check_no_deadlock(records)
+        records = await_no_deadlock(tmp_path, 6)
     calls = [call for call in records[2] if call.members]
     arrivals = [pair for pair in pairwise(calls) if pair[0].kind == "recv"][1:]  # past NCCL's check
     assert any(share.fused for share, _ in arrivals)
@@ -142,7 +140,7 @@ def test_late_copies_change_no_answer_with_a_draft_head(hybrid, tmp_path):
             check_answers(oracle, ask_together(server, random_prompts("drafts", lengths), 40))
         accepted = server.metric("spec_accepted_tokens_total")
         assert 0 < accepted < server.metric("spec_draft_tokens_total")
-    check_no_deadlock(read_records(tmp_path, 2))
+        await_no_deadlock(tmp_path, 2)
 
 
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.soak)])
@@ -155,4 +153,4 @@ def test_graphs_with_drafts_run_through_a_pipeline(tp, hybrid, tmp_path):
         check_answers(Oracle(model), answers)
         accepted = server.metric("spec_accepted_tokens_total")
         assert 0 < accepted < server.metric("spec_draft_tokens_total")
-    check_no_deadlock(read_records(tmp_path, 2 * tp))
+        await_no_deadlock(tmp_path, 2 * tp)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from devtools.check_log import check_log
-from devtools.emulator.collectives import check_no_deadlock, read_records
+from devtools.emulator.collectives import await_no_deadlock
 from devtools.model_maker import cached_model
 from devtools.models.draft_head import make_drafting_model
 from devtools.models.oracle import Oracle
@@ -164,7 +164,7 @@ def test_parking_works_with_late_copies_graphs_swaps_drafts_and_the_store(hybrid
         check_answers(oracle, [first, again])
         come_back(server, oracle, "again")
         assert server.metric("spec_accepted_tokens_total") and check_log(server.log) == []
-    check_no_deadlock(records := read_records(tmp_path, 2))
+        records = await_no_deadlock(tmp_path, 2)
     assert any(call.kind == "replayed" for call in records[0])
 
 

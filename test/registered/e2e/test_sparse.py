@@ -2,7 +2,7 @@
 
 import pytest
 
-from devtools.emulator.collectives import check_no_deadlock, read_records
+from devtools.emulator.collectives import await_no_deadlock
 from devtools.model_maker import cached_model
 from devtools.models.sparse_oracle import DraftOracle, check_sparse
 from devtools.rigs.load import ask_together, random_prompts
@@ -62,8 +62,8 @@ def test_on_the_gpu_path_token_scoring_changes_no_answer_and_cannot_deadlock(
             == check_sparse_answers(hybrid_oracle, answers)
             > 0
         )
-    if cards > 1:
-        check_no_deadlock(read_records(tmp_path, cards))
+        if cards > 1:
+            await_no_deadlock(tmp_path, cards)
 
 
 @pytest.mark.soak
