@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -131,13 +130,14 @@ def await_no_deadlock(folder: Path, ranks: int) -> list[list[Call]]:
     An idle server still moves pages, and a stop would cut one rank's record shorter than another's.
     """
     deadline = time.monotonic() + _SETTLE_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(AssertionError, msgspec.DecodeError):
+    while True:
+        try:
             check_no_deadlock(records := read_records(folder, ranks))
             return records
+        except (AssertionError, msgspec.DecodeError):
+            if time.monotonic() >= deadline:
+                raise
         time.sleep(0.2)
-    check_no_deadlock(records := read_records(folder, ranks))
-    return records
 
 
 def check_no_deadlock(records: list[list[Call]]) -> None:
